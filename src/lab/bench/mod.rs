@@ -1,0 +1,8 @@
+//! `hopwise bench`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_args: Args) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("this build has no bench command")
+}

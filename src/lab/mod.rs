@@ -1,0 +1,6 @@
+//! Tools that stand beside the gateway: simulated replicas, a load generator and a probe.
+
+pub mod bench;
+pub mod replay;
+pub mod sim;
+pub mod workload;

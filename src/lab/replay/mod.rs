@@ -1,0 +1,1 @@
+//! Workloads against the real scheduler and simulated replicas, on a virtual clock.

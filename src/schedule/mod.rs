@@ -1,0 +1,1 @@
+//! Queueing, admission and placement. No I/O and no clock.
