@@ -1,5 +1,7 @@
 //! `hopwise sim`.
 
+pub mod engine;
+
 #[derive(clap::Args)]
 pub struct Args {}
 

@@ -1,0 +1,94 @@
+//! An engine's size and speed. The defaults are a roofline estimate for a 7B model on one H100.
+
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Spec {
+    pub cost: Cost,
+    /// Prompt tokens prefilled in one step.
+    pub chunk_tokens: u32,
+    pub max_sequences: usize,
+    /// KV memory, shared by running sequences and the prefix cache.
+    pub cache_tokens: u32,
+    pub block_tokens: u32,
+}
+
+/// What work costs, in seconds. Every value must be finite and not negative.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cost {
+    /// Every step reads the weights once.
+    pub step: f64,
+    /// Per decoding sequence in a step.
+    pub sequence: f64,
+    /// Per token in the context of a decoding sequence.
+    pub context_token: f64,
+    /// Per prefilled token.
+    pub prefill_token: f64,
+    /// Per prefilled token, times its position.
+    pub prefill_position: f64,
+    /// Setting up one KV transfer.
+    pub transfer: f64,
+    /// Per transferred token.
+    pub transfer_token: f64,
+}
+
+impl Default for Spec {
+    fn default() -> Self {
+        Self {
+            cost: Cost::default(),
+            chunk_tokens: 2048,
+            max_sequences: 256,
+            cache_tokens: 1_000_000,
+            block_tokens: 16,
+        }
+    }
+}
+
+impl Default for Cost {
+    fn default() -> Self {
+        Self {
+            step: 6e-3,
+            sequence: 28e-6,
+            context_token: 21e-9,
+            prefill_token: 28e-6,
+            prefill_position: 0.9e-9,
+            transfer: 2e-3,
+            // About 57 KB of KV per token over a 400 Gbit/s link.
+            transfer_token: 1.2e-6,
+        }
+    }
+}
+
+impl Spec {
+    /// Time to the first token for an uncached prompt on an idle engine.
+    pub fn cold_prefill(&self, tokens: u32) -> Duration {
+        let steps = tokens.div_ceil(self.chunk_tokens.max(1));
+        Duration::from_secs_f64(f64::from(steps) * self.cost.step + self.cost.prefill(0, tokens))
+    }
+}
+
+impl Cost {
+    /// The same engine, taking `factor` times as long over everything.
+    pub fn slowed(self, factor: f64) -> Self {
+        Self {
+            step: self.step * factor,
+            sequence: self.sequence * factor,
+            context_token: self.context_token * factor,
+            prefill_token: self.prefill_token * factor,
+            prefill_position: self.prefill_position * factor,
+            transfer: self.transfer * factor,
+            transfer_token: self.transfer_token * factor,
+        }
+    }
+
+    /// What prefilling `tokens` from position `from` adds to a step.
+    pub fn prefill(&self, from: u32, tokens: u32) -> f64 {
+        let (from, tokens) = (f64::from(from), f64::from(tokens));
+        tokens * (self.prefill_token + self.prefill_position * (from + (tokens - 1.0) / 2.0))
+    }
+
+    /// What one decoding sequence adds to a step.
+    pub fn decode(&self, context: u32) -> f64 {
+        self.sequence + self.context_token * f64::from(context)
+    }
+}
