@@ -1,1 +1,42 @@
 //! Queueing, admission and placement. No I/O and no clock.
+//!
+//! [`Scheduler`] is a state machine: its driver reports events with the time, drains
+//! [`Scheduler::poll`] and sets a timer from [`Scheduler::next_wake`]. `docs/scheduling.md` describes
+//! the policy.
+//!
+//! Inside, times are seconds as `f64` and sizes are bytes of prompt text. Tokens appear only where
+//! an engine or a user speaks of them, so that learning bytes per token disturbs nothing else.
+
+mod admit;
+mod backlog;
+mod dispatch;
+mod feedback;
+mod index;
+mod news;
+mod pace;
+mod place;
+mod prefill;
+mod prompt;
+mod queue;
+mod replica;
+mod scheduler;
+#[cfg(test)]
+mod tests;
+mod types;
+
+use std::time::Duration;
+
+pub use news::News;
+pub use prompt::{Prompt, PromptHasher};
+pub use scheduler::Scheduler;
+pub use types::*;
+
+/// Converts an estimate, however wild, without a panic.
+fn duration(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds.clamp(0.0, 1e9)).unwrap_or_default()
+}
+
+/// Moves a running mean towards `sample`, as one of the last `memory` samples.
+fn blend(mean: &mut f64, sample: f64, memory: f64) {
+    *mean += (sample - *mean) / memory;
+}

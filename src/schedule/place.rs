@@ -1,0 +1,212 @@
+//! Where one job should go: of the replicas that can meet its deadline, the cheapest for the fleet.
+//!
+//! Every consideration is priced in seconds. Those that are not times by nature are priced as so
+//! much prefill at the pool's usual speed, so the policy is the same on fast and slow hardware.
+
+use std::cmp::Ordering;
+
+use super::index::Match;
+use super::prefill::{Span, UNIT_BYTES};
+use super::replica::Replica;
+use super::{Estimate, Job, Placement, Reason, Scheduler, Stage, duration};
+
+/// One replica's prospects for one job.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Offer {
+    /// The replica's position in the pool.
+    pub at: usize,
+    pub held: Match,
+    /// Whether it would take the job now.
+    pub open: bool,
+    /// The engine's own queue.
+    backlog: f64,
+    /// Until the job's prefill would start, waiters with an earlier claim included.
+    wait: f64,
+    pub prefill: f64,
+    /// The least that the prefill and the whole first token can be trusted to take.
+    pub least_prefill: f64,
+    pub least: f64,
+    /// 0 if it should be on time, 1 if it may be, 2 if it cannot be.
+    risk: u8,
+    cost: f64,
+}
+
+/// Recomputing a prefix also delays everyone behind it and evicts other prefixes, so it is priced at
+/// this many times its own time.
+const RECOMPUTE: f64 = 8.0;
+/// The price of each job already on a replica, and of each unit of their prompts, in units of prefill.
+const PER_JOB: f64 = 0.06;
+const PER_CONTEXT: f64 = 0.005;
+/// The price of new text on the replica that has had the most of it, which keeps all caches in use.
+const SPREAD: f64 = 0.5;
+/// A popular prefix may give a replica this many jobs, or this multiple of the mean, before it spreads.
+const CROWD: (f64, f64) = (4.0, 1.5);
+/// With no target stated, a pace this many times the mean counts as too slow.
+const PACE_SPREAD: f64 = 2.0;
+/// A prediction this much too short should still be on time.
+const MARGIN: f64 = 1.15;
+/// Seconds after which an idle replica is given the benefit of the doubt about its speed.
+const DOUBT_AFTER: f64 = 30.0;
+
+impl Offer {
+    pub fn first_token(&self) -> f64 {
+        self.wait + self.prefill
+    }
+
+    pub fn too_late(&self) -> bool {
+        self.risk == 2
+    }
+
+    fn compare(&self, other: &Self) -> Ordering {
+        self.risk.cmp(&other.risk).then(self.cost.total_cmp(&other.cost))
+    }
+}
+
+impl Scheduler {
+    /// Fills `self.offers` with every replica that may serve `job`, and returns the best.
+    pub(super) fn choose(&mut self, now: f64, job: &Job) -> Option<Offer> {
+        let mut offers = std::mem::take(&mut self.offers);
+        offers.clear();
+        let tokens = self.estimate_tokens(&job.prompt).saturating_add(job.max_output.unwrap_or(0));
+        let (mut fittest, mut guess) = ((true, u32::MAX), 0);
+        for (at, replica) in self.replicas.iter().enumerate().filter(|(_, replica)| replica.serves(job)) {
+            // If the prompt seems to fit nowhere, the largest context is the one to judge it.
+            let overflow = replica.facts.context_tokens.map_or(0, |context| tokens.saturating_sub(context));
+            let unfit = (job.avoid.contains(&replica.id), overflow);
+            match (unfit.1, unfit.0).cmp(&(fittest.1, fittest.0)) {
+                Ordering::Greater => continue,
+                Ordering::Less => offers.clear(),
+                Ordering::Equal => {}
+            }
+            fittest = unfit;
+            let held = replica.index.find(&job.prompt, guess);
+            guess = held.blocks;
+            offers.push(self.offer(now, job, at, held));
+        }
+        self.price(now, job, &mut offers);
+        self.offers = offers;
+
+        let best = *self.offers.iter().min_by(|a, b| a.compare(b))?;
+        let open = self.offers.iter().filter(|offer| offer.open).min_by(|a, b| a.compare(b));
+        // A full replica frees a slot at no known time, so it is never worth leaving another idle.
+        let full = self.is_full(&self.replicas[best.at]);
+        Some(open.filter(|open| full && !open.too_late()).map_or(best, |open| *open))
+    }
+
+    /// Explains the choice that [`Scheduler::choose`] has just made.
+    pub(super) fn placement(&mut self, job: &Job, chosen: &Offer) -> Placement {
+        let held = self.offers.iter().map(|offer| offer.held.bytes);
+        let (coldest, warmest) =
+            held.fold((f64::MAX, 0.0), |(low, high), bytes| (bytes.min(low), bytes.max(high)));
+        let (own, notable) = (chosen.held.bytes, job.prompt.bytes() as f64 / 4.0);
+        let reason = if warmest - own > notable {
+            Reason::Spill
+        } else if own > notable || own > coldest && own >= warmest {
+            Reason::Prefix
+        } else {
+            Reason::LeastQueue
+        };
+
+        self.offers.retain(|offer| offer.at != chosen.at);
+        if self.offers.len() > 4 {
+            self.offers.select_nth_unstable_by(4, Offer::compare);
+            self.offers.truncate(4);
+        }
+        self.offers.sort_unstable_by(Offer::compare);
+        let estimate = |offer: &Offer| Estimate {
+            replica: self.replicas[offer.at].id,
+            cached_tokens: (offer.held.bytes / self.usual.bytes_per_token) as u32,
+            backlog: duration(offer.backlog),
+            prefill: duration(offer.prefill),
+        };
+        Placement {
+            chosen: estimate(chosen),
+            reason,
+            prompt_tokens: self.estimate_tokens(&job.prompt),
+            calibrated: self.replicas[chosen.at].model.calibrated(),
+            others: self.offers.iter().map(estimate).collect(),
+        }
+    }
+
+    pub(super) fn is_full(&self, replica: &Replica) -> bool {
+        replica.cap(&self.limits).is_some_and(|cap| replica.in_flight >= cap)
+    }
+
+    fn offer(&self, now: f64, job: &Job, at: usize, held: Match) -> Offer {
+        let replica = &self.replicas[at];
+        let span = self.span(job, &held);
+        let curve = replica.curve();
+        let queued = replica.backlog.wait(now, curve);
+        let blocked = replica.blocked(now, &self.limits, self.usual.bytes_per_token);
+
+        let mut prefill = curve.latency + curve.work(span);
+        if replica.in_flight == 0 && now - replica.model.sampled_at > DOUBT_AFTER {
+            prefill = prefill.min(self.usual.curve.latency + self.usual.curve.work(span));
+        }
+        let trusted = replica.model.calibrated();
+        let least_prefill = if trusted { prefill * replica.model.support(span) } else { 0.0 };
+        let least = if trusted { queued + least_prefill } else { 0.0 };
+
+        let backlog = queued + replica.unknown_waiting(now) * self.usual.work;
+        // A blocked replica needs time to recover: a few steps at the least.
+        let recovery = if blocked { 2.0 * replica.window() } else { 0.0 };
+        let wait = backlog + recovery + replica.claimed;
+        let left = job.first_token_by.map_or(f64::MAX, |by| by.as_secs_f64() - now);
+        let risk = if least > left { 2 } else { u8::from(trusted && MARGIN * (wait + prefill) > left) };
+        let open = !blocked && replica.opens_in(queued) == 0.0;
+        Offer { at, held, open, backlog, wait, prefill, least_prefill, least, risk, cost: 0.0 }
+    }
+
+    pub(super) fn span(&self, job: &Job, held: &Match) -> Span {
+        match self.limits.stage {
+            Stage::Decode => Span::default(),
+            _ => Span::new(held.bytes, job.prompt.bytes() as f64),
+        }
+    }
+
+    fn price(&mut self, now: f64, job: &Job, offers: &mut [Offer]) {
+        let (mut warmest, mut load, mut written, mut gaps) = (Match::default(), 0.0, 1.0_f64, (0.0, 0.0));
+        for offer in offers.iter() {
+            let replica = &self.replicas[offer.at];
+            if offer.held.bytes > warmest.bytes {
+                warmest = offer.held;
+            }
+            load += replica.load(now);
+            written = written.max(replica.written(now));
+            gaps = replica.pace.gap(now).map_or(gaps, |gap| (gaps.0 + gap, gaps.1 + 1.0));
+        }
+        let mean_load = (load + 1.0) / offers.len() as f64;
+        let bytes = (job.prompt.bytes() as f64).max(1.0);
+        // On an engine whose time is all latency, prefixes and load still have to count.
+        let usual = &self.usual.curve;
+        let unit = usual.linear.max(usual.latency).max(0.01);
+        let fresh =
+            if self.limits.stage == Stage::Decode { 0.0 } else { (bytes - warmest.bytes) / UNIT_BYTES };
+        // A second copy is no waste if many prompts will share it, or if it is a small part of this one.
+        let popularity = 1.0 + (warmest.uses - 1.0).max(0.0).powi(2) / 4.0;
+        let recompute = (RECOMPUTE - 1.0) * (2.0 * warmest.bytes / bytes).min(1.0).powi(2) / popularity + 0.5;
+        // Enough to outweigh any prefix, but not a missed deadline.
+        let last_resort =
+            2.0 * RECOMPUTE * (unit + unit * bytes / UNIT_BYTES + usual.work(Span::new(0.0, bytes)));
+        let target = job.tpot.map_or(PACE_SPREAD * gaps.0 / f64::max(gaps.1, 1.0), |tpot| tpot.as_secs_f64());
+
+        for offer in offers {
+            let replica = &self.replicas[offer.at];
+            let load = replica.load(now);
+            let context = (replica.context_bytes as f64 + replica.peers.context_bytes(now)) / UNIT_BYTES;
+            let mut units = recompute * (warmest.bytes - offer.held.bytes) / UNIT_BYTES
+                + SPREAD * fresh * replica.written(now) / written
+                + PER_JOB * (load + 0.5 * self.random.f64())
+                + PER_CONTEXT * context;
+            if replica.pace.too_slow_for(now, target) {
+                units += 1.0 + fresh;
+            }
+            let crowded = warmest.uses >= 3.0 && load + 1.0 > CROWD.0.max(CROWD.1 * mean_load);
+            let warmth = replica.warmth(now);
+            let shunned = crowded
+                || warmth < 1.0 && load > warmth * mean_load
+                || replica.short_of_memory(now, self.usual.bytes_per_token);
+            offer.cost = offer.first_token() + unit * units + if shunned { last_resort } else { 0.0 };
+        }
+    }
+}

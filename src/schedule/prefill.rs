@@ -1,0 +1,155 @@
+//! How long one replica takes to reach a first token, learned from the ones it has produced.
+//!
+//! An engine is taken to be a pipeline: a fixed latency that requests spend side by side, then work
+//! that they do one after another. The work grows with the uncached text and, because of attention,
+//! with how deep in the prompt that text lies.
+
+use super::blend;
+
+/// The part of a prompt that has to be computed, in the units of a [`Curve`].
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Span {
+    length: f64,
+    depth: f64,
+}
+
+/// About a thousand tokens.
+pub(super) const UNIT_BYTES: f64 = 4096.0;
+
+impl Span {
+    pub fn new(cached_bytes: f64, prompt_bytes: f64) -> Self {
+        Self {
+            length: (prompt_bytes - cached_bytes).max(0.0) / UNIT_BYTES,
+            depth: (prompt_bytes + cached_bytes) / (64.0 * UNIT_BYTES),
+        }
+    }
+}
+
+/// Seconds to a first token.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Curve {
+    pub latency: f64,
+    /// Per [`UNIT_BYTES`] at the start of a prompt.
+    pub linear: f64,
+    attention: f64,
+}
+
+impl Default for Curve {
+    /// Faster than most engines, so that ignorance delays and refuses nothing.
+    fn default() -> Self {
+        Self { latency: 0.0, linear: 0.01, attention: 0.0 }
+    }
+}
+
+impl Curve {
+    pub fn work(&self, span: Span) -> f64 {
+        span.length * (self.linear + self.attention * span.depth)
+    }
+
+    pub fn blend(&mut self, other: &Self, memory: f64) {
+        blend(&mut self.latency, other.latency, memory);
+        blend(&mut self.linear, other.linear, memory);
+        blend(&mut self.attention, other.attention, memory);
+    }
+}
+
+/// One first token.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sample {
+    pub span: Span,
+    pub seconds: f64,
+    /// Timed from dispatch, so it includes the latency. Otherwise timed from the first token before.
+    pub from_dispatch: bool,
+}
+
+/// Least squares with a long memory finds the curve's shape. A ratio with a short memory scales it,
+/// and so follows a replica that slows down or recovers.
+#[derive(Debug, Default)]
+pub(super) struct PrefillModel {
+    pub curve: Curve,
+    pub samples: u64,
+    pub sampled_at: f64,
+    /// The normal equations: three rows of three coefficients and a right-hand side.
+    equations: [[f64; 4]; 3],
+    recent_actual: f64,
+    recent_fitted: f64,
+    longest: f64,
+}
+
+const TRUSTED_SAMPLES: u64 = 4;
+const SHAPE_MEMORY: f64 = 200.0;
+const SCALE_MEMORY: f64 = 16.0;
+/// After this many seconds with no sample, the next one outweighs the old scale.
+const SCALE_SECONDS: f64 = 10.0;
+
+impl PrefillModel {
+    pub fn calibrated(&self) -> bool {
+        self.samples >= TRUSTED_SAMPLES
+    }
+
+    /// The share of the predicted work that experience supports. A slope fitted to short prompts is
+    /// mostly noise, and no ground for refusing a long one.
+    pub fn support(&self, span: Span) -> f64 {
+        if self.calibrated() { (4.0 * self.longest / span.length.max(1e-9)).min(1.0) } else { 0.0 }
+    }
+
+    pub fn learn(&mut self, now: f64, sample: Sample) {
+        let Sample { span, mut seconds, from_dispatch } = sample;
+        if self.calibrated() {
+            // One stall, or a first token held back by a tool-call parser, must not pass for the rule.
+            seconds = seconds.min(4.0 * (self.curve.latency + self.curve.work(span) + self.curve.linear));
+        }
+        let terms = [f64::from(u8::from(from_dispatch)), span.length, span.length * span.depth, seconds];
+        // Errors grow with the span, and it is the relative error that matters.
+        let weight = 1.0 / (1.0 + span.length / 2.0);
+        // The first samples, from a cold engine, are forgotten soonest.
+        let keep = 1.0 - 1.0 / (2.0 + self.samples as f64 / 2.0).min(SHAPE_MEMORY);
+        for (row, left) in self.equations.iter_mut().zip(terms) {
+            for (sum, right) in row.iter_mut().zip(terms) {
+                *sum = *sum * keep + weight * weight * left * right;
+            }
+        }
+        let shape = solve(self.equations);
+        let fitted: f64 = shape.iter().zip(terms).map(|(factor, term)| factor * term).sum();
+
+        let keep =
+            keep.min(1.0 - 1.0 / SCALE_MEMORY) / (1.0 + ((now - self.sampled_at) / SCALE_SECONDS).powi(2));
+        self.recent_actual = self.recent_actual * keep + weight * seconds;
+        self.recent_fitted = self.recent_fitted * keep + weight * fitted;
+        let scale = ((self.recent_actual + 1e-6) / (self.recent_fitted + 1e-6)).clamp(0.01, 100.0);
+        let [latency, linear, attention] = shape.map(|factor| factor * scale);
+        self.curve = Curve { latency, linear: linear.max(1e-5), attention };
+        self.longest = span.length.max(self.longest * (1.0 - 1.0 / SHAPE_MEMORY));
+        self.samples += 1;
+        self.sampled_at = now;
+    }
+}
+
+/// Solves for factors that are not negative. Where the samples cannot tell latency from work, a
+/// small penalty on the work picks the optimistic reading.
+fn solve(mut equations: [[f64; 4]; 3]) -> [f64; 3] {
+    for (at, penalty) in [1e-6, 2e-3, 2e-2].into_iter().enumerate() {
+        equations[at][at] += penalty;
+    }
+    loop {
+        let mut rows = equations;
+        for at in 0..3 {
+            let pivot = rows[at].map(|value| value / rows[at][at]);
+            for row in &mut rows {
+                let multiple = row[at];
+                for (value, by) in row.iter_mut().zip(pivot) {
+                    *value -= multiple * by;
+                }
+            }
+            rows[at] = pivot;
+        }
+        let factors = rows.map(|row| if row[3].is_finite() { row[3] } else { 0.0 });
+        let Some(negative) = factors.iter().rposition(|&factor| factor < 0.0) else { return factors };
+        // Pinning a factor to zero is final, so this ends within three rounds.
+        for row in &mut equations {
+            row[negative] = 0.0;
+        }
+        equations[negative] = [0.0; 4];
+        equations[negative][negative] = 1.0;
+    }
+}

@@ -1,0 +1,213 @@
+//! Everything known about one replica, and whether it has room.
+
+use super::backlog::Backlog;
+use super::index::Index;
+use super::news::Peers;
+use super::pace::Pace;
+use super::prefill::{Curve, PrefillModel};
+use super::{EngineLoad, Job, Limits, ReplicaFacts, ReplicaId, ReplicaSnapshot, Stage, duration};
+
+#[derive(Debug)]
+pub(super) struct Replica {
+    pub id: ReplicaId,
+    pub facts: ReplicaFacts,
+    pub available: bool,
+    pub index: Index,
+    pub model: PrefillModel,
+    pub backlog: Backlog,
+    pub pace: Pace,
+    pub peers: Peers,
+    pub in_flight: u32,
+    /// Jobs whose tokens are arriving.
+    pub streams: u32,
+    /// The prompts of the jobs in flight, less what they share.
+    pub context_bytes: u64,
+    /// Mean seconds from dispatch to finish; zero until known.
+    pub hold_time: f64,
+    /// New text lately, as of `written_at`.
+    written: f64,
+    written_at: f64,
+    /// Recent sums of reported cached tokens and prompt tokens.
+    pub hits: (f64, f64),
+    /// When it joined a fleet that was already working, and the jobs it has answered since.
+    pub joined: Option<(f64, u32)>,
+    report: Report,
+    /// Seconds of work that waiters are being held for, during one pass over the queue.
+    pub claimed: f64,
+}
+
+/// What the last scrape showed that this gateway's own counts do not.
+#[derive(Clone, Copy, Debug, Default)]
+struct Report {
+    valid_until: f64,
+    waiting: f64,
+    running: f64,
+    short_of_memory: bool,
+    preemptions: Option<u64>,
+}
+
+/// Prefill kept ahead of an engine, in thousands of tokens: enough to fill its next step or two.
+/// Anything more is better off in the gateway, where it can be reordered, moved or refused.
+const WINDOW: f64 = 3.0;
+/// Seconds for which a scrape is believed.
+const REPORT_LIFE: f64 = 3.0;
+const MEMORY_FULL: f64 = 0.95;
+/// A new replica has its full share after this many seconds or this many answers.
+const WARM_UP: (f64, f64) = (30.0, 64.0);
+/// Seconds over which new text is spread evenly.
+const WRITTEN_MEMORY: f64 = 60.0;
+/// An engine that reports no capacity is first taken to have a large one.
+const UNKNOWN_CACHE_TOKENS: u64 = 2_000_000;
+
+impl Replica {
+    pub fn new(id: ReplicaId, facts: ReplicaFacts) -> Self {
+        Self {
+            id,
+            facts,
+            available: false,
+            index: Index::default(),
+            model: PrefillModel::default(),
+            backlog: Backlog::default(),
+            pace: Pace::default(),
+            peers: Peers::default(),
+            in_flight: 0,
+            streams: 0,
+            context_bytes: 0,
+            hold_time: 0.0,
+            written: 0.0,
+            written_at: 0.0,
+            hits: (0.0, 0.0),
+            joined: None,
+            report: Report::default(),
+            claimed: 0.0,
+        }
+    }
+
+    pub fn serves(&self, job: &Job) -> bool {
+        self.available
+            && match job.only {
+                Some(only) => only == self.id,
+                None => self.facts.models.is_empty() || self.facts.models.contains(&job.model),
+            }
+    }
+
+    pub fn curve(&self) -> &Curve {
+        &self.model.curve
+    }
+
+    pub fn set_curve(&mut self, curve: Curve) {
+        self.model.curve = curve;
+        self.backlog.reprice(&curve);
+    }
+
+    pub fn size_index(&mut self, bytes_per_token: f64) {
+        let ReplicaFacts { cache_tokens, slots, context_tokens, .. } = self.facts;
+        let in_slots = slots.zip(context_tokens).map(|(slots, each)| u64::from(slots) * u64::from(each));
+        let tokens = cache_tokens.or(in_slots).filter(|&tokens| tokens > 0).unwrap_or(UNKNOWN_CACHE_TOKENS);
+        self.index.set_capacity(tokens as f64 * bytes_per_token);
+    }
+
+    /// The most jobs it may have at once.
+    pub fn cap(&self, limits: &Limits) -> Option<u32> {
+        let slots = self.facts.slots.filter(|&slots| slots > 0);
+        slots.into_iter().chain(limits.max_in_flight).min()
+    }
+
+    /// Jobs from every source: this gateway, its peers, and whoever else the engine reports.
+    pub fn load(&self, now: f64) -> f64 {
+        let unknown = self.report(now).map_or(0.0, |report| report.running + report.waiting);
+        f64::from(self.in_flight) + self.peers.in_flight(now) + unknown
+    }
+
+    /// Jobs queued in the engine that no gateway accounts for.
+    pub fn unknown_waiting(&self, now: f64) -> f64 {
+        self.report(now).map_or(0.0, |report| report.waiting)
+    }
+
+    pub fn window(&self) -> f64 {
+        WINDOW * self.curve().linear
+    }
+
+    /// Whether it can take no job until one of its own ends or speeds up, whatever its backlog.
+    pub fn blocked(&self, now: f64, limits: &Limits, bytes_per_token: f64) -> bool {
+        if self.cap(limits).is_some_and(|cap| self.in_flight >= cap) {
+            return true;
+        }
+        // With nothing of ours to wait for, holding back would only yield to other people's traffic.
+        self.in_flight > 0
+            && (limits.stage == Stage::Mixed && self.pace.strained(now)
+                || self.short_of_memory(now, bytes_per_token))
+    }
+
+    pub fn short_of_memory(&self, now: f64, bytes_per_token: f64) -> bool {
+        match self.report(now) {
+            Some(report) if report.short_of_memory => true,
+            // Slots have their memory set aside.
+            _ if self.facts.slots.is_some() => false,
+            _ => self.facts.cache_tokens.is_some_and(|tokens| {
+                let used = self.context_bytes as f64 + self.peers.context_bytes(now);
+                tokens > 0 && used > MEMORY_FULL * tokens as f64 * bytes_per_token
+            }),
+        }
+    }
+
+    /// Seconds until its backlog is short enough for another job. A replica of unknown speed is
+    /// never kept waiting.
+    pub fn opens_in(&self, backlog: f64) -> f64 {
+        if self.model.calibrated() { (backlog - self.window()).max(0.0) } else { 0.0 }
+    }
+
+    /// The share of a normal load that it should have, from 0 as it joins to 1.
+    pub fn warmth(&self, now: f64) -> f64 {
+        self.joined.map_or(1.0, |(at, answers)| {
+            ((now - at) / WARM_UP.0).max(f64::from(answers) / WARM_UP.1).min(1.0)
+        })
+    }
+
+    pub fn written(&self, now: f64) -> f64 {
+        self.written / (1.0 + (now - self.written_at) / WRITTEN_MEMORY)
+    }
+
+    pub fn write(&mut self, now: f64, bytes: f64) {
+        (self.written, self.written_at) = (self.written(now) + bytes, now);
+    }
+
+    /// A scrape is stale, so it only ever adds to the gateway's own exact counts.
+    pub fn take_report(&mut self, now: f64, load: EngineLoad) {
+        self.backlog.settle(now, &self.model.curve);
+        let count = |count: Option<u32>| f64::from(count.unwrap_or(0).min(100_000));
+        let known = f64::from(self.in_flight) + self.peers.in_flight(now);
+        let unknown = (count(load.running) + count(load.waiting) - known).max(0.0);
+        let waiting = (count(load.waiting) - self.backlog.len() as f64).max(0.0);
+        let preempted =
+            load.preemptions.zip(self.report.preemptions).is_some_and(|(now, before)| now > before);
+        let full = load.kv_usage.is_some_and(|usage| (MEMORY_FULL..=1.0).contains(&f64::from(usage)));
+        self.report = Report {
+            valid_until: now + REPORT_LIFE,
+            waiting,
+            running: (unknown - waiting).max(0.0),
+            short_of_memory: preempted || full,
+            preemptions: load.preemptions,
+        };
+    }
+
+    pub fn snapshot(&self, now: f64, bytes_per_token: f64) -> ReplicaSnapshot {
+        let unit_tokens = super::prefill::UNIT_BYTES / bytes_per_token;
+        ReplicaSnapshot {
+            id: self.id,
+            in_flight: self.in_flight,
+            prefilling: (self.in_flight - self.streams).min(self.backlog.len() as u32),
+            backlog: duration(self.backlog.wait(now, self.curve())),
+            prefill_tokens_per_second: self.model.calibrated().then(|| unit_tokens / self.curve().linear),
+            token_gap: self.pace.last_gap().map(duration),
+            hit_rate: (self.hits.1 > 0.0).then(|| self.hits.0 / self.hits.1),
+            indexed_tokens: (self.index.held_bytes() / bytes_per_token) as u64,
+            samples: self.model.samples,
+            warming: self.warmth(now) < 1.0,
+        }
+    }
+
+    fn report(&self, now: f64) -> Option<&Report> {
+        (now < self.report.valid_until).then_some(&self.report)
+    }
+}

@@ -1,0 +1,206 @@
+//! What goes into the scheduler and what comes out.
+
+use std::time::Duration;
+
+use super::Prompt;
+
+/// A replica of one scheduler. Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ReplicaId(pub(super) u64);
+
+/// One attempt at one request. Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct JobId(pub(super) u64);
+
+/// Which part of a request the pool's replicas run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stage {
+    #[default]
+    Mixed,
+    /// Placed by prefix and backlog. A job ends at its first token.
+    Prefill,
+    /// Placed by load. There is no prefill cost.
+    Decode,
+}
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// Waiting jobs only: one that can be dispatched at once is never refused, even with 0.
+    pub max_queue: usize,
+    /// The sum of [`Job::body_bytes`] over waiting jobs.
+    pub max_queue_bytes: u64,
+    /// Per replica; hard.
+    pub max_in_flight: Option<u32>,
+    /// Hard bound on the prefix index of the whole pool. The oldest prefixes make room.
+    pub index_bytes: u64,
+    /// Queue wait for a job with no first-token deadline.
+    pub max_wait: Duration,
+    pub stage: Stage,
+    /// Collect [`News`](super::News) for other gateways.
+    pub share: bool,
+    pub seed: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_queue: 1024,
+            max_queue_bytes: 256 << 20,
+            max_in_flight: None,
+            index_bytes: 64 << 20,
+            max_wait: Duration::from_secs(60),
+            stage: Stage::Mixed,
+            share: false,
+            seed: 0,
+        }
+    }
+}
+
+/// What discovery found out about a replica.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ReplicaFacts {
+    /// Equal across gateways.
+    pub identity: u64,
+    /// Hashes of the served model and LoRA names. With none, the replica takes any model.
+    pub models: Vec<u64>,
+    /// A fixed number of requests at once, as in llama.cpp.
+    pub slots: Option<u32>,
+    pub context_tokens: Option<u32>,
+    pub cache_tokens: Option<u64>,
+}
+
+/// An engine's own account of its load, scraped about once a second.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EngineLoad {
+    pub waiting: Option<u32>,
+    pub running: Option<u32>,
+    /// From 0 to 1.
+    pub kv_usage: Option<f32>,
+    /// A counter.
+    pub preemptions: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Job {
+    pub prompt: Prompt,
+    pub model: u64,
+    pub tenant: u64,
+    /// Fair-share weight; zero or less reads as 1.
+    pub weight: f32,
+    /// Strict, higher first.
+    pub priority: i32,
+    /// Kept across retries.
+    pub arrived: Duration,
+    /// Absolute. Without it, the job is never refused on a prediction.
+    pub first_token_by: Option<Duration>,
+    /// Absolute whole-request timeout: the job is never dispatched at or after it.
+    pub give_up_at: Option<Duration>,
+    /// Target for the mean time per later token.
+    pub tpot: Option<Duration>,
+    /// If false, `first_token` and `progress` are never called.
+    pub streamed: bool,
+    /// `Some(0)` for embeddings and rerank.
+    pub max_output: Option<u32>,
+    pub body_bytes: u64,
+    /// The one replica that will do.
+    pub only: Option<ReplicaId>,
+    /// Failed attempts, used again only if no other replica can serve. A job with any is a retry,
+    /// and exempt from the queue's bounds.
+    pub avoid: Vec<ReplicaId>,
+}
+
+/// How a job ended. The default means that its client left, while it was queued or running.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Finish {
+    /// The replica answered in full.
+    pub completed: bool,
+    /// It failed or refused before any output: it holds no prefix, and the timing teaches nothing.
+    pub rejected: bool,
+    /// The three counts come from the replica's `usage`, and may be garbage.
+    pub prompt_tokens: Option<u32>,
+    pub cached_tokens: Option<u32>,
+    pub output_tokens: Option<u32>,
+    /// Output events seen.
+    pub events: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RefusalKind {
+    QueueFull,
+    /// The first token is predicted to miss its deadline.
+    DeadlineUnreachable,
+    /// A deadline, or [`Limits::max_wait`], has passed.
+    Expired,
+    /// No available replica serves the model.
+    NoReplica,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Refusal {
+    pub kind: RefusalKind,
+    /// From now to the first token.
+    pub predicted: Option<Duration>,
+    pub retry_after: Duration,
+    /// Even an idle fleet would miss the deadline.
+    pub hopeless: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Prefix,
+    LeastQueue,
+    /// A warmer replica was passed over.
+    Spill,
+}
+
+/// The first token is expected `backlog + prefill` after dispatch.
+#[derive(Clone, Copy, Debug)]
+pub struct Estimate {
+    pub replica: ReplicaId,
+    pub cached_tokens: u32,
+    /// The engine's queue ahead of the job.
+    pub backlog: Duration,
+    pub prefill: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Placement {
+    pub chosen: Estimate,
+    pub reason: Reason,
+    /// An estimate.
+    pub prompt_tokens: u32,
+    /// There are enough samples to trust the prediction.
+    pub calibrated: bool,
+    /// The next best, at most 4.
+    pub others: Vec<Estimate>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Decision {
+    Dispatch(JobId, Placement),
+    /// The job is gone. It may have been pushed out of a full queue by a job with a better claim.
+    Refuse(JobId, Refusal),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub queued: usize,
+    pub queued_bytes: u64,
+    pub oldest_wait: Duration,
+    pub index_bytes: u64,
+    pub replicas: Vec<ReplicaSnapshot>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ReplicaSnapshot {
+    pub id: ReplicaId,
+    pub in_flight: u32,
+    pub prefilling: u32,
+    pub backlog: Duration,
+    pub prefill_tokens_per_second: Option<f64>,
+    pub token_gap: Option<Duration>,
+    pub hit_rate: Option<f64>,
+    pub indexed_tokens: u64,
+    pub samples: u64,
+    pub warming: bool,
+}
