@@ -1,6 +1,7 @@
 //! Tools that stand beside the gateway: simulated replicas, a load generator and a probe.
 
 pub mod bench;
+pub mod client;
 pub mod replay;
 pub mod sim;
 pub mod workload;

@@ -1,0 +1,130 @@
+//! The requests of each run.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use clap::ValueEnum;
+
+use super::args::Load;
+use crate::lab::workload::{Arrivals, Request, trace};
+
+const DEFAULT_RATE: f64 = 2.0;
+const DEFAULT_DURATION: Duration = Duration::from_secs(30);
+/// A run is held in memory, at under 1 KB a request. A longer one is refused.
+const MAX_REQUESTS: usize = 2_000_000;
+
+pub(super) struct Plan<'a> {
+    load: &'a Load,
+    trace: Option<Vec<Request>>,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(load: &'a Load) -> anyhow::Result<Self> {
+        let read = |path: &Path| {
+            read_trace(path, load.block_tokens).with_context(|| format!("cannot read {}", path.display()))
+        };
+        let plan = Self { load, trace: load.trace.as_deref().map(read).transpose()? };
+        ensure!(
+            plan.trace.is_some() || plan.arrivals() != Arrivals::Recorded,
+            "recorded arrivals need --trace"
+        );
+        ensure!(!load.find_capacity || load.rate.len() <= 1, "--find-capacity starts from a single --rate");
+        for rate in plan.rates()? {
+            plan.count(rate)?;
+        }
+        Ok(plan)
+    }
+
+    /// The rates asked for or, failing that, the mean rate of the part of the trace that will be sent.
+    pub fn rates(&self) -> anyhow::Result<Vec<f64>> {
+        let load = self.load;
+        match &self.trace {
+            _ if !load.rate.is_empty() => Ok(load.rate.clone()),
+            None => Ok(vec![DEFAULT_RATE]),
+            Some(trace) => {
+                let by_time = load.duration.map(|end| trace.partition_point(|request| request.arrival < end));
+                let count = load.requests.map(|count| count as usize).or(by_time).unwrap_or(usize::MAX);
+                let count = count.max(2).min(trace.len());
+                let span = trace[count - 1].arrival.as_secs_f64();
+                ensure!(
+                    span > 0.0,
+                    "the trace has only one timestamp, and so no pace of its own; give --rate"
+                );
+                Ok(vec![count as f64 / span])
+            }
+        }
+    }
+
+    /// Each repeat draws other requests and arrivals, but the same ones every time the command is run.
+    pub fn requests(&self, rate: f64, repeat: u32) -> anyhow::Result<Vec<Request>> {
+        let (count, seed) = (self.count(rate)?, self.load.seed.wrapping_add(repeat.into()));
+        let mut requests = match &self.trace {
+            Some(trace) => trace[..count].to_vec(),
+            None => self.load.workload.requests(count, seed),
+        };
+        self.arrivals().apply(&mut requests, rate, seed);
+        for request in &mut requests {
+            request.output_tokens =
+                request.output_tokens.min(self.load.max_output_tokens.unwrap_or(u32::MAX));
+            let mut room = self.load.max_prompt_tokens.unwrap_or(u32::MAX);
+            request.prompt.retain_mut(|segment| {
+                segment.tokens = segment.tokens.min(room);
+                room -= segment.tokens;
+                segment.tokens > 0
+            });
+        }
+        Ok(requests)
+    }
+
+    pub fn workload_name(&self) -> String {
+        match self.load.trace.as_deref().and_then(Path::file_name) {
+            Some(file) => file.to_string_lossy().into_owned(),
+            None => name(self.load.workload),
+        }
+    }
+
+    pub fn arrivals_name(&self) -> String {
+        name(self.arrivals())
+    }
+
+    fn arrivals(&self) -> Arrivals {
+        self.load.arrivals.unwrap_or(if self.trace.is_some() {
+            Arrivals::Recorded
+        } else {
+            Arrivals::Poisson
+        })
+    }
+
+    fn count(&self, rate: f64) -> anyhow::Result<usize> {
+        let within = |duration: Duration| ((duration.as_secs_f64() * rate).round() as usize).max(1);
+        let asked = self.load.requests.map(|count| count as usize).or(self.load.duration.map(within));
+        let count = match &self.trace {
+            Some(trace) => asked.unwrap_or(usize::MAX).min(trace.len()),
+            None => asked.unwrap_or(within(DEFAULT_DURATION)),
+        };
+        ensure!(count <= MAX_REQUESTS, "a run may have {MAX_REQUESTS} requests, and this would have {count}");
+        Ok(count)
+    }
+}
+
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+fn read_trace(path: &Path, block_tokens: u32) -> anyhow::Result<Vec<Request>> {
+    let bytes = std::fs::read(path)?;
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    // Only numbers are used, so text in another encoding does no harm. PowerShell writes UTF-16.
+    let text = match bytes.as_slice() {
+        [0x1f, 0x8b, ..] => bail!("it is compressed; unpack it with gunzip"),
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes).into(),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes).into(),
+        all => String::from_utf8_lossy(all),
+    };
+    let requests = trace::parse(&text, block_tokens)?;
+    ensure!(!requests.is_empty(), "it has no requests");
+    Ok(requests)
+}

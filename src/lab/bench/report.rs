@@ -1,0 +1,168 @@
+//! The results, as they are stored.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::measure::sorted;
+
+pub(super) const FORMAT: &str = "hopwise-bench";
+/// Rises when a field goes or changes its meaning, not when one is added.
+pub(super) const VERSION: u32 = 1;
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Report {
+    pub format: String,
+    pub version: u32,
+    pub hopwise: String,
+    pub started: String,
+    pub url: String,
+    pub model: String,
+    pub deadlines_sent: bool,
+    pub settings: Settings,
+    pub capacity: Option<Capacity>,
+    /// By rising rate.
+    pub points: Vec<Point>,
+}
+
+/// What two results must share to be comparable.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Settings {
+    pub workload: String,
+    pub arrivals: String,
+    pub requests: Option<u32>,
+    pub duration_s: Option<f64>,
+    pub max_prompt_tokens: Option<u32>,
+    pub max_output_tokens: Option<u32>,
+    pub speed: f64,
+    pub ttft_ms: f64,
+    pub tpot_ms: f64,
+    pub prefill_us_per_token: f64,
+    pub patience: f64,
+    pub warm_up: f64,
+    pub objective: f64,
+}
+
+/// The two rates between which capacity lies. One is missing if no rate fell on that side.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Capacity {
+    pub met: Option<f64>,
+    pub missed: Option<f64>,
+}
+
+/// All the runs at one rate.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Point {
+    pub rate: f64,
+    pub summary: BTreeMap<String, Spread>,
+    pub runs: Vec<Run>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Spread {
+    pub median: f64,
+    pub min: f64,
+    pub max: f64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Run {
+    /// Those after the warm-up, which is all that any field but `timeline` covers.
+    pub requests: usize,
+    pub events: u64,
+    pub metrics: BTreeMap<String, f64>,
+    pub errors: BTreeMap<String, Errors>,
+    pub kept_schedule: bool,
+    pub warnings: Vec<String>,
+    /// In milliseconds, for each percent from 0 to 100.
+    pub ttft_percentiles: Vec<f64>,
+    pub timeline: Vec<Slice>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Errors {
+    pub count: usize,
+    pub example: String,
+}
+
+/// The requests that arrived around one time.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Slice {
+    pub second: f64,
+    pub requests: usize,
+    pub served: usize,
+    pub on_time: usize,
+    pub ttft_p50: Option<f64>,
+    pub ttft_p95: Option<f64>,
+}
+
+impl Report {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let read = || {
+            let text = std::fs::read_to_string(path)?;
+            let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+            ensure!(json["format"] == FORMAT, "it was not written by `hopwise bench --json`");
+            ensure!(json["version"] == VERSION, "it has format version {}, not {VERSION}", json["version"]);
+            Ok(serde_json::from_value(json)?)
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn add(&mut self, point: Point) {
+        self.points.insert(self.points.partition_point(|other| other.rate <= point.rate), point);
+    }
+}
+
+impl Point {
+    pub fn new(rate: f64, runs: Vec<Run>) -> Self {
+        let keys: BTreeSet<&String> = runs.iter().flat_map(|run| run.metrics.keys()).collect();
+        let spread = |key: &String| {
+            let values = sorted(runs.iter().filter_map(|run| run.metrics.get(key).copied()));
+            let last = values.len() - 1;
+            let median = values[last / 2].midpoint(values[last.div_ceil(2)]);
+            (key.clone(), Spread { median, min: values[0], max: values[last] })
+        };
+        Self { rate, summary: keys.into_iter().map(spread).collect(), runs }
+    }
+
+    pub fn median(&self, key: &str) -> Option<f64> {
+        self.summary.get(key).map(|spread| spread.median)
+    }
+}
+
+#[cfg(test)]
+impl Point {
+    /// A run for each value of one metric.
+    pub fn of(rate: f64, key: &str, values: &[f64]) -> Self {
+        let run = |value: &f64| Run {
+            metrics: [(key.to_owned(), *value)].into(),
+            kept_schedule: true,
+            ..Run::default()
+        };
+        Self::new(rate, values.iter().map(run).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn repeats_give_a_median_and_a_range() {
+        assert_eq!(
+            Point::of(1.0, "a", &[9.0, 1.0, 2.0]).summary["a"],
+            Spread { median: 2.0, min: 1.0, max: 9.0 }
+        );
+        assert_eq!(Point::of(1.0, "a", &[1.0, 2.0]).median("a"), Some(1.5));
+    }
+
+    #[test]
+    fn another_version_is_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, r#"{"format":"hopwise-bench","version":2}"#).unwrap();
+        assert!(format!("{:#}", Report::read(file.path()).err().unwrap()).contains("format version 2"));
+    }
+}

@@ -1,0 +1,62 @@
+//! What became of one request. Times are in the workload's own time, whatever `--speed` is.
+
+use std::time::Duration;
+
+use crate::lab::workload::Yardstick;
+
+pub(super) struct Sample {
+    pub arrival: Duration,
+    /// How far behind its schedule the generator sent it.
+    pub lag: Duration,
+    /// The workload's count. Unlike the server's, it is known for failed requests too.
+    pub prompt_tokens: u32,
+    pub outcome: Result<Served, Failure>,
+}
+
+/// A whole answer.
+#[derive(Default)]
+pub(super) struct Served {
+    pub ttft: Duration,
+    /// From the first token to the last.
+    pub decode: Duration,
+    pub total: Duration,
+    pub events: u32,
+    pub asked_tokens: u32,
+    /// These three are the server's counts, where it gave them.
+    pub output_tokens: Option<u32>,
+    pub prompt_tokens: Option<u32>,
+    pub cached_tokens: Option<u32>,
+    pub prediction_error: Option<f64>,
+}
+
+#[derive(Debug)]
+pub(super) struct Failure {
+    /// A status code or one of a few fixed words, so that there is a bounded number of kinds.
+    pub kind: String,
+    pub message: String,
+}
+
+impl Sample {
+    pub fn on_time(&self, yardstick: &Yardstick) -> bool {
+        self.outcome.as_ref().is_ok_and(|served| {
+            yardstick.on_time(self.prompt_tokens, served.ttft, served.tpot().unwrap_or_default())
+        })
+    }
+}
+
+impl Served {
+    pub fn tokens(&self) -> u32 {
+        self.output_tokens.unwrap_or(self.events)
+    }
+
+    /// The mean time per token after the first.
+    pub fn tpot(&self) -> Option<Duration> {
+        self.decode.checked_div(self.tokens().saturating_sub(1))
+    }
+}
+
+impl Failure {
+    pub fn new(kind: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { kind: kind.into(), message: message.into() }
+    }
+}

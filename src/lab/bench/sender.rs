@@ -1,0 +1,173 @@
+//! Sends one request and times its answer.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use serde_json::{Map, Value, json};
+use tokio::time::{Instant, timeout};
+
+use super::answer::Answer;
+use super::sample::{Failure, Served};
+use crate::lab::client::{Client, error_message, read_document};
+use crate::lab::workload::{Request, Yardstick};
+
+pub(super) struct Sender {
+    pub client: Client,
+    pub model: String,
+    pub extra_body: Map<String, Value>,
+    pub yardstick: Yardstick,
+    pub timeout: Duration,
+    pub deadlines: bool,
+    /// Seconds of the workload's time in one second of the clock's.
+    pub speed: f64,
+}
+
+impl Sender {
+    /// `on_gap` gets the time between each two events that carry output.
+    pub async fn send(
+        &self,
+        request: &Request,
+        salt: u64,
+        on_gap: impl FnMut(Duration),
+    ) -> Result<Served, Failure> {
+        let exchange = self.exchange(request, salt, on_gap);
+        let late = |_| Failure::new("timeout", "the answer had not ended by --timeout");
+        timeout(self.real(self.timeout), exchange).await.map_err(late)?
+    }
+
+    /// How long a stretch of the workload's time takes on the clock.
+    pub fn real(&self, time: Duration) -> Duration {
+        Duration::try_from_secs_f64(time.as_secs_f64() / self.speed).unwrap_or(Duration::MAX)
+    }
+
+    async fn exchange(
+        &self,
+        request: &Request,
+        salt: u64,
+        mut on_gap: impl FnMut(Duration),
+    ) -> Result<Served, Failure> {
+        let (body, headers) = (self.body(request, salt), self.headers(request));
+        let mut answer = Answer::default();
+        let sent = Instant::now();
+        let now = || sent.elapsed().mul_f64(self.speed);
+
+        let first_token = async {
+            let response = self.client.chat(body, headers).await;
+            let (head, mut body) =
+                response.map_err(|error| Failure::new("connection", error.to_string()))?.into_parts();
+            if !head.status.is_success() {
+                return Err(Failure::new(head.status.as_str(), error_message(&read_document(body).await)));
+            }
+            while answer.events == 0 && read(&mut body, &mut answer).await? {}
+            Ok((prediction(&head.headers), body))
+        };
+        let patience = self.real(self.yardstick.hang_up(request.prompt_tokens()));
+        let silent = |_| Failure::new("hung_up", "no token had come by --patience times the deadline");
+        let (prediction, mut body) = timeout(patience, first_token).await.map_err(silent)??;
+
+        let ttft = now();
+        let (mut last_token, mut seen) = (ttft, answer.events);
+        while read(&mut body, &mut answer).await? {
+            while seen < answer.events {
+                let now = now();
+                on_gap(now.saturating_sub(last_token));
+                (last_token, seen) = (now, seen + 1);
+            }
+        }
+        answer.finish()?;
+        Ok(Served {
+            ttft,
+            decode: last_token.saturating_sub(ttft),
+            total: now(),
+            events: answer.events,
+            asked_tokens: request.output_tokens,
+            output_tokens: answer.usage.completion_tokens,
+            prompt_tokens: answer.usage.prompt_tokens,
+            cached_tokens: answer.usage.cached_tokens(),
+            prediction_error: prediction.map(|prediction| prediction.error(self.real(ttft))),
+        })
+    }
+
+    fn body(&self, request: &Request, salt: u64) -> Bytes {
+        let mut fields = json!({
+            "model": self.model,
+            "stream": true,
+            "stream_options": {"include_usage": true},
+            "max_tokens": request.output_tokens,
+            "ignore_eos": true,
+        });
+        if let Some(fields) = fields.as_object_mut() {
+            fields.extend(self.extra_body.clone());
+            fields.retain(|_, value| !value.is_null());
+        }
+        // The prompt is written in place, because a serialiser would copy it and search it for escapes.
+        let mut body = fields.to_string().into_bytes();
+        body.pop();
+        body.extend_from_slice(br#","messages":[{"role":"user","content":""#);
+        request.write_prompt(salt, &mut body);
+        body.extend_from_slice(br#""}]}"#);
+        body.into()
+    }
+
+    fn headers(&self, request: &Request) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        if self.deadlines {
+            let ms = |time| HeaderValue::from((self.real(time).as_millis() as u64).max(1));
+            headers.insert("x-hopwise-ttft-ms", ms(self.yardstick.first_token(request.prompt_tokens())));
+            headers.insert("x-hopwise-tpot-ms", ms(self.yardstick.tpot));
+        }
+        headers
+    }
+}
+
+/// Feeds the answer the body's next piece. False at the end of the body.
+async fn read(body: &mut Incoming, answer: &mut Answer) -> Result<bool, Failure> {
+    let Some(frame) = body.frame().await else { return Ok(false) };
+    let frame = frame.map_err(|_| Failure::new("cut_short", "the connection broke during the answer"))?;
+    frame.data_ref().map_or(Ok(()), |data| answer.feed(data)).map(|()| true)
+}
+
+/// A hopwise gateway predicts the first token from the moment of dispatch. Both are real milliseconds.
+struct Prediction {
+    waited: f64,
+    predicted: f64,
+}
+
+impl Prediction {
+    /// As a share of the time that it really took from dispatch.
+    fn error(&self, ttft: Duration) -> f64 {
+        let actual = ttft.as_secs_f64() * 1e3 - self.waited;
+        ((self.predicted - actual) / actual).abs()
+    }
+}
+
+fn prediction(headers: &HeaderMap) -> Option<Prediction> {
+    let route = headers.get("x-hopwise-route")?.to_str().ok()?;
+    let predicted = route.split([';', ',']).find_map(|part| part.trim().strip_prefix("predicted-ms="))?;
+    let timings = headers.get_all("server-timing").iter().filter_map(|value| value.to_str().ok());
+    let waited = timings.flat_map(|value| value.split(',')).filter_map(|entry| {
+        let (phase, rest) = entry.trim().split_once(";dur=")?;
+        let before_dispatch = matches!(phase, "upload" | "gateway" | "queue" | "retry");
+        rest.split(';').next()?.parse::<f64>().ok().filter(|_| before_dispatch)
+    });
+    Some(Prediction { waited: waited.sum(), predicted: predicted.parse().ok()? })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn time_in_the_queue_is_no_part_of_a_predictions_error() {
+        let mut headers = HeaderMap::new();
+        headers.insert("x-hopwise-route", HeaderValue::from_static("prefix;cached-tokens=1;predicted-ms=80"));
+        headers.insert(
+            "server-timing",
+            HeaderValue::from_static("gateway;dur=1, queue;dur=399, replica;dur=99"),
+        );
+        assert_eq!(prediction(&headers).unwrap().error(Duration::from_millis(500)), 0.2);
+    }
+}

@@ -1,0 +1,215 @@
+//! An HTTP client for one OpenAI-style endpoint.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use serde_json::Value;
+
+/// The most that is read of a model list or an error. A longer one counts as unreadable.
+const MAX_DOCUMENT: usize = 4 << 20;
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub struct Client {
+    http: legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    /// The URL up to and including the API's version, with no query.
+    base: String,
+    chat: Uri,
+    models: Uri,
+    headers: HeaderMap,
+}
+
+impl Client {
+    /// `url` may be a server's root, an SDK's base URL, or the chat endpoint itself.
+    pub fn new(
+        url: &str,
+        api_key: Option<&str>,
+        extra_headers: &[(HeaderName, HeaderValue)],
+        ca_cert: Option<&Path>,
+    ) -> anyhow::Result<Self> {
+        let (base, query) = split_url(url)?;
+        let mut headers = HeaderMap::new();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(USER_AGENT, HeaderValue::from_static(concat!("hopwise/", env!("CARGO_PKG_VERSION"))));
+        if let Some(key) = api_key {
+            let value = HeaderValue::try_from(format!("Bearer {}", key.trim()));
+            headers
+                .insert(AUTHORIZATION, value.context("the API key has characters that no header may hold")?);
+        }
+        headers.extend(extra_headers.iter().cloned().collect::<HeaderMap>());
+
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        let roots = if base.starts_with("https") { roots(ca_cert)? } else { rustls::RootCertStore::empty() };
+        let tls = rustls::ClientConfig::builder_with_provider(crypto()?)
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(tls)
+            .https_or_http()
+            .enable_http1()
+            .wrap_connector(tcp);
+        let http = legacy::Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            // Most engines close an idle connection after 5 s, and a request sent at that moment is lost.
+            .pool_idle_timeout(Duration::from_secs(3))
+            .build(connector);
+        let chat = format!("{base}/chat/completions{query}").parse()?;
+        let models = format!("{base}/models{query}").parse()?;
+        Ok(Self { http, base, chat, models, headers })
+    }
+
+    /// Safe to show: it holds no credentials.
+    pub fn base(&self) -> &str {
+        &self.base
+    }
+
+    /// Sends a chat request. The headers given to [`Client::new`] win over `headers`.
+    pub async fn chat(&self, body: Bytes, headers: HeaderMap) -> anyhow::Result<http::Response<Incoming>> {
+        self.send(Method::POST, &self.chat, body, headers).await
+    }
+
+    /// The first model that the endpoint lists.
+    pub async fn first_model(&self) -> anyhow::Result<String> {
+        let ask = async {
+            let response = self.send(Method::GET, &self.models, Bytes::new(), HeaderMap::new()).await?;
+            let status = response.status();
+            let body = read_document(response.into_body()).await;
+            ensure!(status.is_success(), "it answered {status}: {}", error_message(&body));
+            let list: Value = serde_json::from_slice(&body).context("its answer is not JSON")?;
+            list["data"][0]["id"].as_str().map(str::to_owned).context("it lists none")
+        };
+        let answer = tokio::time::timeout(DISCOVERY_TIMEOUT, ask).await.context("it did not answer");
+        answer.flatten().with_context(|| format!("cannot get a model's name from {}/models", self.base))
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        uri: &Uri,
+        body: Bytes,
+        mut headers: HeaderMap,
+    ) -> anyhow::Result<http::Response<Incoming>> {
+        headers.extend(self.headers.clone());
+        let mut request = http::Request::new(Full::new(body));
+        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, uri.clone(), headers);
+        // The outer errors only name the client's own layers.
+        self.http
+            .request(request)
+            .await
+            .map_err(|error| anyhow::anyhow!(anyhow::Error::from(error).root_cause().to_string()))
+    }
+}
+
+/// Parses `Name: value`, as curl's `-H` takes it.
+pub fn parse_header(text: &str) -> Result<(HeaderName, HeaderValue), String> {
+    let (name, value) = text.split_once(':').ok_or("write it as 'Name: value'")?;
+    let name = name.trim().parse().map_err(|_| "that is not a valid header name")?;
+    Ok((name, value.trim().parse().map_err(|_| "that is not a valid header value")?))
+}
+
+/// A whole small body, or nothing if it is cut short or too long.
+pub async fn read_document(body: Incoming) -> Bytes {
+    Limited::new(body, MAX_DOCUMENT).collect().await.map(|all| all.to_bytes()).unwrap_or_default()
+}
+
+/// What an error body says, as one short line that is safe to print.
+pub fn error_message(body: &[u8]) -> String {
+    let json: Value = serde_json::from_slice(body).unwrap_or_default();
+    let text = String::from_utf8_lossy(body);
+    let message =
+        [&json["error"]["message"], &json["error"], &json["message"]].into_iter().find_map(Value::as_str);
+    printable(message.unwrap_or(&text))
+}
+
+/// Shortens a server's text and removes what a terminal would act on.
+pub fn printable(text: &str) -> String {
+    text.trim().chars().take(200).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+fn split_url(url: &str) -> anyhow::Result<(String, String)> {
+    let full = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
+    let uri: Uri = full.parse().context("the URL is not valid; it should look like http://127.0.0.1:8700")?;
+    let (Some(scheme @ ("http" | "https")), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
+        bail!("the URL must start with http:// or https://");
+    };
+    ensure!(!authority.as_str().contains('@'), "pass credentials with --api-key or --header, not in the URL");
+    // A port that is not a number would silently become the scheme's default.
+    ensure!(
+        authority.port().is_some() || authority.as_str() == authority.host(),
+        "the URL's port is not valid"
+    );
+    let path = uri.path().trim_end_matches('/');
+    let path = match path.strip_suffix("/chat/completions") {
+        Some(base) => base.to_owned(),
+        None if path.ends_with("/v1") => path.to_owned(),
+        None => format!("{path}/v1"),
+    };
+    let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+    Ok((format!("{scheme}://{authority}{path}"), query))
+}
+
+/// The provider that Pingora uses, so that the binary has only one.
+pub(super) fn crypto() -> anyhow::Result<Arc<CryptoProvider>> {
+    pingora_core::tls::install_default_crypto_provider();
+    CryptoProvider::get_default().cloned().context("TLS is not available")
+}
+
+fn roots(ca_cert: Option<&Path>) -> anyhow::Result<rustls::RootCertStore> {
+    let certificates = match ca_cert {
+        Some(path) => CertificateDer::pem_file_iter(path)
+            .and_then(Iterator::collect)
+            .with_context(|| format!("cannot read certificates from {}", path.display()))?,
+        None => rustls_native_certs::load_native_certs().certs,
+    };
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(certificates);
+    ensure!(!roots.is_empty(), "found no certificate to trust; name a PEM file with --ca-cert");
+    Ok(roots)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_usual_spelling_of_a_url_gives_one_base() {
+        for url in ["host:1", "http://host:1/", "http://host:1/v1/", "http://host:1/v1/chat/completions?a=b"]
+        {
+            assert_eq!(split_url(url).unwrap().0, "http://host:1/v1");
+        }
+        assert_eq!(
+            split_url("https://host/ai/chat/completions?a=b").unwrap(),
+            ("https://host/ai".into(), "?a=b".into())
+        );
+    }
+
+    #[test]
+    fn a_bad_url_is_refused_without_being_repeated() {
+        for url in ["ftp://secret", "http://me:secret@host", "http://secret:99999", "http://secret host"] {
+            assert!(!format!("{:#}", split_url(url).unwrap_err()).contains("secret"));
+        }
+    }
+
+    #[test]
+    fn error_messages_are_found_in_each_engines_shape() {
+        for body in
+            [r#"{"error":{"message":"a\nb"}}"#, r#"{"error":"a b"}"#, r#"{"message":"a b"}"#, "a\x1bb\n"]
+        {
+            assert_eq!(error_message(body.as_bytes()), "a b");
+        }
+    }
+}
