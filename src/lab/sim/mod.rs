@@ -1,10 +1,191 @@
-//! `hopwise sim`.
+//! Simulated replicas: the [`engine`] in real time, behind vLLM's HTTP interface.
 
 pub mod engine;
 
-#[derive(clap::Args)]
-pub struct Args {}
+mod args;
+mod call;
+mod error;
+mod generate;
+mod handoff;
+mod metrics;
+mod pooling;
+mod prompt;
+mod replica;
+mod reply;
+mod server;
 
-pub fn run(_args: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("this build has no sim command")
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinHandle;
+
+pub use args::Args;
+use engine::{Load, Spec, Totals};
+use replica::Replica;
+use server::Server;
+
+/// Running replicas. Dropping this closes their ports and cuts their connections.
+pub struct Fleet {
+    members: Vec<Member>,
 }
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub replicas: usize,
+    pub host: IpAddr,
+    /// The first replica's port, with the others after it; 0 takes free ports.
+    pub port: u16,
+    pub model: String,
+    /// How many times faster than `engine` says time passes.
+    pub speed: f64,
+    /// How many replicas, counted from the last, take `slow_factor` times as long.
+    pub slow: usize,
+    pub slow_factor: f64,
+    /// How many replicas, counted from the first, take the prefill side of a `bootstrap_room`.
+    pub prefill: usize,
+    pub engine: Spec,
+    pub context_tokens: u32,
+    /// The length of an answer whose request sets no limit.
+    pub output_tokens: u32,
+    /// Tokens in each streamed event after the first.
+    pub tokens_per_event: u32,
+    /// Sequences that may wait on one replica; more get a 503.
+    pub max_queue: usize,
+    pub api_key: Option<String>,
+    pub metrics: bool,
+    pub per_request_metrics: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            replicas: 2,
+            host: Ipv4Addr::LOCALHOST.into(),
+            port: 0,
+            model: "sim".into(),
+            speed: 1.0,
+            slow: 0,
+            slow_factor: 2.0,
+            prefill: 0,
+            engine: Spec::default(),
+            context_tokens: 131_072,
+            output_tokens: 64,
+            tokens_per_event: 1,
+            max_queue: 16_384,
+            api_key: None,
+            metrics: true,
+            per_request_metrics: false,
+        }
+    }
+}
+
+struct Member {
+    address: SocketAddr,
+    replica: Arc<Replica>,
+    task: JoinHandle<()>,
+}
+
+/// Starts replicas on the current runtime. They accept connections once this returns.
+pub async fn spawn(options: Options) -> anyhow::Result<Fleet> {
+    options.check()?;
+    let options = Arc::new(options);
+    let rooms = Arc::default();
+    let mut fleet = Fleet { members: Vec::new() };
+    for index in 0..options.replicas {
+        let port = if options.port == 0 { 0 } else { usize::from(options.port) + index };
+        let port = u16::try_from(port).context("the replicas' ports would pass 65535")?;
+        let wanted = SocketAddr::new(options.host, port);
+        let listener = server::listen(wanted).with_context(|| format!("cannot listen on {wanted}"))?;
+        let address = listener.local_addr()?;
+        let slowdown = if index >= options.replicas - options.slow { options.slow_factor } else { 1.0 };
+        let spec = Spec { cost: options.engine.cost.slowed(slowdown / options.speed), ..options.engine };
+        let replica = Arc::new(Replica::new(spec, options.max_queue));
+        let server = Server::new(options.clone(), index, address, replica.clone(), Arc::clone(&rooms));
+        fleet.members.push(Member { address, replica, task: tokio::spawn(server.serve(listener)) });
+    }
+    Ok(fleet)
+}
+
+/// `hopwise sim`: prints each replica's URL and serves until it is told to stop.
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    // Best effort: a load test holds a socket for every stream.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
+    // One thread costs the least per token, and leaves the other cores to what is being measured.
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let options = args.into_options();
+        let model = options.model.clone();
+        let fleet = spawn(options).await?;
+        eprintln!("Simulated replicas of the model {model:?}; Ctrl-C stops them.");
+        println!("{}", fleet.urls().join("\n"));
+        tokio::select! {
+            _ = terminate.recv() => {}
+            interrupted = tokio::signal::ctrl_c() => interrupted?,
+        }
+        Ok(ExitCode::SUCCESS)
+    })
+}
+
+impl Fleet {
+    pub fn urls(&self) -> Vec<String> {
+        self.members.iter().map(|member| format!("http://{}", member.address)).collect()
+    }
+
+    /// What each replica is doing now.
+    pub fn loads(&self) -> Vec<Load> {
+        self.members.iter().map(|member| member.replica.snapshot().load).collect()
+    }
+
+    /// What each replica has done so far.
+    pub fn totals(&self) -> Vec<Totals> {
+        self.members.iter().map(|member| member.replica.snapshot().totals).collect()
+    }
+
+    /// Stops one replica as a crash would.
+    pub fn kill(&self, index: usize) {
+        if let Some(member) = self.members.get(index) {
+            member.task.abort();
+        }
+    }
+}
+
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        self.members.iter().for_each(|member| member.task.abort());
+    }
+}
+
+impl Options {
+    fn check(&self) -> anyhow::Result<()> {
+        ensure!(self.replicas > 0, "--replicas must be at least 1");
+        ensure!(self.slow <= self.replicas, "--slow is more than the {} replicas", self.replicas);
+        ensure!(self.prefill <= self.replicas, "--prefill is more than the {} replicas", self.replicas);
+        for (flag, factor) in [("--speed", self.speed), ("--slow-factor", self.slow_factor)] {
+            ensure!((1e-3..=1e6).contains(&factor), "{flag} must be between 0.001 and 1000000");
+        }
+        for (flag, count) in [
+            ("--block-tokens", self.engine.block_tokens as usize),
+            ("--chunk-tokens", self.engine.chunk_tokens as usize),
+            ("--max-sequences", self.engine.max_sequences),
+            ("--output-tokens", self.output_tokens as usize),
+            ("--tokens-per-event", self.tokens_per_event as usize),
+            ("--max-queue", self.max_queue),
+        ] {
+            ensure!(count > 0, "{flag} must be at least 1");
+        }
+        ensure!(self.context() >= 2, "--context-tokens and --cache-tokens leave no room for a request");
+        Ok(())
+    }
+
+    /// The longest sequence: one that is alone must fit in KV memory.
+    fn context(&self) -> u32 {
+        let Spec { cache_tokens, block_tokens, .. } = self.engine;
+        self.context_tokens.min(cache_tokens / block_tokens * block_tokens)
+    }
+}
+
+#[cfg(test)]
+mod tests;
