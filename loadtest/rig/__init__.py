@@ -1,0 +1,1 @@
+"""What compare.py and cost.py share: processes, the simulated fleet and the gateways."""
