@@ -17,6 +17,8 @@ struct Cli {
 enum Command {
     /// Load-test any OpenAI-style endpoint with open-loop arrivals
     Bench(Box<lab::bench::Args>),
+    /// Run a workload against the scheduler and simulated replicas, on a virtual clock
+    Replay(Box<lab::replay::Args>),
     /// Run simulated replicas, to try a config or a load test with no GPU
     Sim(Box<lab::sim::Args>),
 }
@@ -26,6 +28,7 @@ pub fn main() -> ExitCode {
     pingora_core::tls::install_default_crypto_provider();
     let result = match Cli::parse().command {
         Command::Bench(args) => lab::bench::run(*args),
+        Command::Replay(args) => lab::replay::run(*args),
         Command::Sim(args) => lab::sim::run(*args),
     };
     result.unwrap_or_else(|error| {

@@ -18,7 +18,7 @@ pub(super) struct Waiter {
 
 /// A job ranks as if it had arrived later by this many times its prefill. Cheap work goes first,
 /// and costly work is passed for a bounded time.
-const AGEING: f64 = 4.0;
+const AGEING: f64 = 12.0;
 /// The share of the predicted queue wait that a refusal may rest on. Some of the jobs ahead will
 /// leave or be refused, and a job that is wrongly kept is only refused a little later.
 const QUEUE_TRUST: f64 = 0.5;
@@ -37,15 +37,18 @@ impl Scheduler {
         }
         let best = self.choose(now, &job).ok_or(refusal(RefusalKind::NoReplica, None, 1.0))?;
         let id = JobId(self.next_id());
-        let now_on = if best.too_late() { self.probe(now) } else { Some(best).filter(|best| best.open) };
+        let work = self.usual.curve.work(self.span(&job, &best.held));
+        let rank = job.arrived.as_secs_f64() + (AGEING * work).min(self.limits.max_wait.as_secs_f64() / 2.0);
+        let mine = best.open
+            && (self.queue.len >= self.limits.max_queue || !self.exchange.outranked(now, &job, rank));
+        let now_on = if best.too_late() { self.probe(now) } else { mine.then_some(best) };
         if let Some(offer) = now_on {
             self.queue.enter(&job);
             self.dispatch(now, id, job, &offer);
             return Ok(id);
         }
 
-        let work = self.usual.curve.work(self.span(&job, &best.held));
-        let ticket = Ticket { id, rank: job.arrived.as_secs_f64() + AGEING * work, work };
+        let ticket = Ticket { id, rank, work };
         let wait = self.queue_wait(&job, ticket.rank);
         let least = self.least(|offer| offer.least) + QUEUE_TRUST * wait;
         if job.first_token_by.is_some_and(|by| now + least > by.as_secs_f64()) {
@@ -137,7 +140,7 @@ impl Scheduler {
         let (mut speed, mut turnover, mut all_full) = (0.0, 0.0, true);
         for replica in self.offers.iter().map(|offer| &self.replicas[offer.at]) {
             let trusted = replica.model.calibrated();
-            speed += if trusted { self.usual.curve.linear / replica.curve().linear } else { f64::INFINITY };
+            speed += if trusted { self.usual.curve.unit() / replica.curve().unit() } else { f64::INFINITY };
             let cap = replica.cap(&self.limits).filter(|_| trusted && replica.hold_time > 0.0);
             turnover += cap.map_or(f64::INFINITY, |cap| f64::from(cap) / replica.hold_time);
             all_full &= self.is_full(replica);

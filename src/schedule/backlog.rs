@@ -14,59 +14,114 @@ pub(super) struct Backlog {
     seen_at: f64,
     /// When the last prefill ended, whether that was seen or only inferred.
     freed_at: f64,
+    /// Everything that it was ever sent.
+    sent: Span,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Entry {
-    pub key: u64,
-    pub sent_at: f64,
-    pub span: Span,
-    /// Whether its first token is sure to be reported. If not, it is taken to end when predicted.
-    pub watched: bool,
+struct Entry {
+    key: u64,
+    sent_at: f64,
+    span: Span,
+    sight: Sight,
+    /// Nothing was ahead of it.
+    alone: bool,
+}
+
+/// Whether a job's first token will be reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Sight {
+    Watched,
+    /// By another gateway, unless the news is lost. It is taken to be over once well overdue.
+    Hearsay,
+    /// It is taken to end when predicted.
+    Unseen,
 }
 
 /// Unwatched work beyond this many entries goes uncounted.
 const MAX_UNSEEN: usize = 1024;
 
+/// No job has this key.
+const RESUMED: u64 = 0;
+
 impl Backlog {
+    pub fn seen_at(&self) -> f64 {
+        self.seen_at
+    }
+
+    /// A mark for [`Backlog::since`], which then counts the work that is left now as well.
+    pub fn mark(&self, now: f64, curve: &Curve) -> Span {
+        let left = self.entries.iter().fold(Span::default(), |sum, entry| sum.plus(entry.span));
+        self.sent.plus(left.times(-(self.left(now, curve) / self.work.max(1e-9)).clamp(0.0, 1.0)))
+    }
+
+    /// The work done since `mark`.
+    pub fn since(&self, mark: Span, now: f64, curve: &Curve) -> Span {
+        self.mark(now, curve).plus(mark.times(-1.0))
+    }
+
     pub fn len(&self) -> usize {
         self.entries.len()
     }
 
     /// How long a job sent now would wait behind the others.
     pub fn wait(&self, now: f64, curve: &Curve) -> f64 {
-        let Some(head) = self.entries.front() else { return 0.0 };
-        let elapsed = now - self.head_start(head, curve);
-        let left = self.work - elapsed - curve.latency;
-        if !head.watched {
+        let left = self.left(now, curve);
+        let Some(head) = self.entries.front().filter(|head| head.sight == Sight::Watched) else {
             return left.max(0.0);
-        }
+        };
+        let elapsed = now - self.head_start(head, curve);
         // A first token that is long overdue means a stalled engine, which must not look idle.
-        let patience = 1.5 * curve.work(head.span) + 2.0 * curve.latency + 4.0 * curve.linear;
-        (left + 2.0 * (elapsed - patience).max(0.0)).max(0.0)
+        (left + 2.0 * (elapsed - patience(head, curve)).max(0.0)).max(0.0)
     }
 
-    pub fn push(&mut self, entry: Entry, curve: &Curve) {
-        self.settle(entry.sent_at, curve);
-        if entry.watched || self.entries.len() < MAX_UNSEEN {
-            self.entries.push_back(entry);
-            self.work += curve.work(entry.span);
+    /// The wait if everything runs as predicted. Negative once all of it should be over.
+    pub fn left(&self, now: f64, curve: &Curve) -> f64 {
+        self.entries
+            .front()
+            .map_or(0.0, |head| self.head_start(head, curve) + self.work - now - curve.overlap)
+    }
+
+    pub fn push(&mut self, now: f64, key: u64, span: Span, sight: Sight, curve: &Curve) {
+        self.settle(now, curve);
+        self.sent = self.sent.plus(span);
+        if sight == Sight::Watched || self.entries.len() < MAX_UNSEEN {
+            self.entries.push_back(Entry { key, sent_at: now, span, sight, alone: self.entries.is_empty() });
+            self.work += curve.work(span);
         }
+    }
+
+    /// Puts back work that was taken to be over, unless that has been done already.
+    pub fn resume(&mut self, now: f64, span: Span, curve: &Curve) {
+        self.remove(now, RESUMED, curve);
+        self.entries.push_front(Entry {
+            key: RESUMED,
+            sent_at: now,
+            span,
+            sight: Sight::Unseen,
+            alone: false,
+        });
+        self.work += curve.work(span);
     }
 
     /// Notes a first token, and returns how long it took unless unseen work muddled the timing.
-    pub fn first_token(&mut self, now: f64, entry: Entry, curve: &Curve) -> Option<Sample> {
-        let ready = entry.sent_at + curve.latency;
+    pub fn first_token(&mut self, now: f64, key: u64, curve: &Curve) -> Option<Sample> {
+        let (at, head) = (self.position(key)?, *self.entries.front()?);
+        let ready = head.sent_at + curve.overlap;
+        let from_dispatch = head.alone || ready >= self.seen_at;
+        let seconds = now - if from_dispatch { head.sent_at } else { self.seen_at };
         let mut clear = self.freed_at <= self.seen_at.max(ready);
-        // Whatever it overtook is not waiting for prefill either.
-        for passed in self.entries.drain(..self.position(entry.key).map_or(0, |at| at + 1)) {
-            self.work -= curve.work(passed.span);
-            clear &= passed.watched;
+        // First tokens from one step arrive in any order, so whatever this one overtook is done too.
+        let mut span = Span::default();
+        for done in self.entries.drain(..=at) {
+            span = span.plus(done.span);
+            clear &= done.sight != Sight::Unseen;
         }
-        let from_dispatch = ready >= self.seen_at;
-        let seconds = now - if from_dispatch { entry.sent_at } else { self.seen_at };
+        self.work -= curve.work(span);
         (self.seen_at, self.freed_at) = (now, now);
-        clear.then_some(Sample { span: entry.span, seconds, from_dispatch })
+        // Unless that would have been impossibly quick, in which case the engine reorders its work.
+        clear &= at == 0 || 4.0 * seconds > curve.work(span);
+        clear.then_some(Sample { span, seconds, from_dispatch, alone: head.alone && at == 0, output: 0.0 })
     }
 
     /// Drops a job that ended with no first token seen.
@@ -86,10 +141,11 @@ impl Backlog {
 
     /// Drops the unwatched work that should be over by now.
     pub fn settle(&mut self, now: f64, curve: &Curve) {
-        while let Some(head) = self.entries.front().filter(|head| !head.watched) {
+        while let Some(head) = self.entries.front().filter(|head| head.sight != Sight::Watched) {
             let work = curve.work(head.span);
             let end = self.head_start(head, curve) + work;
-            if end > now {
+            let grace = if head.sight == Sight::Hearsay { patience(head, curve) } else { 0.0 };
+            if end + grace > now {
                 break;
             }
             self.freed_at = end;
@@ -99,10 +155,15 @@ impl Backlog {
     }
 
     fn head_start(&self, head: &Entry, curve: &Curve) -> f64 {
-        self.freed_at.max(head.sent_at + curve.latency)
+        self.freed_at.max(head.sent_at + curve.overlap)
     }
 
     fn position(&self, key: u64) -> Option<usize> {
         self.entries.iter().position(|entry| entry.key == key)
     }
+}
+
+/// How long after its start a job is overdue. Its last step may be filled up with later work.
+fn patience(entry: &Entry, curve: &Curve) -> f64 {
+    1.5 * curve.work(entry.span) + 2.0 * curve.latency + 4.0 * curve.unit()
 }

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::backlog::Entry;
+use super::backlog::Sight;
 use super::feedback::Running;
 use super::place::Offer;
+use super::queue::Ticket;
 use super::{Decision, Job, JobId, ReplicaId, Scheduler, Stage, duration};
 
 /// A waiter's choice to wait for a busy replica while others have room. It stands for a while, so
@@ -17,6 +18,14 @@ pub(super) struct Hold {
     passed_over: Option<u64>,
 }
 
+impl Hold {
+    pub fn is_particular(&self) -> bool {
+        self.passed_over.is_none()
+    }
+}
+
+/// Seconds for which new room is left to another gateway's better waiter: time for its news to come.
+const YIELD: f64 = 0.08;
 /// The most waiters weighed for one dispatch. Those that chose to wait are skipped next time, so a
 /// pass that stops here is taken up again at once.
 const MAX_WEIGHED: usize = 16;
@@ -54,11 +63,11 @@ impl Scheduler {
         let (span, stage) = (self.span(&job, &offer.held), self.limits.stage);
         // A call with next to no output ends with its first token.
         let watched = job.streamed || stage == Stage::Prefill || job.max_output.is_some_and(|most| most <= 1);
-        let entry = Entry { key: id.0, sent_at: now, span, watched };
+
         let fresh = job.prompt.bytes() as f64 - offer.held.bytes;
         let charged = self.usual.charge(stage, fresh, self.usual.expected_output(&job));
         self.queue.serve(&job, charged);
-        super::blend(&mut self.usual.work, self.usual.curve.work(span), 32.0);
+        self.usual.span = self.usual.span.times(31.0).plus(span).times(1.0 / 32.0);
 
         let replica = &mut self.replicas[offer.at];
         let belief = match stage {
@@ -67,7 +76,8 @@ impl Scheduler {
         };
         // A popular prefix is in memory once, however many jobs use it.
         let context_bytes = if offer.held.uses >= 2.0 { fresh as u64 } else { job.prompt.bytes() };
-        replica.backlog.push(entry, &replica.model.curve);
+        let mark = if watched { Default::default() } else { replica.backlog.mark(now, replica.curve()) };
+        replica.send(now, id.0, span, if watched { Sight::Watched } else { Sight::Unseen });
         replica.write(now, fresh);
         replica.in_flight += 1;
         replica.context_bytes += context_bytes;
@@ -75,10 +85,24 @@ impl Scheduler {
             replica.pace.add_target(target);
         }
         let replica = replica.id;
-        self.tell_placed(offer.at, id, &job.prompt);
+        self.tell_placed(offer.at, id, &job.prompt, watched);
         self.drought = (0, now);
-        self.running
-            .insert(id, Running { job, replica, entry, belief, context_bytes, charged, stream: None });
+        self.running.insert(
+            id,
+            Running {
+                id,
+                job,
+                replica,
+                sent_at: now,
+                predicted: offer.first_token(),
+                mark,
+                watched,
+                belief,
+                context_bytes,
+                charged,
+                stream: None,
+            },
+        );
         self.decisions.push_back(Decision::Dispatch(id, placement));
     }
 
@@ -86,12 +110,16 @@ impl Scheduler {
     fn pass(&mut self, now: f64) -> bool {
         let mut review = REVIEW.1;
         let mut open = Vec::new();
-        for (at, replica) in self.replicas.iter().enumerate() {
-            if replica.available && !replica.blocked(now, &self.limits, self.usual.bytes_per_token) {
-                match replica.opens_in(replica.backlog.wait(now, replica.curve())) {
-                    0.0 => open.push(at),
-                    later => review = review.min(later),
-                }
+        for (at, replica) in self.replicas.iter_mut().enumerate() {
+            let blocked =
+                !replica.available || replica.blocked(now, &self.limits, self.usual.bytes_per_token);
+            let opens_in = if blocked { REVIEW.1 } else { replica.opens_in(now) };
+            if opens_in == 0.0 {
+                replica.open_since.get_or_insert(now);
+                open.push(at);
+            } else {
+                replica.open_since = None;
+                review = review.min(opens_in);
             }
         }
         let outcome = if open.is_empty() { None } else { self.weigh_waiters(now, &open, &mut review) };
@@ -115,7 +143,7 @@ impl Scheduler {
         let (mut weighed, mut outcome) = (0, None);
         for id in queue.iter() {
             let Some(waiter) = self.waiters.get(&id) else { continue };
-            let work = waiter.ticket.work;
+            let Ticket { work, rank, .. } = waiter.ticket;
             let standing = waiter.hold.filter(|hold| {
                 now < hold.until && hold.passed_over.is_none_or(|passed| open_bits & !passed == 0)
             });
@@ -136,6 +164,11 @@ impl Scheduler {
             weighed += 1;
             let job = waiter.job.clone();
             let Some(best) = self.choose(now, &job) else { continue };
+            let turn = self.replicas[best.at].open_since.unwrap_or(now) + YIELD - now;
+            if best.open && turn > 0.0 && !best.too_late() && self.exchange.outranked(now, &job, rank) {
+                *review = review.min(turn);
+                break;
+            }
             if best.open || best.too_late() {
                 outcome = Some((id, job, best));
                 break;

@@ -2,16 +2,22 @@
 
 use std::time::Duration;
 
-use super::backlog::Entry;
 use super::index::Belief;
-use super::prefill::{Curve, Span};
+use super::prefill::{Curve, Sample, Span};
 use super::{Finish, Job, JobId, ReplicaId, Scheduler, Stage, blend};
 
 #[derive(Debug)]
 pub(super) struct Running {
+    pub id: JobId,
     pub job: Job,
     pub replica: ReplicaId,
-    pub entry: Entry,
+    pub sent_at: f64,
+    /// Seconds from then to its first token.
+    pub predicted: f64,
+    /// How far its replica had got then, if it is not watched.
+    pub mark: Span,
+    /// Whether its first token will be seen, if only as its end.
+    pub watched: bool,
     pub belief: Belief,
     pub context_bytes: u64,
     /// The work that its tenant has paid for so far.
@@ -24,8 +30,8 @@ pub(super) struct Running {
 #[derive(Debug)]
 pub(super) struct Usual {
     pub curve: Curve,
-    /// Seconds of prefill in a job.
-    pub work: f64,
+    /// The prefill in a job.
+    pub span: Span,
     pub bytes_per_token: f64,
     output_tokens: f64,
     tokens_per_event: f64,
@@ -46,7 +52,7 @@ impl Default for Usual {
     fn default() -> Self {
         Self {
             curve: Curve::default(),
-            work: 0.01,
+            span: Span::new(0.0, 4096.0),
             bytes_per_token: 4.0,
             output_tokens: 128.0,
             tokens_per_event: 1.0,
@@ -107,11 +113,10 @@ impl Scheduler {
             return;
         };
         running.stream = Some((now, 1));
-        let (id, entry, belief, bytes) =
-            (running.replica, running.entry, running.belief, running.job.prompt.bytes());
+        let (id, belief, bytes) = (running.replica, running.belief, running.job.prompt.bytes());
         if let Some(at) = self.position(id) {
             self.replicas[at].streams += 1;
-            self.learn_first_token(now, at, entry, &belief, bytes);
+            self.learn_first_token(now, at, job, &belief, bytes);
         }
         self.review_at = Duration::ZERO;
     }
@@ -126,10 +131,10 @@ impl Scheduler {
         let (id, (since, before)) = (*replica, std::mem::replace(last, (now, events)));
         let Some(at) = self.position(id) else { return };
         let replica = &mut self.replicas[at];
-        let strained = replica.pace.strained(now);
+        let strained = replica.strained(now);
         let tokens = f64::from(events - before) * self.usual.tokens_per_event;
         replica.pace.observe(now, now - since, tokens, replica.streams);
-        if strained && !replica.pace.strained(now) {
+        if strained && !replica.strained(now) {
             self.review_at = Duration::ZERO;
         }
     }
@@ -158,7 +163,7 @@ impl Scheduler {
     }
 
     fn release(&mut self, now: f64, at: usize, running: &Running, finish: &Finish) {
-        let Running { job, entry, belief, .. } = running;
+        let Running { id, job, belief, .. } = running;
         let replica = &mut self.replicas[at];
         replica.in_flight -= 1;
         replica.context_bytes -= running.context_bytes;
@@ -170,22 +175,22 @@ impl Scheduler {
         }
         if running.stream.is_some() {
             replica.streams -= 1;
-        } else if finish.completed && entry.watched {
-            self.learn_first_token(now, at, *entry, belief, job.prompt.bytes());
+        } else if finish.completed && running.watched {
+            self.learn_first_token(now, at, *id, belief, job.prompt.bytes());
         } else {
-            replica.backlog.remove(now, entry.key, &replica.model.curve);
+            replica.backlog.remove(now, id.0, &replica.model.curve);
         }
     }
 
-    fn learn_first_token(&mut self, now: f64, at: usize, entry: Entry, belief: &Belief, bytes: u64) {
-        self.tell_started(at, entry.key);
+    fn learn_first_token(&mut self, now: f64, at: usize, job: JobId, belief: &Belief, bytes: u64) {
+        self.tell_started(at, job);
         let replica = &mut self.replicas[at];
         let curve = *replica.curve();
-        let Some(mut sample) = replica.backlog.first_token(now, entry, &curve) else { return };
+        let Some(mut sample) = replica.backlog.first_token(now, job.0, &curve) else { return };
 
         // Where a hit and a miss would take very different times, the time says which it was.
         let cold = Span::new(0.0, bytes as f64);
-        let warm_time = curve.latency + curve.work(entry.span) + replica.window();
+        let warm_time = curve.latency + curve.work(sample.span) + replica.window();
         if replica.model.support(cold) == 1.0 && belief.held.bytes > 0.0 && curve.work(cold) > 2.0 * warm_time
         {
             let missed = sample.seconds > 0.75 * curve.work(cold);
@@ -196,8 +201,12 @@ impl Scheduler {
                 sample.span = cold;
             }
         }
-        replica.model.learn(now, sample);
-        replica.backlog.reprice(&replica.model.curve);
+        self.learn(now, at, sample);
+    }
+
+    fn learn(&mut self, now: f64, at: usize, sample: Sample) {
+        let replica = &mut self.replicas[at];
+        replica.learn(now, sample);
 
         self.usual.curves = (self.usual.curves + 1.0).min(32.0);
         self.usual.curve.blend(replica.curve(), self.usual.curves.sqrt().max(self.usual.curves - 16.0));
@@ -210,7 +219,7 @@ impl Scheduler {
     }
 
     fn learn_usage(&mut self, now: f64, at: usize, running: &Running, finish: &Finish, output: f64) {
-        let Running { job, entry, belief, .. } = running;
+        let Running { job, belief, .. } = running;
         let tokens = self.usual.learn_text(job, finish);
         let replica = &mut self.replicas[at];
         replica.size_index(self.usual.bytes_per_token);
@@ -224,11 +233,21 @@ impl Scheduler {
         if !finish.completed {
             return;
         }
-        let held = now - entry.sent_at;
+        let held = now - running.sent_at;
         let memory = if replica.hold_time > 0.0 { 8.0 } else { 1.0 };
         blend(&mut replica.hold_time, held, memory);
         if let Some((_, answers)) = &mut replica.joined {
             *answers = answers.saturating_add(1);
+        }
+        // All the prefill that the replica did meanwhile is part of a whole response's time. That is
+        // a rough measure, so it is used only where no first tokens are to be had.
+        let blind = replica.backlog.seen_at() == 0.0 || now - replica.backlog.seen_at() > 4.0 * held;
+        if !running.watched && blind && finish.output_tokens.is_some() {
+            let span = replica.backlog.since(running.mark, now, replica.curve());
+            if output > 1.0 {
+                replica.pace.observe(now, held - running.predicted.min(held), output, replica.in_flight);
+            }
+            self.learn(now, at, Sample { span, seconds: held, from_dispatch: true, alone: false, output });
         }
     }
 }

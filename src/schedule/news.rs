@@ -8,24 +8,64 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::backlog::Entry;
+use super::admit::Waiter;
+use super::backlog::Sight;
 use super::prefill::Span;
-use super::{JobId, Prompt, Scheduler, Stage};
+use super::{Job, JobId, Prompt, Scheduler, Stage};
 
 /// One item for other gateways. It holds keyed hashes and counts, never text.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct News {
-    /// The replica's identity.
-    replica: u64,
-    event: Event,
-}
+pub struct News(Event);
 
+/// A replica is named by its identity.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Event {
-    Placed { job: u64, blocks: Arc<[u64]>, bytes: u64 },
-    Started { job: u64 },
-    Load(Load),
+    Placed {
+        replica: u64,
+        job: u64,
+        watched: bool,
+        blocks: Arc<[u64]>,
+        bytes: u64,
+    },
+    Started {
+        replica: u64,
+        job: u64,
+    },
+    Load {
+        replica: u64,
+        load: Load,
+    },
+    /// The next waiter, with its rank counted from now.
+    Next(Option<Claim>),
+}
+
+/// A waiter's place in the order of service.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct Claim {
+    priority: i32,
+    tenant: u64,
+    rank: f64,
+}
+
+/// This gateway's side of the exchange.
+#[derive(Debug, Default)]
+pub(super) struct Exchange {
+    /// Items beyond [`MAX_NEWS`] between two collections are dropped.
+    unsent: Vec<News>,
+    /// Gateway, time heard and its next waiter. At most [`MAX_PEERS`].
+    claims: Vec<(u64, f64, Claim)>,
+    told: (f64, Option<Claim>),
+}
+
+impl Exchange {
+    /// Whether another gateway has a waiter that one queue would serve before `job`.
+    pub fn outranked(&self, now: f64, job: &Job, rank: f64) -> bool {
+        self.claims.iter().filter(|(_, heard, _)| now - heard < 2.0 * REPEAT).any(|(_, _, claim)| {
+            claim.priority > job.priority
+                || claim.priority == job.priority && claim.tenant == job.tenant && claim.rank < rank
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,7 +83,7 @@ pub(super) struct Peers {
 }
 
 const MAX_PEERS: usize = 64;
-/// Items beyond this many between two collections are dropped: at most 5 MiB.
+/// At most 5 MiB.
 const MAX_NEWS: usize = 4096;
 /// Seconds after which a load is told again, and after which one that was not is forgotten.
 const REPEAT: f64 = 1.0;
@@ -66,62 +106,97 @@ impl Peers {
 impl Scheduler {
     /// Empty unless [`Limits::share`](super::Limits::share) is set.
     pub fn take_news(&mut self) -> Vec<News> {
-        let now = self.now.as_secs_f64();
-        for replica in self.replicas.iter_mut().filter(|_| self.limits.share) {
+        let (now, mut news) = (self.now.as_secs_f64(), std::mem::take(&mut self.exchange.unsent));
+        if !self.limits.share {
+            return news;
+        }
+        for replica in &mut self.replicas {
             let load = Load { in_flight: replica.in_flight, context_bytes: replica.context_bytes };
             let (told_at, told) = replica.peers.told;
             if load != told || load.in_flight > 0 && now - told_at >= REPEAT {
                 replica.peers.told = (now, load);
-                self.news.push(News { replica: replica.facts.identity, event: Event::Load(load) });
+                news.push(News(Event::Load { replica: replica.facts.identity, load }));
             }
         }
-        std::mem::take(&mut self.news)
+        // One that waits for a particular replica has no claim on the others.
+        let waiters = self.queue.iter().take(MAX_PEERS).filter_map(|id| self.waiters.get(&id));
+        let next = waiters.into_iter().find(|waiter| !waiter.hold.is_some_and(|hold| hold.is_particular()));
+        let claim = next.map(|Waiter { job, ticket, .. }| Claim {
+            priority: job.priority,
+            tenant: job.tenant,
+            rank: ticket.rank,
+        });
+        let (told_at, told) = self.exchange.told;
+        if claim != told || claim.is_some() && now - told_at >= REPEAT {
+            self.exchange.told = (now, claim);
+            news.push(News(Event::Next(claim.map(|claim| Claim { rank: claim.rank - now, ..claim }))));
+        }
+        news
     }
 
     /// Takes in another gateway's news. A gateway that falls silent is forgotten.
     pub fn hear(&mut self, now: Duration, gateway: u64, news: News) {
         let now = self.advance(now);
-        let Some(replica) = self.replicas.iter_mut().find(|replica| replica.facts.identity == news.replica)
-        else {
-            return;
-        };
+        // The rest of the batch may take the room that this item seems to leave.
+        self.review_at = self.review_at.min(self.now + Duration::from_millis(1));
         // The top bit keeps a peer's jobs apart from ours.
-        let entry = |job: u64, span| {
-            let key = (gateway.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ job) | 1 << 63;
-            Entry { key, sent_at: now, span, watched: false }
-        };
-        match news.event {
-            Event::Placed { job, blocks, bytes } => {
-                let Some(prompt) = Prompt::from_parts(blocks, bytes) else { return };
+        let key = |job: u64| (gateway.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ job) | 1 << 63;
+        let mut replicas = self.replicas.iter_mut();
+        let mut named = |identity| replicas.find(|replica| replica.facts.identity == identity);
+        match news.0 {
+            Event::Placed { replica, job, watched, blocks, bytes } => {
+                let Some((replica, prompt)) = named(replica).zip(Prompt::from_parts(blocks, bytes)) else {
+                    return;
+                };
                 let held = replica.index.insert(&prompt, 0).held.bytes;
                 replica.write(now, bytes as f64 - held);
-                replica.backlog.push(entry(job, Span::new(held, bytes as f64)), &replica.model.curve);
+                let sight = if watched { Sight::Hearsay } else { Sight::Unseen };
+                replica.send(now, key(job), Span::new(held, bytes as f64), sight);
             }
-            Event::Started { job } => {
-                replica.backlog.first_token(now, entry(job, Span::default()), &replica.model.curve);
-            }
-            Event::Load(load) => {
-                let loads = &mut replica.peers.loads;
-                loads.retain(|&(other, heard, _)| other != gateway && now - heard < SILENCE);
-                if loads.len() < MAX_PEERS {
-                    loads.push((gateway, now, load));
+            Event::Started { replica, job } => {
+                let Some(replica) = named(replica) else { return };
+                if let Some(sample) = replica.backlog.first_token(now, key(job), &replica.model.curve) {
+                    replica.learn(now, sample);
                 }
             }
+            Event::Load { replica, load } => {
+                if let Some(replica) = named(replica) {
+                    replace(&mut replica.peers.loads, now, gateway, Some(load));
+                }
+            }
+            Event::Next(claim) => {
+                let claim = claim.map(|claim| Claim { rank: now + claim.rank, ..claim });
+                replace(&mut self.exchange.claims, now, gateway, claim);
+            }
         }
-        self.review_at = Duration::ZERO;
     }
 
-    pub(super) fn tell_placed(&mut self, at: usize, job: JobId, prompt: &Prompt) {
-        self.tell(at, || Event::Placed { job: job.0, blocks: prompt.blocks().into(), bytes: prompt.bytes() });
+    pub(super) fn tell_placed(&mut self, at: usize, job: JobId, prompt: &Prompt, watched: bool) {
+        let (job, bytes) = (job.0, prompt.bytes());
+        self.tell(at, |replica| Event::Placed {
+            replica,
+            job,
+            watched,
+            blocks: prompt.blocks().into(),
+            bytes,
+        });
     }
 
-    pub(super) fn tell_started(&mut self, at: usize, job: u64) {
-        self.tell(at, || Event::Started { job });
+    pub(super) fn tell_started(&mut self, at: usize, job: JobId) {
+        self.tell(at, |replica| Event::Started { replica, job: job.0 });
     }
 
-    fn tell(&mut self, at: usize, event: impl FnOnce() -> Event) {
-        if self.limits.share && self.limits.stage != Stage::Decode && self.news.len() < MAX_NEWS {
-            self.news.push(News { replica: self.replicas[at].facts.identity, event: event() });
+    fn tell(&mut self, at: usize, event: impl FnOnce(u64) -> Event) {
+        if self.limits.share && self.limits.stage != Stage::Decode && self.exchange.unsent.len() < MAX_NEWS {
+            self.exchange.unsent.push(News(event(self.replicas[at].facts.identity)));
         }
+    }
+}
+
+/// Replaces what `gateway` last said, and drops the gateways that have fallen silent.
+fn replace<T>(said: &mut Vec<(u64, f64, T)>, now: f64, gateway: u64, latest: Option<T>) {
+    said.retain(|&(other, heard, _)| other != gateway && now - heard < SILENCE);
+    if said.len() < MAX_PEERS {
+        said.extend(latest.map(|latest| (gateway, now, latest)));
     }
 }

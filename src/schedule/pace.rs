@@ -17,9 +17,13 @@ pub(super) struct Pace {
 }
 
 /// The gap is a mean over about this many tokens of each stream.
-const MEMORY_TOKENS: f64 = 24.0;
+const MEMORY_TOKENS: f64 = 12.0;
 /// New work is held back above this share of the target, because what was sent still has to run.
 const GUARD: f64 = 0.75;
+
+/// At this many times its best gap, an engine's fixed cost per step is already a small share of its
+/// time, so slowing its streams any further buys next to no throughput.
+const CRAWL: f64 = 8.0;
 
 impl Pace {
     /// One of `streams` streams took `seconds` for `tokens` more tokens.
@@ -30,8 +34,9 @@ impl Pace {
         self.tokens = self.tokens * keep + tokens;
         self.sampled_at = now;
         let gap = self.seconds / self.tokens;
-        // It creeps up, so that a replica that has become slower for good is not idled for ever.
-        let creep = 1.0 + (tokens / memory).min(1.0) / 500.0;
+        // It creeps up, faster under light load, so that a replica that has become slower for good
+        // is not idled for ever.
+        let creep = 1.0 + (tokens / memory).min(1.0) / (20.0 * f64::from(streams.max(1)));
         self.best = Some(self.best.map_or(gap, |best| gap.min(best.max(1e-4) * creep)));
         self.choose_target();
     }
@@ -48,6 +53,12 @@ impl Pace {
     /// Whether more work would put the running streams' targets at risk.
     pub fn strained(&self, now: f64) -> bool {
         self.target.is_some_and(|target| self.too_slow_for(now, target))
+    }
+
+    /// Whether streams that state no target have all but stopped for the sake of prefill.
+    pub fn crawling(&self, now: f64) -> bool {
+        self.target.is_none()
+            && self.best.zip(self.gap(now)).is_some_and(|(best, gap)| gap > CRAWL * best.max(1e-3))
     }
 
     pub fn too_slow_for(&self, now: f64, target: f64) -> bool {

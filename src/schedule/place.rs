@@ -45,6 +45,10 @@ const CROWD: (f64, f64) = (4.0, 1.5);
 const PACE_SPREAD: f64 = 2.0;
 /// A prediction this much too short should still be on time.
 const MARGIN: f64 = 1.15;
+/// While others wait, a job must have time for this multiple of its prediction, and this many more
+/// units of prefill: its last step is shared with whatever is sent after it.
+const CAUTION: f64 = 1.05;
+const SLACK: f64 = 3.0;
 /// Seconds after which an idle replica is given the benefit of the doubt about its speed.
 const DOUBT_AFTER: f64 = 30.0;
 
@@ -144,16 +148,19 @@ impl Scheduler {
             prefill = prefill.min(self.usual.curve.latency + self.usual.curve.work(span));
         }
         let trusted = replica.model.calibrated();
-        let least_prefill = if trusted { prefill * replica.model.support(span) } else { 0.0 };
-        let least = if trusted { queued + least_prefill } else { 0.0 };
+        let least_prefill = prefill * replica.model.support(span);
+        // While others wait, a job that would only just make it is a bad bet.
+        let (caution, slack) =
+            if self.waiters.len() > 1 { (CAUTION, SLACK * curve.unit()) } else { (1.0, 0.0) };
+        let least = if trusted { caution * (queued + least_prefill) + slack } else { 0.0 };
 
-        let backlog = queued + replica.unknown_waiting(now) * self.usual.work;
+        let backlog = queued + replica.unknown_waiting(now) * curve.work(self.usual.span);
         // A blocked replica needs time to recover: a few steps at the least.
         let recovery = if blocked { 2.0 * replica.window() } else { 0.0 };
         let wait = backlog + recovery + replica.claimed;
         let left = job.first_token_by.map_or(f64::MAX, |by| by.as_secs_f64() - now);
         let risk = if least > left { 2 } else { u8::from(trusted && MARGIN * (wait + prefill) > left) };
-        let open = !blocked && replica.opens_in(queued) == 0.0;
+        let open = !blocked && replica.opens_in(now) == 0.0;
         Offer { at, held, open, backlog, wait, prefill, least_prefill, least, risk, cost: 0.0 }
     }
 
@@ -179,7 +186,7 @@ impl Scheduler {
         let bytes = (job.prompt.bytes() as f64).max(1.0);
         // On an engine whose time is all latency, prefixes and load still have to count.
         let usual = &self.usual.curve;
-        let unit = usual.linear.max(usual.latency).max(0.01);
+        let unit = usual.unit().max(usual.latency).max(0.01);
         let fresh =
             if self.limits.stage == Stage::Decode { 0.0 } else { (bytes - warmest.bytes) / UNIT_BYTES };
         // A second copy is no waste if many prompts will share it, or if it is a small part of this one.

@@ -10,7 +10,8 @@ use super::blend;
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Span {
     length: f64,
-    depth: f64,
+    /// The length times how deep in the prompt it lies.
+    area: f64,
 }
 
 /// About a thousand tokens.
@@ -18,10 +19,16 @@ pub(super) const UNIT_BYTES: f64 = 4096.0;
 
 impl Span {
     pub fn new(cached_bytes: f64, prompt_bytes: f64) -> Self {
-        Self {
-            length: (prompt_bytes - cached_bytes).max(0.0) / UNIT_BYTES,
-            depth: (prompt_bytes + cached_bytes) / (64.0 * UNIT_BYTES),
-        }
+        let length = (prompt_bytes - cached_bytes).max(0.0) / UNIT_BYTES;
+        Self { length, area: length * (prompt_bytes + cached_bytes) / (64.0 * UNIT_BYTES) }
+    }
+
+    pub fn times(self, factor: f64) -> Self {
+        Self { length: self.length * factor, area: self.area * factor }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self { length: self.length + other.length, area: self.area + other.area }
     }
 }
 
@@ -29,37 +36,48 @@ impl Span {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Curve {
     pub latency: f64,
-    /// Per [`UNIT_BYTES`] at the start of a prompt.
-    pub linear: f64,
+    /// The part of the latency that passes while earlier jobs are still being worked on.
+    pub overlap: f64,
+    linear: f64,
     attention: f64,
 }
 
 impl Default for Curve {
     /// Faster than most engines, so that ignorance delays and refuses nothing.
     fn default() -> Self {
-        Self { latency: 0.0, linear: 0.01, attention: 0.0 }
+        Self { latency: 0.0, overlap: 0.0, linear: 0.01, attention: 0.0 }
     }
 }
 
 impl Curve {
     pub fn work(&self, span: Span) -> f64 {
-        span.length * (self.linear + self.attention * span.depth)
+        self.linear * span.length + self.attention * span.area
+    }
+
+    /// The work of [`UNIT_BYTES`] a few thousand tokens into a prompt: the measure of this engine's speed.
+    pub fn unit(&self) -> f64 {
+        self.work(Span::new(4.0 * UNIT_BYTES, 5.0 * UNIT_BYTES))
     }
 
     pub fn blend(&mut self, other: &Self, memory: f64) {
         blend(&mut self.latency, other.latency, memory);
+        blend(&mut self.overlap, other.overlap, memory);
         blend(&mut self.linear, other.linear, memory);
         blend(&mut self.attention, other.attention, memory);
     }
 }
 
-/// One first token.
+/// One first token, or one whole response.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sample {
     pub span: Span,
     pub seconds: f64,
     /// Timed from dispatch, so it includes the latency. Otherwise timed from the first token before.
     pub from_dispatch: bool,
+    /// It was sent to an empty backlog.
+    pub alone: bool,
+    /// Tokens after the first, if only the end of the response was seen.
+    pub output: f64,
 }
 
 /// Least squares with a long memory finds the curve's shape. A ratio with a short memory scales it,
@@ -69,14 +87,25 @@ pub(super) struct PrefillModel {
     pub curve: Curve,
     pub samples: u64,
     pub sampled_at: f64,
-    /// The normal equations: three rows of three coefficients and a right-hand side.
-    equations: [[f64; 4]; 3],
+    /// The normal equations: a row for each term, with its right-hand side.
+    equations: [[f64; TERMS + 1]; TERMS],
+    /// Sums of the terms over samples that were alone. Only they show the overlap: in any other,
+    /// queueing would pass for overlap, which would let more work queue.
+    alone: [f64; TERMS + 1],
     recent_actual: f64,
     recent_fitted: f64,
+    /// Seconds for each [`OUTPUT_UNIT`] of a whole response.
+    decode: f64,
     longest: f64,
 }
 
+/// Output, latency, length and area.
+const TERMS: usize = 4;
+/// Output tokens that weigh as much in a sample as one unit of prompt.
+const OUTPUT_UNIT: f64 = 8.0;
 const TRUSTED_SAMPLES: u64 = 4;
+/// A sample counts as at most this many times what was expected.
+const CLIP: f64 = 3.0;
 const SHAPE_MEMORY: f64 = 200.0;
 const SCALE_MEMORY: f64 = 16.0;
 /// After this many seconds with no sample, the next one outweighs the old scale.
@@ -94,14 +123,17 @@ impl PrefillModel {
     }
 
     pub fn learn(&mut self, now: f64, sample: Sample) {
-        let Sample { span, mut seconds, from_dispatch } = sample;
-        if self.calibrated() {
+        let Sample { mut span, mut seconds, from_dispatch, alone, output } = sample;
+        span = Span { length: span.length.max(0.0), area: span.area.max(0.0) };
+        let output = output / OUTPUT_UNIT;
+        if self.calibrated() && (output == 0.0 || self.decode > 0.0) {
             // One stall, or a first token held back by a tool-call parser, must not pass for the rule.
-            seconds = seconds.min(4.0 * (self.curve.latency + self.curve.work(span) + self.curve.linear));
+            let expected = self.curve.latency + self.curve.work(span) + self.decode * output;
+            seconds = seconds.min(CLIP * (expected + self.curve.unit()));
         }
-        let terms = [f64::from(u8::from(from_dispatch)), span.length, span.length * span.depth, seconds];
+        let terms = [output, f64::from(u8::from(from_dispatch)), span.length, span.area, seconds];
         // Errors grow with the span, and it is the relative error that matters.
-        let weight = 1.0 / (1.0 + span.length / 2.0);
+        let weight = 1.0 / (1.0 + (span.length + output) / 2.0);
         // The first samples, from a cold engine, are forgotten soonest.
         let keep = 1.0 - 1.0 / (2.0 + self.samples as f64 / 2.0).min(SHAPE_MEMORY);
         for (row, left) in self.equations.iter_mut().zip(terms) {
@@ -117,9 +149,18 @@ impl PrefillModel {
         self.recent_actual = self.recent_actual * keep + weight * seconds;
         self.recent_fitted = self.recent_fitted * keep + weight * fitted;
         let scale = ((self.recent_actual + 1e-6) / (self.recent_fitted + 1e-6)).clamp(0.01, 100.0);
-        let [latency, linear, attention] = shape.map(|factor| factor * scale);
-        self.curve = Curve { latency, linear: linear.max(1e-5), attention };
+        let [decode, latency, linear, attention] = shape.map(|factor| factor * scale);
+        if alone {
+            for (sum, term) in self.alone.iter_mut().zip(terms) {
+                *sum = *sum * (1.0 - 1.0 / SCALE_MEMORY) + weight * weight * term;
+            }
+        }
+        let [output, count, length, area, seconds] = self.alone;
+        let unexplained = seconds - decode * output - linear * length - attention * area;
+        let overlap = (unexplained / count.max(1e-9)).clamp(0.0, latency);
+        self.curve = Curve { latency, overlap, linear: linear.max(1e-5), attention };
         self.longest = span.length.max(self.longest * (1.0 - 1.0 / SHAPE_MEMORY));
+        self.decode = decode;
         self.samples += 1;
         self.sampled_at = now;
     }
@@ -127,13 +168,13 @@ impl PrefillModel {
 
 /// Solves for factors that are not negative. Where the samples cannot tell latency from work, a
 /// small penalty on the work picks the optimistic reading.
-fn solve(mut equations: [[f64; 4]; 3]) -> [f64; 3] {
-    for (at, penalty) in [1e-6, 2e-3, 2e-2].into_iter().enumerate() {
+fn solve(mut equations: [[f64; TERMS + 1]; TERMS]) -> [f64; TERMS] {
+    for (at, penalty) in [1e-6, 1e-5, 2e-3, 2e-2].into_iter().enumerate() {
         equations[at][at] += penalty;
     }
     loop {
         let mut rows = equations;
-        for at in 0..3 {
+        for at in 0..TERMS {
             let pivot = rows[at].map(|value| value / rows[at][at]);
             for row in &mut rows {
                 let multiple = row[at];
@@ -143,13 +184,13 @@ fn solve(mut equations: [[f64; 4]; 3]) -> [f64; 3] {
             }
             rows[at] = pivot;
         }
-        let factors = rows.map(|row| if row[3].is_finite() { row[3] } else { 0.0 });
+        let factors = rows.map(|row| if row[TERMS].is_finite() { row[TERMS] } else { 0.0 });
         let Some(negative) = factors.iter().rposition(|&factor| factor < 0.0) else { return factors };
-        // Pinning a factor to zero is final, so this ends within three rounds.
+        // Pinning a factor to zero is final, so this ends in a round for each.
         for row in &mut equations {
             row[negative] = 0.0;
         }
-        equations[negative] = [0.0; 4];
+        equations[negative] = [0.0; TERMS + 1];
         equations[negative][negative] = 1.0;
     }
 }

@@ -1,10 +1,10 @@
 //! Everything known about one replica, and whether it has room.
 
-use super::backlog::Backlog;
+use super::backlog::{Backlog, Sight};
 use super::index::Index;
 use super::news::Peers;
 use super::pace::Pace;
-use super::prefill::{Curve, PrefillModel};
+use super::prefill::{Curve, PrefillModel, Sample, Span};
 use super::{EngineLoad, Job, Limits, ReplicaFacts, ReplicaId, ReplicaSnapshot, Stage, duration};
 
 #[derive(Debug)]
@@ -32,6 +32,9 @@ pub(super) struct Replica {
     /// When it joined a fleet that was already working, and the jobs it has answered since.
     pub joined: Option<(f64, u32)>,
     report: Report,
+    rest_until: f64,
+    /// Since when passes over the queue have found it with room.
+    pub open_since: Option<f64>,
     /// Seconds of work that waiters are being held for, during one pass over the queue.
     pub claimed: f64,
 }
@@ -48,9 +51,14 @@ struct Report {
 
 /// Prefill kept ahead of an engine, in thousands of tokens: enough to fill its next step or two.
 /// Anything more is better off in the gateway, where it can be reordered, moved or refused.
-const WINDOW: f64 = 3.0;
+const WINDOW: f64 = 1.5;
+const UNKNOWN_WINDOW: f64 = 64.0;
 /// Seconds for which a scrape is believed.
 const REPORT_LIFE: f64 = 3.0;
+/// The longest rest, as a share of the prefill before it and in thousands of tokens.
+const REST: f64 = 0.5;
+const REST_LIMIT: f64 = 32.0;
+
 const MEMORY_FULL: f64 = 0.95;
 /// A new replica has its full share after this many seconds or this many answers.
 const WARM_UP: (f64, f64) = (30.0, 64.0);
@@ -79,6 +87,8 @@ impl Replica {
             hits: (0.0, 0.0),
             joined: None,
             report: Report::default(),
+            rest_until: 0.0,
+            open_since: None,
             claimed: 0.0,
         }
     }
@@ -98,6 +108,26 @@ impl Replica {
     pub fn set_curve(&mut self, curve: Curve) {
         self.model.curve = curve;
         self.backlog.reprice(&curve);
+    }
+
+    pub fn send(&mut self, now: f64, key: u64, span: Span, sight: Sight) {
+        self.backlog.push(now, key, span, sight, &self.model.curve);
+        self.open_since = self.open_since.filter(|_| self.opens_in(now) == 0.0);
+        let work = self.curve().work(span);
+        let limit = now + self.backlog.left(now, self.curve()) + REST_LIMIT * self.curve().unit();
+        self.rest_until = (self.rest_until.max(now) + (1.0 + REST) * work).min(limit);
+    }
+
+    pub fn learn(&mut self, now: f64, sample: Sample) {
+        self.model.learn(now, sample);
+        self.backlog.reprice(&self.model.curve);
+    }
+
+    /// Whether more prefill would slow its streams too much. With no target to go by, it gets a
+    /// rest that is bounded by the prefill it has done, so that the guard costs little throughput.
+    pub fn strained(&self, now: f64) -> bool {
+        self.pace.strained(now)
+            || now < self.rest_until && self.facts.slots.is_none() && self.pace.crawling(now)
     }
 
     pub fn size_index(&mut self, bytes_per_token: f64) {
@@ -125,7 +155,7 @@ impl Replica {
     }
 
     pub fn window(&self) -> f64 {
-        WINDOW * self.curve().linear
+        WINDOW * self.curve().unit()
     }
 
     /// Whether it can take no job until one of its own ends or speeds up, whatever its backlog.
@@ -135,7 +165,7 @@ impl Replica {
         }
         // With nothing of ours to wait for, holding back would only yield to other people's traffic.
         self.in_flight > 0
-            && (limits.stage == Stage::Mixed && self.pace.strained(now)
+            && (limits.stage == Stage::Mixed && self.strained(now)
                 || self.short_of_memory(now, bytes_per_token))
     }
 
@@ -151,10 +181,14 @@ impl Replica {
         }
     }
 
-    /// Seconds until its backlog is short enough for another job. A replica of unknown speed is
-    /// never kept waiting.
-    pub fn opens_in(&self, backlog: f64) -> f64 {
-        if self.model.calibrated() { (backlog - self.window()).max(0.0) } else { 0.0 }
+    /// Seconds until its backlog is short enough for another job. A replica of unknown speed is fed
+    /// as fast as any could go, first tokens or not.
+    pub fn opens_in(&self, now: f64) -> f64 {
+        if self.model.calibrated() {
+            (self.backlog.wait(now, self.curve()) - self.window()).max(0.0)
+        } else {
+            (self.backlog.left(now, self.curve()) - UNKNOWN_WINDOW * self.curve().unit()).max(0.0)
+        }
     }
 
     /// The share of a normal load that it should have, from 0 as it joins to 1.
@@ -173,12 +207,20 @@ impl Replica {
     }
 
     /// A scrape is stale, so it only ever adds to the gateway's own exact counts.
-    pub fn take_report(&mut self, now: f64, load: EngineLoad) {
+    pub fn take_report(&mut self, now: f64, load: EngineLoad, usual: Span) {
         self.backlog.settle(now, &self.model.curve);
         let count = |count: Option<u32>| f64::from(count.unwrap_or(0).min(100_000));
         let known = f64::from(self.in_flight) + self.peers.in_flight(now);
         let unknown = (count(load.running) + count(load.waiting) - known).max(0.0);
         let waiting = (count(load.waiting) - self.backlog.len() as f64).max(0.0);
+        // Calls that are not streamed look finished with prefill when they are not, and only this shows it.
+        let own = (waiting - unknown)
+            .min(f64::from(self.in_flight - self.streams) - self.backlog.len() as f64)
+            .max(0.0);
+        if own > 0.0 {
+            self.backlog.resume(now, usual.times(own), &self.model.curve);
+        }
+        let waiting = waiting - own;
         let preempted =
             load.preemptions.zip(self.report.preemptions).is_some_and(|(now, before)| now > before);
         let full = load.kv_usage.is_some_and(|usage| (MEMORY_FULL..=1.0).contains(&f64::from(usage)));
@@ -198,7 +240,7 @@ impl Replica {
             in_flight: self.in_flight,
             prefilling: (self.in_flight - self.streams).min(self.backlog.len() as u32),
             backlog: duration(self.backlog.wait(now, self.curve())),
-            prefill_tokens_per_second: self.model.calibrated().then(|| unit_tokens / self.curve().linear),
+            prefill_tokens_per_second: self.model.calibrated().then(|| unit_tokens / self.curve().unit()),
             token_gap: self.pace.last_gap().map(duration),
             hit_rate: (self.hits.1 > 0.0).then(|| self.hits.0 / self.hits.1),
             indexed_tokens: (self.index.held_bytes() / bytes_per_token) as u64,

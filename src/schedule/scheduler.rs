@@ -7,10 +7,11 @@ use rustc_hash::FxHashMap;
 
 use super::admit::Waiter;
 use super::feedback::{Running, Usual};
+use super::news::Exchange;
 use super::place::Offer;
 use super::queue::Queue;
 use super::replica::Replica;
-use super::{Decision, EngineLoad, JobId, Limits, News, Prompt, ReplicaFacts, ReplicaId, Snapshot};
+use super::{Decision, EngineLoad, JobId, Limits, Prompt, ReplicaFacts, ReplicaId, Snapshot};
 
 /// Decides when and where the jobs of one pool run.
 ///
@@ -33,7 +34,7 @@ pub struct Scheduler {
     pub(super) usual: Usual,
     /// Refusals on a prediction since the last dispatch, and when that was.
     pub(super) drought: (u32, f64),
-    pub(super) news: Vec<News>,
+    pub(super) exchange: Exchange,
     /// The working space of [`Scheduler::choose`].
     pub(super) offers: Vec<Offer>,
     pub(super) random: fastrand::Rng,
@@ -55,7 +56,7 @@ impl Scheduler {
             review_at: Duration::ZERO,
             usual: Usual::default(),
             drought: (0, 0.0),
-            news: Vec::new(),
+            exchange: Exchange::default(),
             offers: Vec::new(),
             now: Duration::ZERO,
             last_id: 0,
@@ -118,9 +119,9 @@ impl Scheduler {
     }
 
     pub fn report_load(&mut self, now: Duration, id: ReplicaId, load: EngineLoad) {
-        let now = self.advance(now);
+        let (now, usual) = (self.advance(now), self.usual.span);
         if let Some(replica) = self.replica(id) {
-            replica.take_report(now, load);
+            replica.take_report(now, load, usual);
             self.review_at = Duration::ZERO;
         }
     }
