@@ -7,7 +7,8 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,10 @@ from rig.results import Row
 from rig.scenario import Run, Scenario
 from rig.stage import RigError, run_main
 
+MOST_AT_ONCE = 16
+# Short of CPU, a costly gateway does far worse than it would on a machine of its own.
+TOO_BUSY = 0.8
+SHARE = "run side by side up to this many requests a real second (smg counts double, vllm-router 5 times)"
 PANELS = {"Requests on time": "on_time", "Prompt tokens on time": "tokens_on_time"}
 
 
@@ -34,7 +39,7 @@ def arguments() -> argparse.Namespace:
     add("--rates", nargs="+", type=float, help="requests a second; default: the scenario's")
     add("--speed", type=float, help="simulated seconds in a real one; default: the scenario's")
     add("--repeats", type=tools.count, default=1, help="tables give their median and range; default 1")
-    add("--jobs", type=tools.count, default=1, help="runs side by side, each on its own fleet; default 1")
+    add("--share", type=float, default=0, metavar="RATE", help=SHARE)
     add("--file", type=Path, default=Path(__file__).with_name("scenarios.toml"), help="the scenario file")
     add("--out", type=Path, default=results.FOLDER, help="the folder for SCENARIO.json and SCENARIO.svg")
     add("--add", action="store_true", help="add to the runs stored there, instead of replacing them")
@@ -82,10 +87,9 @@ def run_all(chosen: list[Scenario], args: argparse.Namespace, stored: dict[str, 
         if settings.get("from", 0) <= rate <= settings.get("to", rate)
     ]
     failures, start = 0, time.monotonic()
-    with ThreadPoolExecutor(args.jobs) as pool:
-        futures = {pool.submit(run.measure, hopwise, trace): run for run in runs}
-        for done, future in enumerate(as_completed(futures), 1):
-            run = futures[future]
+    with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
+        finished = side_by_side(runs, args.share, lambda run: pool.submit(run.measure, hopwise, trace))
+        for done, (run, future) in enumerate(finished, 1):
             try:
                 row = future.result()
             except RigError as error:
@@ -93,9 +97,23 @@ def run_all(chosen: list[Scenario], args: argparse.Namespace, stored: dict[str, 
             else:
                 stored[run.scenario.name].append(row)
                 results.save(args.out / f"{run.scenario.name}.json", "comparison", stored[run.scenario.name])
-                outcome = f"{row['metrics']['on_time']:.1%} on time{behind([row])}"
+                outcome = f"{row['metrics']['on_time']:.1%} on time{doubt([row])}"
             print(f"[{done}/{len(runs)}, {time.monotonic() - start:.0f} s] {run}: {outcome}", file=sys.stderr)
     return failures
+
+
+def side_by_side(
+    runs: list[Run], share: float, start: Callable[[Run], Future[Row]]
+) -> Iterator[tuple[Run, Future[Row]]]:
+    """Starts the runs in order, as the machine has room for them, and gives each as it ends."""
+    waiting, going = list(runs), dict[Future[Row], Run]()
+    while waiting or going:
+        if waiting and (not going or sum(run.weight for run in [waiting[0], *going.values()]) <= share):
+            going[start(waiting[0])] = waiting[0]
+            del waiting[0]
+        else:
+            for future in wait(going, return_when=FIRST_COMPLETED).done:
+                yield going.pop(future), future
 
 
 def best(rows: list[Row]) -> dict[str, dict[float, list[Row]]]:
@@ -117,7 +135,7 @@ def report(each: Scenario, rows: list[Row], folder: Path) -> None:
     def cell(runs: list[Row], key: str) -> str:
         shares = values(runs, key)
         spread = f" ({min(shares):.1%} to {max(shares):.1%})" if len(shares) > 1 else ""
-        return f"{statistics.median(shares):.1%}{spread}{behind(runs)}" if shares else ""
+        return f"{statistics.median(shares):.1%}{spread}{doubt(runs)}" if shares else ""
 
     def line(at: dict[float, list[Row]], key: str) -> list[tuple[float, float]]:
         return [
@@ -137,8 +155,10 @@ def values(runs: list[Row], key: str) -> list[float]:
     return [run["metrics"][key] for run in runs if key in run["metrics"]]
 
 
-def behind(runs: list[Row]) -> str:
-    return "" if all(run.get("kept_schedule", True) for run in runs) else " (generator fell behind)"
+def doubt(runs: list[Row]) -> str:
+    if not all(run.get("kept_schedule", True) for run in runs):
+        return " (generator fell behind)"
+    return " (machine too busy)" if any(run["machine_busy"] > TOO_BUSY for run in runs) else ""
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ def measure(stage: Stage, port: int, trace: Path, requests: int, rate: float, sp
         *("--url", f"http://127.0.0.1:{port}", "--endpoint-type", "chat", "--streaming"),
         *("--input-file", stage.write("trace.jsonl", "".join(json.dumps(line) + "\n" for line in paced))),
         *("--custom-dataset-type", "mooncake_trace", "--fixed-schedule", "--use-server-token-count"),
-        *("-H", f"x-hopwise-ttft-ms:{ttft}", "-H", f"x-hopwise-tpot-ms:{tpot}"),
+        # Without the leading zero, aiperf turns the value into a number and then rejects it.
+        *("-H", f"x-hopwise-ttft-ms:0{ttft}", "-H", f"x-hopwise-tpot-ms:0{tpot}"),
         *("--goodput", f"time_to_first_token:{ttft} inter_token_latency:{tpot}"),
         *("--no-gpu-telemetry", "--no-server-metrics", "--ui", "none", "--artifact-dir", "aiperf"),
         *("--workers-max", 1, "--record-processors", 1),

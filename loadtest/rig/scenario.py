@@ -1,15 +1,17 @@
 """Scenarios, and one run of one."""
 
 import json
+import time
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import aiperf, fleet, gateways
 from .results import Row
-from .stage import RigError, Stage
+from .stage import RigError, Stage, idle_seconds
 
 BYTES_PER_TOKEN = 4
+WEIGHTS = {"smg": 2, "vllm-router": 5}
 TENANTS = '[tenants.steady]\nkeys = ["sk-load-test-steady"]\n[tenants.flood]\nkeys = ["sk-load-test-flood"]\n'
 
 
@@ -40,8 +42,13 @@ class Scenario:
 
 def read(path: Path) -> dict[str, Scenario]:
     try:
-        return {name: Scenario(name, **keys) for name, keys in tomllib.loads(path.read_text()).items()}
-    except (OSError, TypeError, tomllib.TOMLDecodeError) as error:
+        tables = tomllib.loads(path.read_text())
+        common = tables.pop("settings", {})
+        return {
+            name: Scenario(name, **keys | {"settings": common | keys.get("settings", {})})
+            for name, keys in tables.items()
+        }
+    except (OSError, AttributeError, TypeError, tomllib.TOMLDecodeError) as error:
         raise RigError(f"cannot read {path}: {error}") from error
 
 
@@ -49,7 +56,7 @@ def read(path: Path) -> dict[str, Scenario]:
 class Run:
     scenario: Scenario
     gateway: str
-    # `shed`, `flags` (see gateways.Setup) and `metrics`, which is whether replicas report their load.
+    # scenarios.toml explains the keys.
     settings: Row
     rate: float
     seed: int
@@ -58,16 +65,23 @@ class Run:
         settings = f" {json.dumps(self.settings)}" if self.settings else ""
         return f"{self.scenario.name} at {self.rate:g}/s, {self.gateway}{settings}"
 
+    @property
+    def weight(self) -> float:
+        """Requests in a real second, weighted by roughly what one costs the machine."""
+        return (self.rate + self.scenario.flood_rate) * self.scenario.speed * WEIGHTS.get(self.gateway, 1)
+
     def measure(self, hopwise: Path, trace: Path | None) -> Row:
         scenario = self.scenario
         with Stage() as stage:
             port = self._start(stage, hopwise)
+            idle, start = idle_seconds(), time.monotonic()
             if scenario.generator == "aiperf" and trace:
                 figures = aiperf.measure(stage, port, trace, scenario.requests, self.rate, scenario.speed)
             else:
                 figures = self._bench(stage, port, hopwise, trace)
+            busy = 1 - (idle_seconds() - idle) / (time.monotonic() - start)
         run = {"gateway": self.gateway, "settings": self.settings, "rate": self.rate, "seed": self.seed}
-        return run | {"speed": scenario.speed} | figures
+        return run | {"speed": scenario.speed, "machine_busy": busy} | figures
 
     def _start(self, stage: Stage, hopwise: Path) -> int:
         scenario, settings = self.scenario, self.settings

@@ -127,6 +127,12 @@ def run_main(main: Callable[[], int]) -> NoReturn:
         sys.exit(f"error: {error}")
 
 
+def idle_seconds() -> float:
+    """How long the average core has had nothing to do."""
+    idle, waiting = map(int, Path("/proc/stat").read_text().split()[4:6])
+    return (idle + waiting) / os.sysconf("SC_CLK_TCK") / (os.cpu_count() or 1)
+
+
 def free_ports(count: int = 1) -> int:
     """The first of `count` ports in a row that nothing listens on."""
     found: list[int] = []

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .stage import CACHE, ROOT, RigError
 
-PYPI = {"smg": "smg==1.13.0", "vllm-router": "vllm-router==0.1.17", "aiperf": "aiperf"}
+PYPI = {"smg": "smg==1.13.0", "vllm-router": "vllm-router==0.1.17", "aiperf": "aiperf==0.13.0"}
 DEBIAN = {"nginx": "nginx-light", "haproxy": "haproxy", "wrk": "wrk", "valkey-server": "valkey-server"}
 _installing = threading.Lock()
 

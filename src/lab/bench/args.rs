@@ -59,7 +59,7 @@ pub(super) struct Load {
     /// How many requests each run sends
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub requests: Option<u32>,
-    /// Runs at each rate, reported as their median and range
+    /// Runs at each rate, reported as their median and spread
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=100))]
     pub repeats: u32,
     /// Search from --rate for the highest rate that keeps --objective on time

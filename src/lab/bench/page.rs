@@ -26,9 +26,7 @@ pub(super) fn render(report: &Report) -> String {
         points => body += &against_load(points),
     }
     body += &format!("<h2>Figures</h2>{}", table(&text::rows(report)));
-    if report.points.iter().any(|point| point.runs.len() > 1) {
-        body += &paragraph("note", "Each figure is the median of the repeats, with their range.");
-    }
+    body.extend(text::spread(report).map(|note| paragraph("note", &note)));
     let errors = text::errors(report);
     if !errors.is_empty() {
         body += "<h2>Errors</h2>";

@@ -8,7 +8,9 @@ use super::report::{Capacity, Point, Report};
 
 pub(super) fn render(report: &Report) -> String {
     let mut text = format!("\n{}\n\n", table(&rows(report)).trim_end());
-    for line in errors(report).into_iter().chain([yardstick(report)]).chain(capacity(report)) {
+    for line in
+        errors(report).into_iter().chain(spread(report)).chain([yardstick(report)]).chain(capacity(report))
+    {
         text += &line;
         text.push('\n');
     }
@@ -38,7 +40,10 @@ pub(super) fn rows(report: &Report) -> Vec<Vec<String>> {
         rows.push(row(metric.label, &|point| match point.summary.get(metric.key) {
             None => "-".into(),
             Some(spread) if show(spread.min) == show(spread.max) => show(spread.median),
-            Some(spread) => format!("{} ({} to {})", show(spread.median), show(spread.min), show(spread.max)),
+            Some(spread) => {
+                let farthest = (spread.max - spread.median).max(spread.median - spread.min);
+                format!("{} ±{}", show(spread.median), show(farthest))
+            }
         }));
     }
     rows
@@ -81,6 +86,11 @@ pub(super) fn yardstick(report: &Report) -> String {
         text += &format!(" Times are simulated, at {} times the clock.", number(settings.speed));
     }
     text
+}
+
+pub(super) fn spread(report: &Report) -> Option<String> {
+    let repeats = report.points.first().map(|point| point.runs.len()).filter(|repeats| *repeats > 1)?;
+    Some(format!("Each figure is the median of {repeats} runs, ± the distance to the farthest."))
 }
 
 pub(super) fn capacity(report: &Report) -> Option<String> {

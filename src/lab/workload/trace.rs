@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde_json::Number;
 
 use super::{Request, Segment};
 
@@ -40,7 +41,7 @@ struct Line {
     timestamp: f64,
     input_length: f64,
     output_length: f64,
-    hash_ids: Option<Vec<i128>>,
+    hash_ids: Option<Vec<Number>>,
 }
 
 fn read_line(text: &str, number: usize, block_tokens: u32) -> Result<(f64, Request), String> {
@@ -66,7 +67,7 @@ fn read_line(text: &str, number: usize, block_tokens: u32) -> Result<(f64, Reque
     let mut prompt = Vec::with_capacity(ids.len());
     for id in ids {
         let tokens = left.min(block_tokens);
-        prompt.push(Segment { id: id as u64, tokens });
+        prompt.push(Segment { id: block_id(&id), tokens });
         left -= tokens;
     }
     if left > 0 {
@@ -75,6 +76,13 @@ fn read_line(text: &str, number: usize, block_tokens: u32) -> Result<(f64, Reque
     }
     // Engines refuse to generate nothing.
     Ok((line.timestamp, Request { arrival: Duration::ZERO, prompt, output_tokens: output.max(1), tenant: 0 }))
+}
+
+/// Data frames write 7 as 7.0, and hashes may be negative or wider than 64 bits.
+fn block_id(id: &Number) -> u64 {
+    let float = id.as_f64().unwrap_or_default();
+    let small = float.fract() == 0.0 && float.abs() < 9e15;
+    id.as_i128().map_or(if small { float as i64 as u64 } else { float.to_bits() }, |id| id as u64)
 }
 
 fn count(name: &str, value: f64, least: f64) -> Result<u32, String> {
@@ -115,7 +123,7 @@ mod tests {
 
     #[test]
     fn ids_become_blocks_and_the_rest_is_unshared() {
-        let requests = parse(&[line(0, 600, "[4,9]"), line(1, 600, "[4]")].join("\n"), 512).unwrap();
+        let requests = parse(&[line(0, 600, "[4,9]"), line(1, 600, "[4.0]")].join("\n"), 512).unwrap();
         assert_eq!(requests[0].prompt, [Segment { id: 4, tokens: 512 }, Segment { id: 9, tokens: 88 }]);
         assert_eq!(requests[1].prompt[0], requests[0].prompt[0]);
         assert_ne!(requests[1].prompt[1], requests[0].prompt[1]);
