@@ -13,6 +13,15 @@
 //! | 1 | `observe`, `store` |
 //! | 0 | `schedule`, `api`, `config` |
 
+mod admin;
+pub mod api;
+mod cache;
 pub mod cli;
+pub mod config;
+mod fleet;
 pub mod lab;
+pub mod observe;
+mod proxy;
 pub mod schedule;
+mod store;
+mod tenant;

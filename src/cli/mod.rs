@@ -1,10 +1,20 @@
 //! The commands, and the wiring between the layers.
 
+mod certs;
+mod check;
+mod demo;
+mod instance;
+mod keygen;
+mod logging;
+mod serve;
+mod upgrade;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
 use crate::lab;
+pub use instance::Instance;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -15,6 +25,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the gateway, simulated replicas and some traffic, all in one process
+    Demo(demo::Args),
+    /// Run the gateway
+    Serve(serve::Args),
+    /// Validate a config, and with --connect look at its replicas
+    Check(check::Args),
+    /// Make an API key, and the hash of it that goes in the config
+    Keygen(keygen::Args),
+    /// Make certificates for development
+    Certs(certs::Args),
     /// Load-test any OpenAI-style endpoint with open-loop arrivals
     Bench(Box<lab::bench::Args>),
     /// Run a workload against the scheduler and simulated replicas, on a virtual clock
@@ -27,6 +47,11 @@ enum Command {
 pub fn main() -> ExitCode {
     pingora_core::tls::install_default_crypto_provider();
     let result = match Cli::parse().command {
+        Command::Demo(args) => demo::run(&args),
+        Command::Serve(args) => serve::run(&args),
+        Command::Check(args) => check::run(&args),
+        Command::Keygen(args) => keygen::run(&args),
+        Command::Certs(args) => certs::run(&args),
         Command::Bench(args) => lab::bench::run(*args),
         Command::Replay(args) => lab::replay::run(*args),
         Command::Sim(args) => lab::sim::run(*args),

@@ -1,0 +1,234 @@
+//! `/metrics`. Gauges are read from the state that they describe, so they cannot drift from it,
+//! and a replica or tenant that goes takes its series along.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+
+use axum::extract::State;
+use http::StatusCode;
+use http::header::{CONTENT_TYPE, HeaderName};
+use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
+
+use super::replicas::{self, PoolView};
+use super::spending::aside;
+use super::{Admin, Problem, Shared};
+
+pub(super) async fn metrics(
+    State(admin): Shared,
+) -> Result<([(HeaderName, &'static str); 1], String), Problem> {
+    let render = move || {
+        let mut sheet = Sheet::default();
+        process(&admin, &mut sheet)?;
+        replicas::view(&admin).iter().try_for_each(|pool| self::pool(pool, &mut sheet))?;
+        tenants(&admin, &mut sheet)?;
+        TextEncoder
+            .encode_to_string(&[admin.observer.metrics.registry.gather(), sheet.registry.gather()].concat())
+    };
+    let text = aside(render)
+        .await?
+        .map_err(|error| Problem(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+}
+
+type Written = prometheus::Result<()>;
+
+fn process(admin: &Admin, sheet: &mut Sheet) -> Written {
+    let status = &admin.observer.status;
+    let flag = |on: bool| f64::from(u8::from(on));
+    sheet.put(
+        "build_info",
+        "The release that is running.",
+        &[("version", env!("CARGO_PKG_VERSION"))],
+        1.0,
+    )?;
+    sheet.put("requests_in_flight", "Requests that have not ended.", &[], status.requests.get() as f64)?;
+    sheet.put(
+        "connections",
+        "Open HTTP/1 connections and HTTP/2 streams.",
+        &[],
+        status.connections.get() as f64,
+    )?;
+    sheet.put("body_bytes", "Memory held for request bodies.", &[], status.body_bytes.get() as f64)?;
+    sheet.put(
+        "draining",
+        "Whether the process is on its way out.",
+        &[],
+        flag(status.draining.load(Relaxed)),
+    )?;
+    sheet.put(
+        "config_valid",
+        "Whether the last reload succeeded.",
+        &[],
+        flag(status.reload_error.lock().is_none()),
+    )?;
+    for (name, class) in &admin.config.load().classes {
+        sheet.put(
+            "class_objective",
+            "The share of a class that should be on time.",
+            &[("class", name)],
+            class.objective,
+        )?;
+    }
+    for card in admin.fleet.rollouts().iter().map(|rollout| rollout.scorecard()) {
+        let model = [("model", card.model.as_str())];
+        sheet.put("canary_weight", "The share of conversations on the candidate.", &model, card.weight)?;
+        sheet.put(
+            "canary_rolled_back",
+            "Whether a breach set the weight to zero.",
+            &model,
+            flag(card.rolled_back.is_some()),
+        )?;
+    }
+    if let Some(store) = &admin.store {
+        sheet.put("store_up", "Whether the shared store is answering.", &[], flag(store.is_up()))?;
+        sheet.put(
+            "store_fallbacks_total",
+            "Requests judged by local limits alone.",
+            &[],
+            store.fallbacks() as f64,
+        )?;
+    }
+    if let Some(stats) = admin.cache.stats() {
+        sheet.put("cache_entries", "Answers in the response cache.", &[], stats.entries as f64)?;
+        sheet.put("cache_bytes", "Their size.", &[], stats.bytes as f64)?;
+        sheet.put("cache_flights", "Cacheable calls in flight.", &[], stats.flights as f64)?;
+        for (cause, count) in stats.evictions {
+            sheet.put(
+                "cache_evictions_total",
+                "Answers dropped from the cache.",
+                &[("cause", cause)],
+                count as f64,
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn pool(PoolView { pool, queue, replicas }: &PoolView, sheet: &mut Sheet) -> Written {
+    let labels = [("pool", &*pool.name)];
+    sheet.put("queue_requests", "Requests waiting in the gateway.", &labels, queue.queued as f64)?;
+    sheet.put("queue_bytes", "The size of their bodies.", &labels, queue.queued_bytes as f64)?;
+    sheet.put(
+        "queue_age_seconds",
+        "How long the oldest has waited. Scale on this.",
+        &labels,
+        queue.oldest_wait.as_secs_f64(),
+    )?;
+    sheet.put("prefix_index_bytes", "Memory of the prefix index.", &labels, queue.index_bytes as f64)?;
+    for (replica, learned) in replicas {
+        let labels = [labels[0], ("replica", &*replica.name)];
+        let mut put = |name, help, value: Option<f64>| sheet.put(name, help, &labels, value);
+        put("replica_available", "Whether it may get work.", Some(u8::from(replica.is_available()).into()))?;
+        put("replica_in_flight", "This gateway's requests on it.", Some(learned.in_flight.into()))?;
+        put(
+            "replica_backlog_seconds",
+            "Its predicted prefill backlog.",
+            Some(learned.backlog.as_secs_f64()),
+        )?;
+        put(
+            "replica_prefill_tokens_per_second",
+            "Its learned prefill speed.",
+            learned.prefill_tokens_per_second,
+        )?;
+        put(
+            "replica_token_gap_seconds",
+            "Its recent time between tokens.",
+            learned.token_gap.map(|gap| gap.as_secs_f64()),
+        )?;
+        put("replica_hit_ratio", "Its recent share of cached prompt tokens.", learned.hit_rate)?;
+        put(
+            "replica_kv_usage_ratio",
+            "Its KV cache use, as it reports it.",
+            replica.scrape().load.kv_usage.map(Into::into),
+        )?;
+    }
+    Ok(())
+}
+
+/// Tenants appear once they have sent something.
+fn tenants(admin: &Admin, sheet: &mut Sheet) -> Written {
+    for tenant in admin.tenants.all() {
+        let ((in_flight, reserved), usage) = (tenant.in_flight(), tenant.usage());
+        let name = ("tenant", &*tenant.name);
+        if in_flight > 0 || !usage.is_empty() {
+            sheet.put("tenant_in_flight", "A tenant's requests in flight.", &[name], f64::from(in_flight))?;
+            sheet.put(
+                "tenant_reserved_tokens",
+                "The tokens that they have reserved.",
+                &[name],
+                reserved as f64,
+            )?;
+        }
+        for (model, totals) in &usage {
+            let model = ("model", &**model);
+            sheet.put(
+                "tenant_requests_total",
+                "Requests that passed a tenant's limits.",
+                &[name, model],
+                totals.requests as f64,
+            )?;
+            sheet.put(
+                "tenant_cost_total",
+                "Their cost at the configured prices.",
+                &[name, model],
+                totals.cost,
+            )?;
+            for (kind, tokens) in [
+                ("prompt", totals.prompt_tokens),
+                ("cached", totals.cached_tokens),
+                ("output", totals.output_tokens),
+            ] {
+                sheet.put(
+                    "tenant_tokens_total",
+                    "Their tokens; prompt includes cached.",
+                    &[name, model, ("kind", kind)],
+                    tokens as f64,
+                )?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The series of one scrape.
+#[derive(Default)]
+struct Sheet {
+    registry: Registry,
+    families: HashMap<&'static str, Family>,
+}
+
+enum Family {
+    Counter(CounterVec),
+    Gauge(GaugeVec),
+}
+
+impl Sheet {
+    /// A name that ends in `_total` is a counter. No value, no series.
+    fn put(
+        &mut self,
+        name: &'static str,
+        help: &str,
+        labels: &[(&str, &str)],
+        value: impl Into<Option<f64>>,
+    ) -> Written {
+        let Some(value) = value.into() else { return Ok(()) };
+        let (keys, values): (Vec<_>, Vec<_>) = labels.iter().copied().unzip();
+        if !self.families.contains_key(name) {
+            let options = Opts::new(name, help).namespace("hopwise");
+            let family = match name.ends_with("_total") {
+                true => Family::Counter(CounterVec::new(options, &keys)?),
+                false => Family::Gauge(GaugeVec::new(options, &keys)?),
+            };
+            self.registry.register(match &family {
+                Family::Counter(counter) => Box::new(counter.clone()),
+                Family::Gauge(gauge) => Box::new(gauge.clone()),
+            })?;
+            self.families.insert(name, family);
+        }
+        match &self.families[name] {
+            Family::Counter(counter) => counter.get_metric_with_label_values(&values)?.inc_by(value),
+            Family::Gauge(gauge) => gauge.get_metric_with_label_values(&values)?.set(value),
+        }
+        Ok(())
+    }
+}

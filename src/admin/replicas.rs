@@ -1,0 +1,168 @@
+//! Listing and steering replicas and canaries.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Path, State};
+use bytes::Bytes;
+use http::StatusCode;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Admin, Answer, Problem, Shared, millis, parse};
+use crate::config::ReplicaUrl;
+use crate::fleet::{Pool, Replica, Role};
+use crate::schedule::{ReplicaSnapshot, Snapshot};
+
+/// A pool at one moment: its queue, and each replica with what the scheduler knows of it.
+pub(super) struct PoolView {
+    pub pool: Arc<Pool>,
+    pub queue: Snapshot,
+    pub replicas: Vec<(Arc<Replica>, ReplicaSnapshot)>,
+}
+
+pub(super) fn view(admin: &Admin) -> Vec<PoolView> {
+    let view = |pool: Arc<Pool>| {
+        let lanes = [Role::Main, Role::Prefill].map(|role| pool.lane(role).snapshot());
+        let paired = |replica: Arc<Replica>| {
+            let learned =
+                lanes[replica.role as usize].replicas.iter().find(|learned| learned.id == replica.id)?;
+            Some((replica, learned.clone()))
+        };
+        let replicas = pool.replicas().into_iter().filter_map(paired).collect();
+        let [main, prefill] = lanes;
+        let queue = Snapshot {
+            queued: main.queued + prefill.queued,
+            queued_bytes: main.queued_bytes + prefill.queued_bytes,
+            oldest_wait: main.oldest_wait.max(prefill.oldest_wait),
+            index_bytes: main.index_bytes + prefill.index_bytes,
+            ..main
+        };
+        PoolView { pool, queue, replicas }
+    };
+    admin.fleet.pools().into_iter().map(view).collect()
+}
+
+pub(super) async fn list(State(admin): Shared) -> Json<Value> {
+    let pools = view(&admin).into_iter().map(|PoolView { pool, queue, replicas }| {
+        json!({
+            "name": pool.name,
+            "queued": queue.queued,
+            "queued_bytes": queue.queued_bytes,
+            "oldest_wait_ms": millis(queue.oldest_wait),
+            "replicas": replicas.iter().map(|(replica, learned)| describe(replica, learned)).collect::<Vec<_>>(),
+        })
+    });
+    Json(json!({"pools": pools.collect::<Vec<_>>()}))
+}
+
+fn describe(replica: &Replica, learned: &ReplicaSnapshot) -> Value {
+    let (profile, state, scrape) = (replica.profile(), replica.state(), replica.scrape());
+    json!({
+        "name": replica.name,
+        "role": if replica.role == Role::Prefill { "prefill" } else { "main" },
+        "state": state.name(),
+        "reason": state.reason(),
+        "available": replica.is_available(),
+        "draining": replica.is_draining(),
+        "warming": learned.warming,
+        "up_seconds": replica.up_since().map(|since| since.elapsed().as_secs()),
+        "engine": profile.dialect.name,
+        "models": profile.models.as_ref().map(|_| profile.names().collect::<Vec<_>>()),
+        "context_tokens": profile.context_tokens,
+        "slots": profile.slots,
+        "in_flight": learned.in_flight,
+        "prefilling": learned.prefilling,
+        "backlog_ms": millis(learned.backlog),
+        "prefill_tokens_per_second": learned.prefill_tokens_per_second,
+        "token_gap_ms": learned.token_gap.map(millis),
+        "hit_rate": learned.hit_rate,
+        "indexed_tokens": learned.indexed_tokens,
+        "samples": learned.samples,
+        "reported": {
+            "waiting": scrape.load.waiting,
+            "running": scrape.load.running,
+            "kv_usage": scrape.load.kv_usage,
+            "preemptions": scrape.load.preemptions,
+            "cache_tokens": scrape.cache_tokens,
+        },
+    })
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Addition {
+    url: ReplicaUrl,
+    /// May be left out if there is only one.
+    pool: Option<String>,
+    #[serde(default)]
+    prefill: bool,
+}
+
+pub(super) async fn add(State(admin): Shared, body: Bytes) -> Answer {
+    let Addition { url, pool, prefill } = parse(&body)?;
+    let bad = |message: &str| Problem(StatusCode::BAD_REQUEST, message.into());
+    let pool = match pool {
+        Some(name) => admin.fleet.pool(&name),
+        None => <[_; 1]>::try_from(admin.fleet.pools()).ok().map(|[pool]| pool),
+    };
+    let pool = pool.ok_or_else(|| bad("`pool` must name a pool. GET /api/replicas lists them."))?;
+    if prefill && !pool.settings().is_disaggregated() {
+        return Err(bad("This pool has no prefill replicas in its config."));
+    }
+    let added = json!({"pool": pool.name, "name": url.name()});
+    pool.add(url, if prefill { Role::Prefill } else { Role::Main })
+        .then_some(Json(added))
+        .ok_or_else(|| bad("This pool is full."))
+}
+
+pub(super) async fn remove(State(admin): Shared, Path(name): Path<String>) -> Answer {
+    act(&admin, &name, |pool, replica| pool.remove(&replica.name))
+}
+
+pub(super) async fn drain(State(admin): Shared, Path(name): Path<String>) -> Answer {
+    act(&admin, &name, |pool, replica| pool.set_draining(replica, true))
+}
+
+pub(super) async fn undrain(State(admin): Shared, Path(name): Path<String>) -> Answer {
+    act(&admin, &name, |pool, replica| pool.set_draining(replica, false))
+}
+
+/// Acts on the replica called `name` in every pool that has it.
+fn act(admin: &Admin, name: &str, action: impl Fn(&Arc<Pool>, &Replica)) -> Answer {
+    let mut in_flight = None;
+    for PoolView { pool, replicas, .. } in view(admin) {
+        for (replica, learned) in replicas.iter().filter(|(replica, _)| *replica.name == *name) {
+            action(&pool, replica);
+            *in_flight.get_or_insert(0) += learned.in_flight;
+        }
+    }
+    let unknown =
+        || Problem(StatusCode::NOT_FOUND, "No replica has that name. GET /api/replicas lists them.".into());
+    Ok(Json(json!({"name": name, "in_flight": in_flight.ok_or_else(unknown)?})))
+}
+
+pub(super) async fn canaries(State(admin): Shared) -> Json<Value> {
+    Json(
+        json!({"canaries": admin.fleet.rollouts().iter().map(|rollout| rollout.scorecard()).collect::<Vec<_>>()}),
+    )
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Weight {
+    model: String,
+    weight: f64,
+}
+
+pub(super) async fn set_weight(State(admin): Shared, body: Bytes) -> Answer {
+    let Weight { model, weight } = parse(&body)?;
+    if !(0.0..=1.0).contains(&weight) {
+        return Err(Problem(StatusCode::BAD_REQUEST, "`weight` must be from 0 to 1.".into()));
+    }
+    let rollout = admin.fleet.rollouts().into_iter().find(|rollout| rollout.model == model);
+    let rollout = rollout.ok_or(Problem(StatusCode::NOT_FOUND, "That model has no canary.".into()))?;
+    rollout.set_weight(weight);
+    tracing::info!("the canary of {model} is set to a weight of {weight}");
+    Ok(Json(json!(rollout.scorecard())))
+}

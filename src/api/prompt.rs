@@ -1,0 +1,101 @@
+//! A request's prompt as decoded text, in the order that chat templates render it, so that two JSON
+//! spellings of one prompt read the same and a longer conversation starts with the shorter one.
+
+use super::json::{Json, Reader, Result};
+use super::{Field, Scan};
+
+/// Receives a prompt.
+pub trait PromptSink {
+    fn text(&mut self, text: &[u8]);
+    /// An image, sound or file, whose length says nothing about its tokens.
+    fn media(&mut self, data: &[u8]);
+}
+
+const PARTS: [Field; 7] = [
+    Field::System,
+    Field::Instructions,
+    Field::Messages,
+    Field::Input,
+    Field::Prompt,
+    Field::Query,
+    Field::Documents,
+];
+
+/// The members of a message that follow its content, in this order whatever order they came in.
+const TRAILERS: [&[u8]; 6] = [b"role", b"name", b"tool_calls", b"arguments", b"input", b"output"];
+
+/// How much of a prompt that has no turns identifies its conversation.
+const OPENING_BYTES: usize = 256;
+
+impl Scan {
+    /// Feeds the whole prompt to `sink`.
+    pub fn prompt(&self, sink: &mut impl PromptSink) {
+        // The body was validated, so reading cannot fail.
+        if let Some(tools) = self.get(Field::Tools) {
+            let _ = everything(&mut Reader::new(tools.0), sink);
+        }
+        for part in PARTS.into_iter().filter_map(|field| self.get(field)) {
+            let _ = content(&mut Reader::new(part.0), sink);
+        }
+    }
+
+    /// Feeds the part that every turn of one conversation repeats: up to its first user message.
+    pub fn opening(&self, sink: &mut impl PromptSink) {
+        let Some(part) = PARTS[2..].iter().find_map(|field| self.get(*field)) else { return };
+        let mut found_user = false;
+        if part.0.starts_with(b"[") {
+            part.items(|message| {
+                if !found_user {
+                    let _ = content(&mut Reader::new(message.0), sink);
+                    found_user = message.get("role").and_then(Json::text).is_none_or(|role| role == "user");
+                }
+            });
+        } else if let Some(text) = part.text() {
+            sink.text(&text.as_bytes()[..text.len().min(OPENING_BYTES)]);
+        }
+    }
+}
+
+/// A string, a token id, a message, a content part, or a list of any of these.
+fn content(reader: &mut Reader<'_>, sink: &mut impl PromptSink) -> Result {
+    match reader.peek() {
+        Some(b'"') => reader.string(|text| sink.text(text)),
+        Some(b'[') => reader.array(|reader| content(reader, sink)),
+        Some(b'{') => {
+            let mut trailers = [None; TRAILERS.len()];
+            reader.object(|reader, key| match key {
+                b"content" | b"text" => content(reader, sink),
+                b"image_url" | b"video_url" | b"audio_url" | b"input_audio" | b"source" | b"file"
+                | b"file_data" => reader.value().map(|media| sink.media(media.0)),
+                _ => reader.value().map(|value| {
+                    if let Some(place) = TRAILERS.iter().position(|name| *name == key) {
+                        trailers[place] = value.present();
+                    }
+                }),
+            })?;
+            trailers.into_iter().flatten().try_for_each(|value| everything(&mut Reader::new(value.0), sink))
+        }
+        _ => reader.value().map(|value| {
+            if value.0.first().is_some_and(u8::is_ascii_digit) {
+                let id = value
+                    .0
+                    .iter()
+                    .fold(0u32, |id, digit| id.wrapping_mul(10).wrapping_add(u32::from(digit & 15)));
+                sink.text(&id.to_le_bytes());
+            }
+        }),
+    }
+}
+
+/// Every key and scalar of a value that templates render whole, such as a tool's schema.
+fn everything(reader: &mut Reader<'_>, sink: &mut impl PromptSink) -> Result {
+    match reader.peek() {
+        Some(b'"') => reader.string(|text| sink.text(text)),
+        Some(b'[') => reader.array(|reader| everything(reader, sink)),
+        Some(b'{') => reader.object(|reader, key| {
+            sink.text(key);
+            everything(reader, sink)
+        }),
+        _ => reader.value().map(|value| sink.text(value.0)),
+    }
+}

@@ -1,0 +1,160 @@
+//! What a replica says about its own answer: usage, timing, whether it finished, and errors.
+//! Anything malformed reads as absent.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::json::Json;
+
+/// Gathered from a whole body, or from a stream's events one after another.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Report {
+    pub usage: Usage,
+    pub engine: EngineTimes,
+    /// How many choices have a finish reason.
+    pub finished: u32,
+    /// The engine gave a choice up, although the response looks successful.
+    pub aborted: bool,
+    pub error: Option<ReplicaError>,
+    /// A whole JSON object was read.
+    pub is_object: bool,
+    /// The id by which a stored response is continued.
+    pub response_id: Option<String>,
+}
+
+/// Token counts. `prompt` includes `cached`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Usage {
+    pub prompt: Option<u32>,
+    pub cached: Option<u32>,
+    pub output: Option<u32>,
+}
+
+/// The engine's own account of a request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct EngineTimes {
+    pub queue: Option<Duration>,
+    pub prefill: Option<Duration>,
+    pub decode: Option<Duration>,
+}
+
+/// An error inside a 200 response.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ReplicaError {
+    /// The status that it stands for: 500 unless it says.
+    pub status: u16,
+    pub body: Vec<u8>,
+}
+
+/// The object in which vLLM, llama.cpp and Dynamo report times, and its queue, prefill and decode keys.
+const TIMES: [(&[u8], [&str; 3]); 3] = [
+    (b"metrics", ["queue_time_ms", "time_to_first_token_ms", "generation_time_ms"]),
+    (b"timings", ["", "prompt_ms", "predicted_ms"]),
+    (b"timing", ["prefill_wait_time_ms", "prefill_time_ms", ""]),
+];
+
+/// No context is this long, so a larger count is garbage and must not be charged.
+const MAX_TOKENS: u32 = 1 << 28;
+
+impl Report {
+    /// Reads a response body or one event's data. Returns whether it holds usage and no choice.
+    pub fn read(&mut self, data: Json<'_>) -> bool {
+        self.read_object(data, true)
+    }
+
+    fn read_object(&mut self, data: Json<'_>, outer: bool) -> bool {
+        let (mut has_usage, mut has_choice, mut is_response, mut id) = (false, false, false, None);
+        self.is_object = data.members(|key, value| match (key, value.0) {
+            (_, b"null" | b"false" | b"\"\"") => (),
+            (b"id", _) => id = Some(value),
+            (b"object", b"\"response\"") => is_response = true,
+            (b"usage", _) => {
+                has_usage = true;
+                self.usage.read(value);
+            }
+            (b"choices", _) => value.items(|choice| {
+                has_choice = true;
+                self.finish(choice.get("finish_reason"));
+            }),
+            (b"stop_reason", _) | (b"status", b"\"completed\"" | b"\"incomplete\"") => {
+                self.finish(Some(value))
+            }
+            (b"error", _) => self.fail(value, data),
+            (b"object" | b"type", b"\"error\"") | (b"status", b"\"failed\"") => {
+                self.fail(data.get("error").unwrap_or(data), data);
+            }
+            (b"response" | b"message" | b"delta" | b"nvext", _) if outer => {
+                _ = self.read_object(value, false)
+            }
+            _ => self.read_times(key, value),
+        });
+        if is_response {
+            self.response_id = id.and_then(Json::text).filter(|id| id.len() <= 256).map(Into::into);
+        }
+        has_usage && !has_choice
+    }
+
+    fn finish(&mut self, reason: Option<Json<'_>>) {
+        match reason.map(|reason| reason.0) {
+            None | Some(b"\"\"") => (),
+            Some(b"\"abort\"" | b"\"error\"") => self.aborted = true,
+            Some(_) => self.finished = self.finished.saturating_add(1),
+        }
+    }
+
+    fn fail(&mut self, error: Json<'_>, whole: Json<'_>) {
+        let stated = error.get("code").and_then(Json::count).filter(|code| (400..600).contains(code));
+        let status = stated.unwrap_or_else(|| match error.get("type").and_then(Json::text).as_deref() {
+            Some("invalid_request_error" | "BadRequestError") => 400,
+            Some("overloaded_error") => 529,
+            _ => 500,
+        });
+        self.error = Some(ReplicaError { status: status as u16, body: whole.0.to_vec() });
+    }
+
+    fn read_times(&mut self, key: &[u8], times: Json<'_>) {
+        let Some((_, keys)) = TIMES.iter().find(|(name, _)| *name == key) else { return };
+        let [queue, prefill, decode] = keys.map(|key| {
+            let ms = times.get(key)?.number().filter(|ms| (0.0..1e8).contains(ms))?;
+            Some(Duration::from_secs_f64(ms / 1e3))
+        });
+        self.engine = EngineTimes { queue, prefill, decode };
+        self.usage.cached = self.usage.cached.or_else(|| tokens(times.get("cache_n")?));
+    }
+}
+
+/// What an error body says, in any engine's shape, cut to a sentence or two.
+pub fn error_message(body: &[u8]) -> Option<String> {
+    let error = Json(body).get("error").unwrap_or(Json(body));
+    Some(error.get("message").unwrap_or(error).text()?.chars().take(400).collect())
+}
+
+impl Usage {
+    /// Reads OpenAI's, Anthropic's or a reranker's usage object, on top of what is known.
+    pub fn read(&mut self, usage: Json<'_>) {
+        let (mut prompt, mut total, mut outside_prompt) = (None, None, 0);
+        usage.members(|key, value| match key {
+            b"prompt_tokens" | b"input_tokens" => prompt = tokens(value),
+            b"completion_tokens" | b"output_tokens" => self.output = tokens(value).or(self.output),
+            b"total_tokens" => total = tokens(value),
+            b"prompt_tokens_details" | b"input_tokens_details" => {
+                self.cached = value.get("cached_tokens").and_then(tokens).or(self.cached);
+            }
+            // Anthropic counts these beside `input_tokens`, not within.
+            b"cache_read_input_tokens" | b"cache_creation_input_tokens" => {
+                outside_prompt = tokens(value).unwrap_or(0).saturating_add(outside_prompt);
+                if key == b"cache_read_input_tokens" {
+                    self.cached = tokens(value).or(self.cached);
+                }
+            }
+            _ => (),
+        });
+        let prompt = prompt.or(total.filter(|_| self.output.is_none()));
+        self.prompt = prompt.map(|tokens| tokens.saturating_add(outside_prompt)).max(self.prompt);
+    }
+}
+
+fn tokens(value: Json<'_>) -> Option<u32> {
+    value.count().filter(|count| *count <= MAX_TOKENS)
+}

@@ -1,0 +1,252 @@
+//! One pass over a request body: checks that it is JSON and notes where the few fields lie that
+//! the gateway acts on. Whether the request makes sense is for the engine to judge.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::json::{self, Json, Reader};
+use super::{ApiError, Code, Endpoint};
+
+/// A request body and the places of its known fields.
+#[derive(Debug)]
+pub struct Scan {
+    pub endpoint: Endpoint,
+    pub(super) body: Bytes,
+    /// In the order of the body. At most `MAX_MEMBERS`; a body with more is refused.
+    pub(super) members: Vec<Member>,
+    /// What lies between the outer braces.
+    pub(super) inner: Range<usize>,
+}
+
+const MAX_MEMBERS: usize = 128;
+
+#[derive(Debug)]
+pub(super) struct Member {
+    pub field: Field,
+    /// The end of the value before, so that `lead..value.end` is the member with its comma.
+    pub lead: usize,
+    pub value: Range<usize>,
+}
+
+/// A top-level field that the gateway reads or edits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Field {
+    Model,
+    Stream,
+    StreamOptions,
+    MaxTokens,
+    MaxCompletionTokens,
+    MaxOutputTokens,
+    MinTokens,
+    Choices,
+    BestOf,
+    Temperature,
+    Seed,
+    CacheSalt,
+    Store,
+    Background,
+    Conversation,
+    PreviousResponse,
+    Tools,
+    System,
+    Instructions,
+    Messages,
+    Input,
+    Prompt,
+    Query,
+    Documents,
+    /// Steers an engine, and is removed unless the operator allows it.
+    Control(&'static str),
+    /// A repeated or differently capitalised field. Engines disagree on which copy counts, so a
+    /// limit could be checked against one and the other be obeyed. Always removed.
+    Shadow,
+}
+
+const NAMES: [(&str, Field); 24] = [
+    ("model", Field::Model),
+    ("messages", Field::Messages),
+    ("stream", Field::Stream),
+    ("stream_options", Field::StreamOptions),
+    ("max_tokens", Field::MaxTokens),
+    ("max_completion_tokens", Field::MaxCompletionTokens),
+    ("max_output_tokens", Field::MaxOutputTokens),
+    ("min_tokens", Field::MinTokens),
+    ("n", Field::Choices),
+    ("best_of", Field::BestOf),
+    ("temperature", Field::Temperature),
+    ("seed", Field::Seed),
+    ("cache_salt", Field::CacheSalt),
+    ("store", Field::Store),
+    ("background", Field::Background),
+    ("conversation", Field::Conversation),
+    ("previous_response_id", Field::PreviousResponse),
+    ("tools", Field::Tools),
+    ("system", Field::System),
+    ("instructions", Field::Instructions),
+    ("input", Field::Input),
+    ("prompt", Field::Prompt),
+    ("query", Field::Query),
+    ("documents", Field::Documents),
+];
+
+#[rustfmt::skip]
+const CONTROLS: &[&str] = &[
+    // vLLM
+    "kv_transfer_params", "ec_transfer_params", "vllm_xargs", "priority", "request_id", "session_id",
+    "chat_template", "prompt_embeds", "mm_processor_kwargs", "media_io_kwargs",
+    // SGLang
+    "bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank", "disagg_prefill_dp_rank", "rid",
+    "extra_key", "lora_path", "session_params", "input_ids", "custom_logit_processor", "custom_params",
+    "custom_labels", "return_hidden_states",
+    // llama.cpp
+    "id_slot", "lora", "verbose", "n_predict", "n_cmpl",
+    // TensorRT-LLM
+    "disaggregated_params", "lora_request", "prompt_token_ids", "prompt_token_ids_b64", "kv_hints",
+    "conversation_params",
+    // Ollama, Dynamo
+    "_debug_render_only", "nvext",
+];
+
+impl Field {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Control(name) => name,
+            _ => NAMES.iter().find(|(_, field)| *field == self).map_or("", |(name, _)| name),
+        }
+    }
+
+    fn exact(key: &[u8]) -> Option<Self> {
+        let known = NAMES.iter().find(|(name, _)| name.as_bytes() == key).map(|(_, field)| *field);
+        known.or_else(|| CONTROLS.iter().find(|name| name.as_bytes() == key).map(|name| Self::Control(name)))
+    }
+
+    fn of(key: &[u8]) -> Option<Self> {
+        Self::exact(key).or_else(|| {
+            // Go, and so Ollama, matches keys under Unicode case folding.
+            let foldable =
+                key.len() <= 64 && key.iter().any(|byte| byte.is_ascii_uppercase() || !byte.is_ascii());
+            let folded = foldable.then(|| String::from_utf8_lossy(key).to_uppercase().to_lowercase())?;
+            Self::exact(folded.as_bytes()).map(|_| Self::Shadow)
+        })
+    }
+}
+
+impl Scan {
+    pub fn new(endpoint: Endpoint, body: Bytes) -> Result<Self, ApiError> {
+        let (members, inner) = find_members(&body).map_err(|error| {
+            Code::InvalidRequest.because(format!("The request body is not a valid JSON object: {error}."))
+        })?;
+        Ok(Self { endpoint, body, members, inner })
+    }
+
+    pub fn body(&self) -> &[u8] {
+        &self.body
+    }
+
+    /// A field's value, unless it is absent or null.
+    pub fn get(&self, field: Field) -> Option<Json<'_>> {
+        let member = self.members.iter().find(|member| member.field == field)?;
+        Json(&self.body[member.value.clone()]).present()
+    }
+
+    /// The engine-control fields that the request has.
+    pub fn controls(&self) -> impl Iterator<Item = &'static str> {
+        self.members.iter().filter_map(|member| match member.field {
+            Field::Control(name) => Some(name),
+            _ => None,
+        })
+    }
+
+    pub fn streamed(&self) -> bool {
+        self.endpoint.generates() && self.get(Field::Stream).is_some_and(Json::is_true)
+    }
+
+    pub fn wants_usage(&self) -> bool {
+        self.get(Field::StreamOptions)
+            .and_then(|options| options.get("include_usage"))
+            .is_some_and(Json::is_true)
+    }
+
+    /// The fields that bound this endpoint's output. Every engine understands the first.
+    pub fn output_fields(&self) -> &'static [Field] {
+        match self.endpoint {
+            Endpoint::Chat | Endpoint::Completions => &[Field::MaxTokens, Field::MaxCompletionTokens],
+            Endpoint::Messages => &[Field::MaxTokens],
+            Endpoint::Responses => &[Field::MaxOutputTokens],
+            Endpoint::Embeddings | Endpoint::Rerank => &[],
+        }
+    }
+
+    /// The most output tokens that one choice may have, if the request says.
+    pub fn max_output(&self) -> Option<u32> {
+        let stated = self.output_fields().iter().filter_map(|field| self.get(*field)?.count()).max();
+        if self.endpoint.generates() { stated.filter(|tokens| *tokens > 0) } else { Some(0) }
+    }
+
+    /// How many choices the answer has: `n` for each prompt of a batch.
+    pub fn choices(&self) -> u32 {
+        self.prompts().saturating_mul(self.get(Field::Choices).and_then(Json::count).unwrap_or(1).max(1))
+    }
+
+    /// How many sequences the engine generates, counting those that `best_of` throws away.
+    pub fn sequences(&self) -> u32 {
+        let best_of = self.get(Field::BestOf).and_then(Json::count);
+        self.choices().max(best_of.map_or(0, |each| each.saturating_mul(self.prompts())))
+    }
+
+    fn prompts(&self) -> u32 {
+        let mut prompts = 0;
+        if let Some(batch) = self.get(Field::Prompt) {
+            batch.items(|item| prompts += u32::from(matches!(item.0.first(), Some(b'"' | b'['))));
+        }
+        prompts.max(1)
+    }
+
+    /// Whether asking again should give the same answer. A seed of -1 asks llama.cpp for a random one.
+    pub fn deterministic(&self) -> bool {
+        !self.endpoint.generates()
+            || self.get(Field::Temperature).and_then(Json::number) == Some(0.0)
+            || self.get(Field::Seed).and_then(Json::number).is_some_and(|seed| seed != -1.0)
+    }
+
+    /// Whether the replica keeps the answer, so that sending the request twice would keep two.
+    pub fn stores(&self) -> bool {
+        match self.get(Field::Store) {
+            Some(store) => store.0 != b"false",
+            None => self.endpoint == Endpoint::Responses,
+        }
+    }
+
+    /// Whether the request reads or writes state in a replica.
+    pub fn stateful(&self) -> bool {
+        self.stores()
+            || self.get(Field::PreviousResponse).or(self.get(Field::Conversation)).is_some()
+            || self.get(Field::Background).is_some_and(Json::is_true)
+    }
+}
+
+fn find_members(body: &[u8]) -> json::Result<(Vec<Member>, Range<usize>)> {
+    let mut reader = Reader::strict(body)?;
+    let mut members: Vec<Member> = Vec::with_capacity(8);
+    reader.peek();
+    let open = reader.position() + 1;
+    let mut lead = open;
+    reader.object(|reader, key| {
+        let value = reader.span()?;
+        let lead = std::mem::replace(&mut lead, value.end);
+        let Some(field) = Field::of(key) else { return Ok(()) };
+        if members.len() == MAX_MEMBERS {
+            return reader.error("too many repeated keys");
+        }
+        if let Some(earlier) = members.iter_mut().find(|member| member.field == field) {
+            earlier.field = Field::Shadow;
+        }
+        members.push(Member { field, lead, value });
+        Ok(())
+    })?;
+    if reader.peek().is_some() {
+        return reader.error("text after the object");
+    }
+    Ok((members, open..lead))
+}

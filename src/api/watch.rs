@@ -1,0 +1,141 @@
+//! Watches a streamed answer go by. Whole events are passed on unchanged, apart from a usage event
+//! that only the gateway asked for; the terminator is held so that the request can be settled first.
+
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+
+use super::json::Json;
+use super::sse::{Boundary, Event};
+use super::{Endpoint, ReplicaError, Report};
+
+/// The state of one stream.
+#[derive(Debug, Default)]
+pub struct Watcher {
+    pub report: Report,
+    /// Events that carried output. The first is the first token.
+    pub events: u32,
+    /// The event that ended the stream: its terminator, or an error. Not yet passed on.
+    pub terminator: Option<Vec<u8>>,
+    /// The stream has used `id:`, after which a comment makes OpenAI's Python SDK raise.
+    pub has_ids: bool,
+    endpoint: Endpoint,
+    hide_usage: bool,
+    boundary: Boundary,
+    /// The start of an event whose end has not come. At most `MAX_EVENT` plus one read.
+    partial: Vec<u8>,
+    /// The current event outgrew `MAX_EVENT`, and is being passed on unread.
+    oversized: bool,
+}
+
+const MAX_EVENT: usize = 1 << 20;
+
+/// A chunk is parsed only if one of these keys has a value in it, which spares nearly all of them.
+static NOTABLE: LazyLock<[Finder<'static>; 3]> =
+    LazyLock::new(|| ["\"finish_reason\"", "\"usage\"", "\"error\""].map(Finder::new));
+
+impl Watcher {
+    pub fn new(endpoint: Endpoint, hide_usage: bool) -> Self {
+        Self { endpoint, hide_usage, ..Self::default() }
+    }
+
+    /// Takes the next bytes of the stream, and appends to `out` what the client should get now.
+    pub fn feed(&mut self, mut bytes: &[u8], out: &mut Vec<u8>) {
+        while self.terminator.is_none() && !bytes.is_empty() {
+            let Some(length) = self.boundary.find(bytes) else {
+                return self.hold(bytes, out);
+            };
+            let (end, rest) = bytes.split_at(length);
+            bytes = rest;
+            if std::mem::take(&mut self.oversized) {
+                out.extend_from_slice(end);
+            } else if self.partial.is_empty() {
+                self.event(end, out);
+            } else {
+                let mut whole = std::mem::take(&mut self.partial);
+                whole.extend_from_slice(end);
+                self.event(&whole, out);
+            }
+        }
+    }
+
+    /// Takes the clean end of the stream. A terminator counts even without its blank line.
+    pub fn close(&mut self) {
+        let mut last = std::mem::take(&mut self.partial);
+        if self.terminator.is_none() && !last.is_empty() {
+            last.extend_from_slice(b"\n\n");
+            self.event(&last, &mut Vec::new());
+        }
+    }
+
+    fn hold(&mut self, bytes: &[u8], out: &mut Vec<u8>) {
+        if self.oversized {
+            return out.extend_from_slice(bytes);
+        }
+        self.partial.extend_from_slice(bytes);
+        if self.partial.len() > MAX_EVENT {
+            let start = std::mem::take(&mut self.partial);
+            self.oversized = true;
+            self.events = self.events.saturating_add(1);
+            // The last event of the Responses API repeats the whole answer, so it is the likeliest to be this long.
+            self.report.finished += u32::from(Event::parse(&start).name == b"response.completed");
+            out.extend_from_slice(&start);
+        }
+    }
+
+    fn event(&mut self, bytes: &[u8], out: &mut Vec<u8>) {
+        let event = Event::parse(bytes);
+        self.has_ids |= event.has_id;
+        let Some(data) = event.data.as_deref() else {
+            return out.extend_from_slice(bytes);
+        };
+        let kind = match data {
+            b"[DONE]" => Kind::End,
+            _ if self.endpoint.has_choices() => self.chunk(data),
+            _ => self.typed(event.name, Json(data)),
+        };
+        if event.name == b"error" && self.report.error.is_none() {
+            self.report.error = Some(ReplicaError { status: 500, body: data.to_vec() });
+        }
+        if kind == Kind::End || self.report.error.is_some() {
+            self.terminator = Some(bytes.to_vec());
+        } else if kind != Kind::Usage || !self.hide_usage {
+            self.events = self.events.saturating_add(u32::from(kind == Kind::Output));
+            out.extend_from_slice(bytes);
+        }
+    }
+
+    /// An event of the chat or completions API.
+    fn chunk(&mut self, data: &[u8]) -> Kind {
+        let has_value = |key: &Finder<'_>| {
+            key.find_iter(data).any(|at| {
+                let after = data[at + key.needle().len()..].trim_ascii_start();
+                !after.strip_prefix(b":").is_some_and(|value| value.trim_ascii_start().starts_with(b"null"))
+            })
+        };
+        if NOTABLE.iter().any(has_value) && self.report.read(Json(data)) { Kind::Usage } else { Kind::Output }
+    }
+
+    /// An event of the Responses or Messages API.
+    fn typed(&mut self, name: &[u8], data: Json<'_>) -> Kind {
+        let stated = if name.is_empty() { data.get("type").and_then(Json::text) } else { None };
+        let kind = match stated.as_deref().map_or(name, str::as_bytes) {
+            b"response.created" | b"response.queued" | b"response.in_progress" => Kind::Other,
+            b"message_start" | b"message_delta" | b"ping" | b"error" | b"" => Kind::Other,
+            b"response.completed" | b"response.incomplete" | b"response.failed" | b"message_stop" => {
+                Kind::End
+            }
+            _ => return Kind::Output,
+        };
+        self.report.read(data);
+        kind
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Output,
+    Usage,
+    Other,
+    End,
+}

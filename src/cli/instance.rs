@@ -1,0 +1,253 @@
+//! A running gateway: its parts wired together, its two listeners, reloading and draining.
+
+use std::net::SocketAddr;
+use std::os::fd::IntoRawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use pingora_core::server::{Fds, ListenFds};
+use pingora_core::services::Service;
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use crate::admin::{self, Admin};
+use crate::cache::Cache;
+use crate::config::Config;
+use crate::fleet::{Fleet, Plan};
+use crate::observe::Observer;
+use crate::proxy::{self, Credentials, Gateway, Identity};
+use crate::store::{Message, Notice, Store};
+use crate::tenant::Tenants;
+
+/// Dropping it closes its listeners and stops its background work.
+pub struct Instance {
+    pub address: SocketAddr,
+    pub admin_address: SocketAddr,
+    pub(super) gateway: Arc<Gateway>,
+    /// The listening sockets, by address.
+    pub(super) sockets: ListenFds,
+    identity: Option<Arc<Identity>>,
+    /// Stop the gateway's listener, and the admin port's.
+    stops: [watch::Sender<bool>; 2],
+    _tasks: JoinSet<()>,
+}
+
+/// Replicas get this long to be found before the first request is taken. It waits in the backlog meanwhile.
+const DISCOVERY_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Descriptors kept back for probes, the admin port, logs and connections that are being turned away.
+const RESERVED_DESCRIPTORS: u64 = 256;
+
+const POLL: Duration = Duration::from_millis(10);
+
+impl Instance {
+    /// Returns once it is serving. A port of 0 takes a free one.
+    pub async fn start(config: Config) -> anyhow::Result<Self> {
+        Self::start_on(config, Fds::new()).await
+    }
+
+    /// Uses those of `sockets` that are at its addresses, and binds the rest.
+    pub(super) async fn start_on(config: Config, mut sockets: Fds) -> anyhow::Result<Self> {
+        pingora_core::tls::install_default_crypto_provider();
+        config.check_admin().map_err(anyhow::Error::msg)?;
+        let config = Arc::new(config);
+        let plan = Plan::new(config.clone())?;
+        let identity = config.tls.as_ref().map(Credentials::load).transpose()?.map(Identity::new);
+        let address = listen(config.server.listen, &mut sockets).context("server.listen (--listen)")?;
+        let admin_address = listen(config.server.admin_listen, &mut sockets)
+            .context("server.admin_listen (--admin-listen)")?;
+        sockets.close_unclaimed(&[address.to_string(), admin_address.to_string()].into());
+
+        let (store, messages) = config.store.as_ref().map(Store::start).transpose()?.unzip();
+        let store = store.map(Arc::new);
+        let gateway = Arc::new(Gateway {
+            fleet: Fleet::start(store.clone()),
+            tenants: Arc::new(Tenants::new(store.clone())),
+            cache: Arc::new(Cache::default()),
+            observer: Arc::new(Observer::new(&config)?),
+            config: Arc::new(ArcSwap::new(config.clone())),
+            max_connections: max_connections(),
+        });
+        apply(&gateway, config, plan);
+        let mut tasks = JoinSet::new();
+        tasks.spawn(proxy::keep_warm(Arc::downgrade(&gateway)));
+        if let Some(messages) = messages {
+            tasks.spawn(listen_to_others(gateway.clone(), messages));
+        }
+        gateway.fleet.settle(DISCOVERY_PATIENCE).await;
+
+        let admin = Admin {
+            config: gateway.config.clone(),
+            fleet: gateway.fleet.clone(),
+            tenants: gateway.tenants.clone(),
+            cache: gateway.cache.clone(),
+            observer: gateway.observer.clone(),
+            store,
+        };
+        let services: [Box<dyn Service>; 2] = [
+            Box::new(proxy::service(gateway.clone(), &address.to_string(), identity.clone())?),
+            Box::new(admin::service(admin, &admin_address.to_string())),
+        ];
+        let sockets = Arc::new(Mutex::new(sockets));
+        let stops = services.map(|mut service| {
+            let ((stop, stopped), sockets) = (watch::channel(false), sockets.clone());
+            tokio::spawn(async move { service.start_service(Some(sockets), stopped, 1).await });
+            stop
+        });
+        Ok(Self { address, admin_address, gateway, sockets, identity, stops, _tasks: tasks })
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.gateway.config.load_full()
+    }
+
+    /// Takes on a new config, all of it or none, and reports which.
+    pub fn reload(&self, config: anyhow::Result<Config>) -> anyhow::Result<()> {
+        let result = config.and_then(|config| self.try_reload(config));
+        let observer = &self.gateway.observer;
+        match &result {
+            Ok(()) => tracing::info!("the config is reloaded"),
+            Err(error) => {
+                tracing::error!("the config is not reloaded, and the last good one stays: {error:#}")
+            }
+        }
+        observer.metrics.reloads.with_label_values(&[if result.is_ok() { "ok" } else { "error" }]).inc();
+        *observer.status.reload_error.lock() = result.as_ref().err().map(|error| format!("{error:#}"));
+        result
+    }
+
+    fn try_reload(&self, mut config: Config) -> anyhow::Result<()> {
+        let old = self.config();
+        anyhow::ensure!(
+            config.tls.is_some() == old.tls.is_some(),
+            "turning [tls] on or off needs a restart or an upgrade"
+        );
+        let (new, was) = (&mut config.server, &old.server);
+        keep("server.listen", &mut new.listen, &was.listen);
+        keep("server.admin_listen", &mut new.admin_listen, &was.admin_listen);
+        keep("server.threads", &mut new.threads, &was.threads);
+        keep("server.access_log", &mut new.access_log, &was.access_log);
+        keep("server.upgrade_dir", &mut new.upgrade_dir, &was.upgrade_dir);
+        keep("[store]", &mut config.store, &old.store);
+        keep("[tracing]", &mut config.tracing, &old.tracing);
+        config.check_admin().map_err(anyhow::Error::msg)?;
+        let config = Arc::new(config);
+        let (plan, credentials) =
+            (Plan::new(config.clone())?, config.tls.as_ref().map(Credentials::load).transpose()?);
+        // Nothing from here on can fail.
+        self.identity
+            .iter()
+            .zip(credentials)
+            .for_each(|(identity, credentials)| identity.replace(credentials));
+        apply(&self.gateway, config, plan);
+        Ok(())
+    }
+
+    /// Fails `/readyz`, stops taking connections, and returns as soon as the last request has ended.
+    pub async fn drain(&self) {
+        self.gateway.observer.status.draining.store(true, Relaxed);
+        sleep(self.config().server.drain_delay.0).await;
+        self.finish(Duration::from_millis(250)).await;
+    }
+
+    /// Leaves both sockets to a successor, and returns when the last request here has ended.
+    pub(super) async fn retire(&self) {
+        self.stops[1].send_replace(true);
+        self.gateway.observer.status.draining.store(true, Relaxed);
+        self.finish(Duration::from_secs(3)).await;
+    }
+
+    /// Idle connections get `linger` to send one more request, which is then told to close: cutting
+    /// them at once could cross with a request on its way.
+    async fn finish(&self, linger: Duration) {
+        let (status, start) = (&self.gateway.observer.status, Instant::now());
+        let limit = self.config().server.drain_timeout.0;
+        self.stops[0].send_replace(true);
+        let mut last_busy = start;
+        // After the cut-off, requests need a moment to tell their clients.
+        while start.elapsed() < limit + Duration::from_secs(3) {
+            sleep(POLL).await;
+            if status.busy.get() > 0 {
+                last_busy = Instant::now();
+            } else if last_busy.elapsed() > 5 * POLL
+                && (status.connections.get() == 0 || start.elapsed() > linger)
+            {
+                // The pause lets HTTP/2 flush its last frames.
+                break;
+            }
+            status.cut_off.store(start.elapsed() > limit, Relaxed);
+        }
+        self.gateway.observer.flush().await;
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        self.stops.iter().for_each(|stop| _ = stop.send_replace(true));
+    }
+}
+
+fn apply(gateway: &Gateway, config: Arc<Config>, plan: Plan) {
+    config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    gateway.fleet.apply(plan);
+    gateway.cache.apply(config.cache.as_ref());
+    gateway.tenants.apply(&config);
+    gateway.config.store(config);
+}
+
+fn keep<T: Clone + PartialEq>(key: &str, new: &mut T, old: &T) {
+    if new != old {
+        tracing::warn!("{key} has changed, which takes effect at the next restart or upgrade");
+        new.clone_from(old);
+    }
+}
+
+async fn listen_to_others(gateway: Arc<Gateway>, mut messages: mpsc::Receiver<Message>) {
+    while let Some(Message { from, notice }) = messages.recv().await {
+        match notice {
+            Notice::Purged(purge) => {
+                let cache = gateway.cache.clone();
+                let _ = tokio::task::spawn_blocking(move || cache.purge(&purge)).await;
+            }
+            notice => gateway.fleet.hear(from, notice),
+        }
+    }
+}
+
+/// Binds here, not in Pingora, so that a taken port is an error with a message and port 0 can be known.
+fn listen(address: SocketAddr, sockets: &mut Fds) -> anyhow::Result<SocketAddr> {
+    if sockets.get(&address.to_string()).is_some() {
+        return Ok(address);
+    }
+    let bind = || {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        // Accepted sockets inherit these. The first finds clients that vanished; the second keeps
+        // megabytes of unread tokens from hiding a stalled one.
+        socket.set_tcp_keepalive(
+            &TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(5)),
+        )?;
+        #[cfg(target_os = "linux")]
+        socket.set_tcp_notsent_lowat(64 << 10)?;
+        socket.set_nonblocking(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(65_535)?;
+        let listener = std::net::TcpListener::from(socket);
+        std::io::Result::Ok((listener.local_addr()?, listener))
+    };
+    let (bound, listener) = bind().with_context(|| format!("cannot listen on {address}"))?;
+    sockets.add(bound.to_string(), listener.into_raw_fd());
+    Ok(bound)
+}
+
+/// Each connection may need a second descriptor, for its replica.
+fn max_connections() -> usize {
+    let descriptors = rlimit::increase_nofile_limit(1 << 20).unwrap_or(1024);
+    ((descriptors - RESERVED_DESCRIPTORS.min(descriptors / 2)) / 2).min(65_536) as usize
+}

@@ -1,0 +1,162 @@
+//! `hopwise serve`: where the config comes from, and what signals and changed files do.
+
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Context;
+use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{Instance, logging, upgrade};
+use crate::config::{Config, Secret};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    source: Source,
+    /// Where to take requests [default: 127.0.0.1:8700]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<SocketAddr>,
+    /// Where to serve health, metrics and the dashboard [default: 127.0.0.1:8701]
+    #[arg(long, value_name = "ADDRESS")]
+    admin_listen: Option<SocketAddr>,
+    /// Guards the admin port, which needs it off loopback
+    #[arg(long, env = "HOPWISE_ADMIN_TOKEN", hide_env_values = true, value_name = "TOKEN")]
+    admin_token: Option<String>,
+    /// Worker threads [default: one for each core, at most 8]
+    #[arg(long)]
+    threads: Option<NonZeroUsize>,
+    /// Take over the sockets of the gateway that is running at this address, which then drains and exits
+    #[arg(long)]
+    upgrade: bool,
+}
+
+#[derive(Clone, clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct Source {
+    /// A TOML config file
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Replicas to serve with no config file, such as http://127.0.0.1:8000
+    #[arg(long, value_name = "URL", num_args = 1..)]
+    replica: Vec<String>,
+}
+
+/// A changed file is loaded once it has looked the same twice, so that a half-written one is not.
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+
+const MAX_DEFAULT_THREADS: usize = 8;
+
+impl Source {
+    pub fn load(&self) -> anyhow::Result<Config> {
+        if let Some(path) = &self.config {
+            return Ok(Config::load(path)?);
+        }
+        // Not parsed by clap, whose error would repeat a URL with its password.
+        let urls =
+            self.replica.iter().zip(1..).map(|(url, place)| {
+                url.parse().map_err(anyhow::Error::msg).context(format!("replica {place}"))
+            });
+        Ok(Config::with_replicas(urls.collect::<anyhow::Result<_>>()?))
+    }
+}
+
+impl Args {
+    /// Flags win over the file.
+    fn overlay(&self, mut config: Config) -> Config {
+        let server = &mut config.server;
+        server.listen = self.listen.unwrap_or(server.listen);
+        server.admin_listen = self.admin_listen.unwrap_or(server.admin_listen);
+        server.admin_token = self.admin_token.as_deref().and_then(Secret::new).or(server.admin_token.take());
+        server.threads = self.threads.or(server.threads);
+        config
+    }
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let config = args.overlay(args.source.load()?);
+    let _log = logging::start();
+    let runtime = runtime(config.server.threads)?;
+    let served = runtime.block_on(serve(args, config));
+    // A DNS lookup that hangs must not keep the process.
+    runtime.shutdown_background();
+    served.map(|()| ExitCode::SUCCESS)
+}
+
+pub fn runtime(threads: Option<NonZeroUsize>) -> std::io::Result<Runtime> {
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_DEFAULT_THREADS);
+    let mut builder = match threads.map_or_else(cores, usize::from) {
+        1 => Builder::new_current_thread(),
+        threads => {
+            let mut builder = Builder::new_multi_thread();
+            builder.worker_threads(threads);
+            builder
+        }
+    };
+    builder.max_blocking_threads(64).enable_all().build()
+}
+
+async fn serve(args: &Args, config: Config) -> anyhow::Result<()> {
+    let (mut hangup, mut terminate, mut interrupt) =
+        (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut files = config.files.clone();
+    let (mut loaded, mut last_seen) = (stamps(&files), None);
+    let instance =
+        if args.upgrade { upgrade::take_over(config).await? } else { Instance::start(config).await? };
+    let scheme = if instance.config().tls.is_some() { "https" } else { "http" };
+    tracing::info!(
+        "serving {scheme}://{}/v1, with the admin port at http://{}",
+        instance.address,
+        instance.admin_address
+    );
+
+    let mut succeeded = Box::pin(upgrade::await_successor(&instance));
+    let mut watch = tokio::time::interval(WATCH_INTERVAL);
+    watch.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let has_successor = loop {
+        tokio::select! {
+            _ = terminate.recv() => break false,
+            _ = interrupt.recv() => break false,
+            () = &mut succeeded => break true,
+            _ = hangup.recv() => instance.gateway.observer.reopen(),
+            _ = watch.tick() => {
+                let seen = stamps(&files);
+                if last_seen.replace(seen.clone()).as_ref() != Some(&seen) || seen == loaded {
+                    continue;
+                }
+            }
+        }
+        loaded = stamps(&files);
+        let source = args.source.clone();
+        let config =
+            tokio::task::spawn_blocking(move || source.load()).await?.map(|config| args.overlay(config));
+        if let Some(config) = config.as_ref().ok().filter(|config| config.files != files) {
+            files = config.files.clone();
+            loaded = stamps(&files);
+        }
+        // It reports its own failure, and the gateway carries on.
+        let _ = instance.reload(config);
+    };
+    drop(succeeded);
+    tracing::info!(
+        "draining {} requests; Ctrl-C stops at once",
+        instance.gateway.observer.status.requests.get()
+    );
+    tokio::select! {
+        () = instance.retire(), if has_successor => Ok(()),
+        () = instance.drain(), if !has_successor => Ok(()),
+        _ = interrupt.recv() => anyhow::bail!("stopped before all requests had ended"),
+    }
+}
+
+/// What tells one version of each file from another. Links are followed, as Kubernetes swaps one.
+fn stamps(files: &[PathBuf]) -> Vec<Option<(u64, u64, SystemTime)>> {
+    let stamp = |path| {
+        std::fs::metadata(path).ok().and_then(|file| Some((file.ino(), file.len(), file.modified().ok()?)))
+    };
+    files.iter().map(stamp).collect()
+}

@@ -1,0 +1,167 @@
+//! `[pools.NAME]`: a set of replicas behind one queue.
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use base64::Engine as _;
+use serde::{Deserialize, Serialize};
+
+use super::{Secret, Size, Time};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pool {
+    /// The replicas; in a disaggregated pool, those that decode.
+    pub replicas: Vec<ReplicaUrl>,
+    /// A watched file that lists more replicas, one URL a line.
+    pub replicas_file: Option<PathBuf>,
+    /// Prefill replicas. With any, the pool is disaggregated.
+    pub prefill: Vec<ReplicaUrl>,
+    pub protocol: Option<Protocol>,
+    pub bootstrap_port: u16,
+    pub engine: Option<Engine>,
+    /// The models served, where replicas cannot be asked.
+    pub models: Vec<String>,
+    pub api_key: Option<Secret>,
+    pub ca_file: Option<PathBuf>,
+    pub max_in_flight: Option<NonZeroU32>,
+    pub max_queue: usize,
+    pub max_queue_size: Size,
+    pub max_wait: Time,
+    pub max_index_size: Size,
+    pub connect_timeout: Time,
+    pub first_token_timeout: Time,
+    pub stall_timeout: Time,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self {
+            replicas: Vec::new(),
+            replicas_file: None,
+            prefill: Vec::new(),
+            protocol: None,
+            bootstrap_port: 8998,
+            engine: None,
+            models: Vec::new(),
+            api_key: None,
+            ca_file: None,
+            max_in_flight: None,
+            max_queue: 1024,
+            max_queue_size: Size::mebibytes(256),
+            max_wait: Time::seconds(60),
+            max_index_size: Size::mebibytes(64),
+            connect_timeout: Time::seconds(2),
+            first_token_timeout: Time::seconds(600),
+            stall_timeout: Time::seconds(120),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum Engine {
+    Vllm,
+    Sglang,
+    #[serde(rename = "llama.cpp", alias = "llamacpp")]
+    LlamaCpp,
+    #[serde(rename = "tensorrt-llm")]
+    TensorRtLlm,
+    Dynamo,
+    Ollama,
+    Generic,
+}
+
+/// How a request is split between a prefill and a decode replica.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    /// Prefill first; its answer tells decode where the KV cache is.
+    Vllm,
+    /// Both at once; they meet in a numbered room.
+    Sglang,
+}
+
+/// Where a replica is.
+#[derive(Clone, Debug, Deserialize, PartialEq, Eq)]
+#[serde(try_from = "String")]
+pub struct ReplicaUrl {
+    pub tls: bool,
+    /// Written `dns+http://`: every address of `host` is a replica of its own.
+    pub each_address: bool,
+    /// An IPv6 address keeps its brackets.
+    pub host: String,
+    pub port: u16,
+    /// What comes before `/v1`: empty, or a path without a trailing slash.
+    pub prefix: String,
+    /// The `Authorization` value for credentials in the URL.
+    pub authorization: Option<Secret>,
+}
+
+impl ReplicaUrl {
+    /// The name in headers, logs and metrics. It never has credentials.
+    pub fn name(&self) -> String {
+        format!("{}:{}{}", self.host, self.port, self.prefix)
+    }
+
+    /// The host as DNS and TLS want it.
+    pub fn bare_host(&self) -> &str {
+        self.host.trim_matches(['[', ']'])
+    }
+
+    /// Reads a list with one URL a line, blank lines and `#` comments.
+    pub fn parse_list(text: &str) -> Result<Vec<Self>, String> {
+        let lines = text
+            .trim_start_matches('\u{feff}')
+            .lines()
+            .map(|line| line.split('#').next().unwrap_or("").trim());
+        let lines = lines.zip(1..).filter(|(line, _)| !line.is_empty());
+        lines.map(|(line, number)| line.parse().map_err(|error| format!("line {number}: {error}"))).collect()
+    }
+}
+
+impl FromStr for ReplicaUrl {
+    type Err = String;
+
+    /// Errors do not repeat the text, which may hold a password.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bad = |what: &str| format!("{what}; a replica URL looks like http://127.0.0.1:8000");
+        let text = text.trim();
+        let uri: http::Uri = text.trim_start_matches("dns+").parse().map_err(|_| bad("not a URL"))?;
+        let (Some(scheme @ ("http" | "https")), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
+            return Err(bad("the URL must start with http:// or https://"));
+        };
+        if uri.query().is_some() || authority.host().is_empty() {
+            return Err(bad("the URL needs a host, and may have no query"));
+        }
+        let tls = scheme == "https";
+        let port = match authority.port_u16() {
+            Some(port @ 1..) => port,
+            None if authority.as_str().ends_with(authority.host()) => {
+                if tls {
+                    443
+                } else {
+                    80
+                }
+            }
+            _ => return Err(bad("the port must be from 1 to 65535")),
+        };
+        let authorization = authority.as_str().rsplit_once('@').map(|(credentials, _)| {
+            let credentials: Vec<u8> = percent_encoding::percent_decode_str(credentials).collect();
+            Secret(format!("Basic {}", base64::engine::general_purpose::STANDARD.encode(credentials)))
+        });
+        let path = uri.path().trim_end_matches('/');
+        let prefix = path.strip_suffix("/v1").unwrap_or(path).to_owned();
+        let host = authority.host().to_ascii_lowercase();
+        Ok(Self { tls, each_address: text.starts_with("dns+"), host, port, prefix, authorization })
+    }
+}
+
+impl TryFrom<String> for ReplicaUrl {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}

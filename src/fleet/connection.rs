@@ -1,0 +1,210 @@
+//! HTTP/1.1 to a replica, over one of Pingora's streams.
+//!
+//! Pingora's own client session keeps a 64 KiB buffer for as long as a response lasts, writes the
+//! head and the body separately, and yields one chunk a call. A stream lasts minutes and is
+//! thousands of tiny chunks, so this keeps a small buffer, writes once, and yields all that came.
+
+use std::io::{self, IoSlice};
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use futures_util::FutureExt;
+use pingora_core::protocols::Stream;
+use pingora_core::protocols::l4::ext::get_tcp_info;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::framing::Framing;
+use crate::observe::Link;
+
+pub struct Connection {
+    stream: Stream,
+    input: BytesMut,
+    framing: Framing,
+    keep_alive: bool,
+    /// It has carried a request before, so the replica may have closed it for idleness.
+    pub reused: bool,
+    retransmits: u32,
+}
+
+/// A response's status and headers.
+#[derive(Debug, Default)]
+pub struct Head {
+    pub status: u16,
+    pub events: bool,
+    /// The end-to-end header lines that the gateway does not write itself, each ending in CRLF.
+    pub passed: Vec<u8>,
+    pub timing: String,
+    pub stamps: String,
+}
+
+const MAX_HEAD: usize = 64 << 10;
+
+/// The read buffer starts small, which is all that tokens need, and grows for bulk.
+const SMALL_READ: usize = 2 << 10;
+const LARGE_READ: usize = 64 << 10;
+
+/// Whether a header, named in lower case, concerns one connection only.
+pub fn is_hop_by_hop(name: &str, connection: &str) -> bool {
+    matches!(
+        name,
+        "connection" | "keep-alive" | "proxy-connection" | "proxy-authenticate" | "proxy-authorization"
+    ) || matches!(name, "te" | "trailer" | "transfer-encoding" | "upgrade" | "content-length")
+        || connection.split(',').any(|listed| listed.trim().eq_ignore_ascii_case(name))
+}
+
+impl Connection {
+    pub(super) fn new(stream: Stream) -> Self {
+        let input = BytesMut::with_capacity(SMALL_READ);
+        Self { stream, input, framing: Framing::Done, keep_alive: false, reused: false, retransmits: 0 }
+    }
+
+    pub async fn send(&mut self, mut pieces: &mut [IoSlice<'_>]) -> io::Result<()> {
+        self.keep_alive = false;
+        while !pieces.is_empty() {
+            match self.stream.write_vectored(pieces).await? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                written => IoSlice::advance_slices(&mut pieces, written),
+            }
+        }
+        self.stream.flush().await?;
+        self.keep_alive = true;
+        Ok(())
+    }
+
+    /// Reads the next head that is not informational.
+    pub async fn head(&mut self) -> io::Result<Head> {
+        loop {
+            match self.parse_head()? {
+                Some(head) if head.status >= 200 => return Ok(head),
+                Some(_) => (),
+                None if self.input.len() > MAX_HEAD => return Err(io::ErrorKind::InvalidData.into()),
+                None if self.fill().await? == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                None => (),
+            }
+        }
+    }
+
+    /// Waits for more of the body and hands all that has come to `body`. Safe to cancel.
+    pub async fn read(&mut self, mut body: impl FnMut(&[u8])) -> io::Result<()> {
+        loop {
+            let mut progressed = false;
+            self.framing.decode(&mut self.input, |bytes| {
+                progressed = true;
+                body(bytes);
+            })?;
+            if progressed || self.is_done() {
+                return Ok(());
+            }
+            match (self.fill().await?, self.framing) {
+                (0, Framing::UntilClose) => self.framing = Framing::Done,
+                (0, _) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                _ => (),
+            }
+        }
+    }
+
+    /// Reads the body to its end, or until more than `limit` bytes of it have come.
+    pub async fn read_up_to(&mut self, limit: usize, body: &mut Vec<u8>) -> io::Result<()> {
+        while !self.is_done() && body.len() <= limit {
+            self.read(|bytes| body.extend_from_slice(bytes)).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether the whole body has been read.
+    pub fn is_done(&self) -> bool {
+        self.framing == Framing::Done
+    }
+
+    /// Whether another request may be sent: nothing is left over, and no close has come since.
+    pub(super) fn is_reusable(&mut self) -> bool {
+        self.keep_alive
+            && self.is_done()
+            && self.input.is_empty()
+            && tokio::task::unconstrained(self.stream.read(&mut [0])).now_or_never().is_none()
+    }
+
+    /// Reads what follows a stream's terminator, which should be only the end of the body.
+    pub(super) async fn finish(&mut self) {
+        let _ =
+            tokio::time::timeout(Duration::from_millis(250), self.read_up_to(SMALL_READ, &mut Vec::new()))
+                .await;
+    }
+
+    /// Adds the kernel's view of this connection to `link`.
+    pub fn measure(&mut self, link: &mut Link) {
+        link.measure(get_tcp_info(self.stream.id()).ok(), &mut self.retransmits);
+    }
+
+    async fn fill(&mut self) -> io::Result<usize> {
+        // With the buffer used up, this takes back its front without allocating.
+        self.input.reserve(if self.input.is_empty() { SMALL_READ } else { SMALL_READ / 4 });
+        let count = self.stream.read_buf(&mut self.input).await?;
+        if self.input.len() == self.input.capacity() {
+            self.input.reserve((2 * count).min(LARGE_READ));
+        }
+        Ok(count)
+    }
+
+    fn parse_head(&mut self) -> io::Result<Option<Head>> {
+        let malformed = || io::Error::from(io::ErrorKind::InvalidData);
+        let mut slots = [httparse::EMPTY_HEADER; 100];
+        let mut response = httparse::Response::new(&mut slots);
+        let httparse::Status::Complete(length) = response.parse(&self.input).map_err(|_| malformed())? else {
+            return Ok(None);
+        };
+        fn text<'a>(header: &httparse::Header<'a>) -> &'a str {
+            std::str::from_utf8(header.value).unwrap_or("")
+        }
+        let connection = response
+            .headers
+            .iter()
+            .find(|header| header.name.eq_ignore_ascii_case("connection"))
+            .map_or("", text);
+        let mut head = Head {
+            status: response.code.unwrap_or(0),
+            passed: Vec::with_capacity(length),
+            ..Head::default()
+        };
+        let (mut framing, mut name) = (Framing::UntilClose, String::with_capacity(32));
+        for header in response.headers.iter() {
+            header.name.clone_into(&mut name);
+            name.make_ascii_lowercase();
+            let value = text(header);
+            match name.as_str() {
+                "transfer-encoding" if value.eq_ignore_ascii_case("chunked") => framing = Framing::ChunkSize,
+                "transfer-encoding" => return Err(malformed()),
+                "content-length" if framing != Framing::ChunkSize => {
+                    let stated = Framing::Length(value.parse().map_err(|_| malformed())?);
+                    if ![Framing::UntilClose, stated].contains(&std::mem::replace(&mut framing, stated)) {
+                        return Err(malformed());
+                    }
+                }
+                "server-timing" => head.timing.extend([value, ","]),
+                "x-hopwise-timestamps" => head.stamps.extend([value, ","]),
+                "x-request-id"
+                | "request-id"
+                | "x-accel-buffering"
+                | "set-cookie"
+                | "timing-allow-origin"
+                | "alt-svc" => (),
+                _ if name.starts_with("x-hopwise-") || name.starts_with("access-control-") => (),
+                _ if is_hop_by_hop(&name, connection) => (),
+                _ => {
+                    let kind = value.get(..17).filter(|_| name == "content-type");
+                    head.events |= kind.is_some_and(|kind| kind.eq_ignore_ascii_case("text/event-stream"));
+                    [name.as_bytes(), b": ", header.value, b"\r\n"]
+                        .iter()
+                        .for_each(|part| head.passed.extend_from_slice(part));
+                }
+            }
+        }
+        if head.status >= 200 {
+            self.framing = if matches!(head.status, 204 | 304) { Framing::Done } else { framing };
+            let closes = response.version != Some(1) || is_hop_by_hop("close", connection);
+            self.keep_alive &= !closes && self.framing != Framing::UntilClose;
+        }
+        self.input.advance(length);
+        Ok(Some(head))
+    }
+}

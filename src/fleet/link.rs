@@ -1,0 +1,204 @@
+//! Connections to one replica: opening them, and keeping idle ones for reuse.
+
+use std::io::{self, IoSlice};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use pingora_core::protocols::l4::stream::Stream as Socket;
+use pingora_core::protocols::tls::client::handshake;
+use tokio::net::TcpStream;
+
+use super::{Connection, Head, Settings};
+use crate::config::ReplicaUrl;
+
+pub struct Link {
+    pub url: ReplicaUrl,
+    /// Set for a replica that is one address of a name.
+    address: Option<IpAddr>,
+    /// The most recently used last. At most `MAX_IDLE`; any more are closed.
+    idle: Mutex<Vec<(Connection, Instant)>>,
+}
+
+const MAX_IDLE: usize = 256;
+
+/// Below the 5 s after which most engines close an idle connection.
+const IDLE_LIFETIME: Duration = Duration::from_secs(4);
+
+/// The largest answer to one of the gateway's own calls.
+const MAX_ANSWER: usize = 8 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error("connection refused")]
+    Refused,
+    #[error("connecting timed out")]
+    TimedOut,
+    #[error("TLS failed: {0}")]
+    Tls(String),
+    /// No fault of the replica's.
+    #[error("the gateway is out of file descriptors or ports")]
+    Exhausted,
+    #[error("{0}")]
+    Other(io::Error),
+}
+
+impl From<io::Error> for ConnectError {
+    fn from(error: io::Error) -> Self {
+        // ENFILE and EMFILE have no kind of their own.
+        match error.kind() {
+            io::ErrorKind::ConnectionRefused => Self::Refused,
+            io::ErrorKind::AddrNotAvailable => Self::Exhausted,
+            _ if matches!(error.raw_os_error(), Some(23 | 24)) => Self::Exhausted,
+            _ => Self::Other(error),
+        }
+    }
+}
+
+impl Link {
+    pub fn new(url: ReplicaUrl, address: Option<IpAddr>) -> Self {
+        Self { url, address, idle: Mutex::default() }
+    }
+
+    /// The address or name by which other replicas reach this one.
+    pub fn host(&self) -> String {
+        match self.address {
+            Some(IpAddr::V6(address)) => format!("[{address}]"),
+            Some(address) => address.to_string(),
+            None => self.url.host.clone(),
+        }
+    }
+
+    /// An idle connection that still looks open.
+    pub fn checkout(&self) -> Option<Connection> {
+        loop {
+            let (mut connection, since) = self.idle.lock().pop()?;
+            if since.elapsed() < IDLE_LIFETIME && connection.is_reusable() {
+                connection.reused = true;
+                return Some(connection);
+            }
+        }
+    }
+
+    /// Keeps a connection whose answer is over, once the end of its body has come.
+    pub fn release(self: &Arc<Self>, mut connection: Connection) {
+        if connection.is_done() {
+            return self.keep(connection);
+        }
+        let link = self.clone();
+        tokio::spawn(async move {
+            connection.finish().await;
+            link.keep(connection);
+        });
+    }
+
+    fn keep(&self, mut connection: Connection) {
+        if connection.is_reusable() {
+            let mut idle = self.idle.lock();
+            if idle.len() < MAX_IDLE {
+                idle.push((connection, Instant::now()));
+            }
+        }
+    }
+
+    pub fn close_expired(&self) {
+        self.idle.lock().retain(|(_, since)| since.elapsed() < IDLE_LIFETIME);
+    }
+
+    /// Opens a connection. `on_tls` is called when the handshake begins.
+    pub async fn connect(
+        &self,
+        settings: &Settings,
+        on_tls: impl FnOnce(),
+    ) -> Result<Connection, ConnectError> {
+        let connect = async {
+            let socket = Socket::from(self.open_socket().await?);
+            if !self.url.tls {
+                return Ok(Connection::new(Box::new(socket)));
+            }
+            on_tls();
+            let connector = settings.tls().map_err(|error| ConnectError::Tls(error.to_string()))?;
+            let secured = handshake(connector, self.url.bare_host(), socket).await;
+            let secured = secured.map_err(|error| ConnectError::Tls(error.to_string().trim().to_owned()))?;
+            Ok(Connection::new(Box::new(secured)))
+        };
+        tokio::time::timeout(settings.config.connect_timeout.0, connect)
+            .await
+            .unwrap_or(Err(ConnectError::TimedOut))
+    }
+
+    async fn open_socket(&self) -> io::Result<TcpStream> {
+        let addresses: Vec<SocketAddr> = match self.address {
+            Some(address) => vec![(address, self.url.port).into()],
+            None => tokio::net::lookup_host((self.url.bare_host(), self.url.port)).await?.collect(),
+        };
+        let mut failure = None;
+        for address in addresses {
+            match TcpStream::connect(address).await {
+                Ok(socket) => return socket.set_nodelay(true).map(|()| socket),
+                // A refusal says more than that this host has no IPv6.
+                Err(error) if failure.is_none() || error.kind() == io::ErrorKind::ConnectionRefused => {
+                    failure = Some(error)
+                }
+                Err(_) => (),
+            }
+        }
+        Err(failure.unwrap_or_else(|| io::ErrorKind::NotFound.into()))
+    }
+
+    /// Appends a request's first lines: all but the blank one that ends its head.
+    pub fn write_head(
+        &self,
+        method: &str,
+        path: &str,
+        settings: &Settings,
+        caller: &[u8],
+        out: &mut Vec<u8>,
+    ) {
+        let mut port = itoa::Buffer::new();
+        let port = if self.url.port == if self.url.tls { 443 } else { 80 } {
+            ""
+        } else {
+            port.format(self.url.port)
+        };
+        let colon = if port.is_empty() { "" } else { ":" };
+        for part in
+            [method, " ", &self.url.prefix, path, " HTTP/1.1\r\nhost: ", &self.url.host, colon, port, "\r\n"]
+        {
+            out.extend_from_slice(part.as_bytes());
+        }
+        match (&settings.config.api_key, &self.url.authorization) {
+            (Some(key), _) => out.extend(["authorization: Bearer ", key.expose(), "\r\n"].concat().bytes()),
+            (None, Some(basic)) => out.extend(["authorization: ", basic.expose(), "\r\n"].concat().bytes()),
+            (None, None) => out.extend_from_slice(caller),
+        }
+    }
+
+    /// Makes a call with no body. `caller` holds credential header lines, used if the pool has none.
+    pub async fn call(
+        &self,
+        method: &str,
+        path: &str,
+        settings: &Settings,
+        caller: &[u8],
+    ) -> Result<(Head, Vec<u8>), ConnectError> {
+        let mut request = Vec::new();
+        self.write_head(method, path, settings, caller, &mut request);
+        request.extend_from_slice(if method == "POST" { b"content-length: 0\r\n" } else { b"" });
+        request.extend_from_slice(b"user-agent: hopwise\r\n\r\n");
+        let exchange = async |mut connection: Connection| {
+            connection.send(&mut [IoSlice::new(&request)]).await?;
+            let (head, mut body) = (connection.head().await?, Vec::new());
+            connection.read_up_to(MAX_ANSWER, &mut body).await?;
+            self.keep(connection);
+            io::Result::Ok((head, body))
+        };
+        if let Some(idle) = self.checkout()
+            && let Ok(answer) = exchange(idle).await
+        {
+            return Ok(answer);
+        }
+        Ok(exchange(self.connect(settings, || ()).await?).await?)
+    }
+}

@@ -1,0 +1,189 @@
+//! The replicas: finding them, watching their health and load, and driving the scheduler.
+
+mod catalog;
+mod connection;
+mod dialect;
+mod discovery;
+mod framing;
+mod health;
+mod inspect;
+mod lane;
+mod link;
+mod monitor;
+mod pool;
+mod replica;
+mod rollout;
+mod routing;
+pub mod trust;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwap;
+
+use crate::config::Config;
+use crate::store::{Notice, Store};
+pub use connection::{Connection, Head, is_hop_by_hop};
+pub use dialect::is_control_header;
+pub use inspect::{Finding, inspect, unsalted};
+pub use lane::Grant;
+pub use link::ConnectError;
+pub use pool::{Pool, Role, Settings};
+pub use replica::Replica;
+pub use rollout::{Rollout, Sample, Side};
+pub use routing::Route;
+
+/// Every pool, and the way from a model's name to one of them.
+pub struct Fleet {
+    layout: ArcSwap<Layout>,
+    /// Where each stored response is, by a hash of its id and owner. The least used of
+    /// `MAX_OWNERS`, about 200 bytes each, are forgotten first.
+    owners: moka::sync::Cache<[u64; 2], Owner>,
+    store: Option<Arc<Store>>,
+}
+
+#[derive(Default)]
+struct Layout {
+    config: Arc<Config>,
+    pools: BTreeMap<String, Arc<Pool>>,
+    rollouts: BTreeMap<String, Arc<Rollout>>,
+}
+
+#[derive(Clone)]
+struct Owner {
+    pool: Arc<str>,
+    replica: u64,
+    model: Arc<str>,
+}
+
+const MAX_OWNERS: u64 = 200_000;
+
+/// How often other gateways hear of this one's placements.
+const NEWS_INTERVAL: Duration = Duration::from_millis(10);
+
+static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+/// An instant on the scheduler's clock.
+pub fn clock(at: Instant) -> Duration {
+    at.saturating_duration_since(*ORIGIN)
+}
+
+/// The name by which the scheduler knows a model.
+pub fn model_key(model: &str) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(model.as_bytes())
+}
+
+/// A config's pools, checked and ready to be applied.
+pub struct Plan {
+    config: Arc<Config>,
+    settings: Vec<Settings>,
+}
+
+impl Plan {
+    pub fn new(config: Arc<Config>) -> anyhow::Result<Self> {
+        let settings = config.pools.iter().map(|(name, pool)| Settings::new(name, pool, &config));
+        Ok(Self { settings: settings.collect::<anyhow::Result<_>>()?, config })
+    }
+}
+
+impl Fleet {
+    pub fn start(store: Option<Arc<Store>>) -> Arc<Self> {
+        LazyLock::force(&ORIGIN);
+        let fleet =
+            Arc::new(Self { layout: ArcSwap::default(), owners: moka::sync::Cache::new(MAX_OWNERS), store });
+        if let Some(store) = fleet.store.clone() {
+            let fleet = Arc::downgrade(&fleet);
+            tokio::spawn(async move {
+                while let Some(pools) = fleet.upgrade().map(|fleet| fleet.pools()) {
+                    pools.into_iter().flat_map(|pool| pool.news()).for_each(|notice| store.publish(notice));
+                    tokio::time::sleep(NEWS_INTERVAL).await;
+                }
+            });
+        }
+        fleet
+    }
+
+    /// Takes on `plan`. Pools and replicas that stay keep their queues and what was learned of them.
+    /// A pool that goes lives on until its last request ends.
+    pub fn apply(&self, plan: Plan) {
+        let old = self.layout.load();
+        let pools = plan.config.pools.keys().zip(plan.settings).map(|(name, settings)| {
+            let pool = match old.pools.get(name) {
+                Some(pool) => pool.clone().reconfigured(settings),
+                None => Pool::start(name, settings),
+            };
+            (name.clone(), pool)
+        });
+        let rollouts = plan.config.models.iter().filter_map(|(name, model)| {
+            let canary = model.canary.as_ref()?;
+            let same = old.rollouts.get(name).filter(|rollout| rollout.config == *canary).cloned();
+            Some((name.clone(), same.unwrap_or_else(|| Arc::new(Rollout::new(name, canary.clone())))))
+        });
+        self.layout.store(Arc::new(Layout {
+            pools: pools.collect(),
+            rollouts: rollouts.collect(),
+            config: plan.config,
+        }));
+    }
+
+    /// Waits, at most `patience`, until every replica has been found and tried once.
+    pub async fn settle(&self, patience: Duration) {
+        let start = Instant::now();
+        while start.elapsed() < patience && !self.pools().iter().all(|pool| pool.is_settled()) {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    }
+
+    pub fn pools(&self) -> Vec<Arc<Pool>> {
+        self.layout.load().pools.values().cloned().collect()
+    }
+
+    pub fn pool(&self, name: &str) -> Option<Arc<Pool>> {
+        self.layout.load().pools.get(name).cloned()
+    }
+
+    pub fn rollouts(&self) -> Vec<Arc<Rollout>> {
+        self.layout.load().rollouts.values().cloned().collect()
+    }
+
+    /// Whether any replica can serve.
+    pub fn is_ready(&self) -> bool {
+        self.layout.load().pools.values().any(|pool| pool.catalog().is_ready())
+    }
+
+    /// Notes that `replica` holds a stored response.
+    pub fn remember(&self, key: [u64; 2], route: &Route, replica: &Replica) {
+        let owner =
+            Owner { pool: route.pool.name.clone(), replica: replica.identity, model: route.model.clone() };
+        if let Some(store) = &self.store {
+            let (pool, model) = (owner.pool.to_string(), owner.model.to_string());
+            store.publish(Notice::Stored { key, pool, replica: owner.replica, model });
+        }
+        self.owners.insert(key, owner);
+    }
+
+    /// The way back to a stored response, while its replica is in the fleet.
+    pub fn recall(&self, key: &[u64; 2]) -> Option<Route> {
+        let owner = self.owners.get(key)?;
+        let pool = self.pool(&owner.pool)?;
+        let only = pool.replicas().into_iter().find(|replica| replica.identity == owner.replica)?;
+        Some(Route { pool, model: owner.model, only: Some(only), side: None })
+    }
+
+    /// Acts on what another gateway says.
+    pub fn hear(&self, gateway: u64, notice: Notice) {
+        match notice {
+            Notice::Scheduled { pool, prefill, news } => {
+                let role = if prefill { Role::Prefill } else { Role::Main };
+                if let Some(pool) = self.pool(&pool) {
+                    pool.lane(role).hear(gateway, news);
+                }
+            }
+            Notice::Stored { key, pool, replica, model } => {
+                self.owners.insert(key, Owner { pool: pool.into(), replica, model: model.into() });
+            }
+            Notice::Purged(_) => (),
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! The task that watches one replica: what it serves, whether it is alive, and how loaded it is.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+
+use super::dialect::{DIALECTS, Dialect, GENERIC, Scrape};
+use super::health::State;
+use super::link::{ConnectError, Link};
+use super::replica::Profile;
+use super::{Pool, Replica, Settings};
+
+/// With `OVERDUE` and `SECOND_OPINION`, this takes a dead replica out within 2 s.
+const PROBE_INTERVAL: Duration = Duration::from_millis(400);
+const OVERDUE: Duration = Duration::from_millis(600);
+const SECOND_OPINION: Duration = Duration::from_millis(700);
+/// The longest wait for any answer.
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+/// A replica that has sent bytes within this time is alive, whatever its probes do.
+const RECENT: Duration = Duration::from_millis(1500);
+const SCRAPE_INTERVAL: Duration = Duration::from_secs(1);
+/// Adapters come and go, so the model list is read again this often.
+const SCRAPES_PER_DESCRIPTION: u32 = 3;
+
+/// Runs until the replica is removed or its pool is dropped.
+pub(super) async fn watch(pool: Weak<Pool>, replica: Arc<Replica>) {
+    // Connections of its own, so that a slow probe takes none from requests.
+    let monitor = Monitor { link: replica.member.link(), pool, replica };
+    tokio::select! {
+        _ = monitor.watch_health() => (),
+        _ = monitor.watch_load() => (),
+    }
+}
+
+struct Monitor {
+    pool: Weak<Pool>,
+    replica: Arc<Replica>,
+    link: Link,
+}
+
+impl Monitor {
+    fn pool(&self) -> Option<Arc<Pool>> {
+        self.pool.upgrade().filter(|_| !self.replica.removed.load(Relaxed))
+    }
+
+    async fn watch_health(&self) -> Option<()> {
+        loop {
+            let settings = self.pool()?.settings();
+            let probed = tokio::select! {
+                probed = timeout(PATIENCE, self.probe(&settings)) => probed.unwrap_or(Err(ConnectError::TimedOut)),
+                gone = self.while_overdue(&settings) => return gone,
+            };
+            let pool = self.pool()?;
+            match probed {
+                Ok(()) => pool.update_health(&self.replica, |health| health.probe_passed(Instant::now())),
+                Err(ConnectError::Exhausted) => (),
+                Err(ConnectError::TimedOut) if self.has_been_up() => (),
+                Err(error) => {
+                    pool.update_health(&self.replica, |health| health.probe_failed(error.to_string()))
+                }
+            }
+            drop(pool);
+            self.replica.link.close_expired();
+            sleep(PROBE_INTERVAL).await;
+        }
+    }
+
+    fn has_been_up(&self) -> bool {
+        !matches!(self.replica.state(), State::Unknown | State::Starting(_) | State::Down(_))
+    }
+
+    /// A replica that is new or was down may serve anything now, so it is asked first.
+    async fn probe(&self, settings: &Settings) -> Result<(), ConnectError> {
+        if !self.has_been_up() {
+            self.adopt(describe(&self.link, settings, None).await?);
+        }
+        probe(&self.link, settings, self.replica.dialect()).await
+    }
+
+    /// Tells a busy replica from a frozen one for as long as a probe is out. Ends only if the replica is gone.
+    async fn while_overdue(&self, settings: &Settings) -> Option<()> {
+        loop {
+            sleep(OVERDUE).await;
+            let alive = self.replica.progressed_within(RECENT)
+                || timeout(SECOND_OPINION, self.link.call("GET", "/v1/models", settings, b""))
+                    .await
+                    .is_ok_and(|answer| !matches!(answer, Err(ConnectError::TimedOut)))
+                || self.replica.progressed_within(RECENT);
+            self.pool()?.update_health(&self.replica, |health| health.probe_overdue(alive, Instant::now()));
+        }
+    }
+
+    async fn watch_load(&self) -> Option<()> {
+        let mut scrapes = 0u32;
+        loop {
+            if self.replica.state() != State::Up {
+                sleep(PROBE_INTERVAL / 4).await;
+                self.pool()?;
+                continue;
+            }
+            let (settings, dialect) = (self.pool()?.settings(), self.replica.dialect());
+            // A late reading is worse than none.
+            let scraped = timeout(2 * SCRAPE_INTERVAL, scrape(&self.link, &settings, dialect)).await;
+            self.pool()?.report(&self.replica, scraped.ok().flatten().unwrap_or_default());
+            scrapes = scrapes.wrapping_add(1);
+            if scrapes.is_multiple_of(SCRAPES_PER_DESCRIPTION)
+                && let Ok(Ok(fresh)) = timeout(PATIENCE, describe(&self.link, &settings, Some(dialect))).await
+                && fresh.models.is_some()
+            {
+                self.adopt(fresh);
+            }
+            sleep(SCRAPE_INTERVAL).await;
+        }
+    }
+
+    fn adopt(&self, fresh: Profile) {
+        let old = self.replica.profile();
+        // Entries carry the time of the answer, so only the rest shows a change.
+        let summary = |profile: &Profile| {
+            (profile.dialect, profile.slots, profile.context_tokens, profile.models.is_some())
+        };
+        if let Some(pool) =
+            self.pool().filter(|_| summary(&old) != summary(&fresh) || !old.names().eq(fresh.names()))
+        {
+            pool.adopt(&self.replica, fresh);
+        }
+    }
+}
+
+fn not_ready(path: &str, status: u16) -> ConnectError {
+    ConnectError::Other(std::io::Error::other(format!("{path} answers {status}")))
+}
+
+/// Asks a replica what it is and what it serves. `known` spares asking again what it is.
+pub(super) async fn describe(
+    link: &Link,
+    settings: &Settings,
+    known: Option<&'static Dialect>,
+) -> Result<Profile, ConnectError> {
+    let get = async |path: &str| {
+        let (head, body) = link.call("GET", path, settings, b"").await?;
+        let json = serde_json::from_slice(&body).ok().filter(|_| head.status == 200);
+        Ok::<(u16, Value), ConnectError>((head.status, json.unwrap_or_default()))
+    };
+    let (status, mut list) = get("/v1/models").await?;
+    if status == 503 {
+        return Err(not_ready("/v1/models", status));
+    }
+    let mut dialect = settings.config.engine.map(Dialect::of).or(Profile::recognise(&list)).or(known);
+    for candidate in &DIALECTS {
+        if let (None, Some(path)) = (dialect, candidate.version_path) {
+            dialect =
+                get(path).await.is_ok_and(|(_, answer)| answer["version"].is_string()).then_some(candidate);
+        }
+    }
+    let dialect = dialect.unwrap_or(&GENERIC);
+    let mut profile = Profile::from_list(&list, dialect);
+    if !settings.config.models.is_empty() {
+        list = json!({"data": settings.config.models.iter().map(|id| json!({"id": id})).collect::<Vec<_>>()});
+        profile.models = Profile::from_list(&list, dialect).models;
+    }
+    if let Some(path) = dialect.slots_path {
+        let slots = get(path).await.ok().and_then(|(_, answer)| answer["total_slots"].as_u64());
+        profile.slots = slots.filter(|slots| (1..=65_536).contains(slots)).map(|slots| slots as u32);
+    }
+    Ok(profile)
+}
+
+/// Any answer below 500 shows life: a server without the path has at least answered.
+pub(super) async fn probe(link: &Link, settings: &Settings, dialect: &Dialect) -> Result<(), ConnectError> {
+    match link.call("GET", dialect.health_path, settings, b"").await?.0.status {
+        status @ (500 | 502..) => Err(not_ready(dialect.health_path, status)),
+        _ => Ok(()),
+    }
+}
+
+pub(super) async fn scrape(link: &Link, settings: &Settings, dialect: &Dialect) -> Option<Scrape> {
+    let gauges = dialect.gauges.as_ref()?;
+    let (head, body) = link.call("GET", gauges.path, settings, b"").await.ok()?;
+    (head.status == 200).then(|| gauges.read(&String::from_utf8_lossy(&body)))
+}

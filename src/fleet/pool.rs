@@ -1,0 +1,332 @@
+//! A pool: its settings, its replicas, and the rule for which of them may get work.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use anyhow::Context;
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+use tokio_rustls::TlsConnector;
+
+use super::catalog::Catalog;
+use super::dialect::Scrape;
+use super::discovery::{self, Sources};
+use super::health::{Health, State};
+use super::lane::Lane;
+use super::replica::{Member, Profile};
+use super::{Replica, monitor, trust};
+use crate::config::{self, Config};
+use crate::schedule::{Limits, ReplicaFacts, Stage};
+use crate::store::Notice;
+
+pub struct Pool {
+    pub name: Arc<str>,
+    settings: ArcSwap<Settings>,
+    lanes: [Arc<Lane>; 2],
+    pub(super) sources: Mutex<Sources>,
+    /// By name. Locked before any lane.
+    replicas: Mutex<BTreeMap<Arc<str>, Arc<Replica>>>,
+    catalog: ArcSwap<Catalog>,
+    /// Retries in hand, and when they were counted.
+    retries: Mutex<(f64, Instant)>,
+    /// They stop when the pool is dropped.
+    tasks: Mutex<JoinSet<()>>,
+}
+
+/// What a replica does in its pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It answers: alone, or after a prefill replica.
+    Main,
+    Prefill,
+}
+
+pub struct Settings {
+    pub config: config::Pool,
+    /// It is the target of a canary or of overflow.
+    pub(super) reserved: bool,
+    /// Tenants must be kept apart on it.
+    pub(super) has_tenants: bool,
+    shared: bool,
+    tls: OnceLock<TlsConnector>,
+}
+
+/// Retries may be a fifth of the traffic, plus 10 a second, and `MAX_RETRIES` may be saved up.
+const RETRIES_PER_REQUEST: f64 = 0.2;
+const RETRIES_PER_SECOND: f64 = 10.0;
+const MAX_RETRIES: f64 = 200.0;
+
+impl Settings {
+    pub(super) fn new(name: &str, pool: &config::Pool, config: &Config) -> anyhow::Result<Self> {
+        let tls = OnceLock::new();
+        if let Some(path) = &pool.ca_file {
+            let trusting = connector(Some(path)).with_context(|| format!("pools.{name}.ca_file"))?;
+            tls.get_or_init(|| trusting);
+        }
+        let canaries = config.models.values().filter_map(|model| model.canary.as_ref()?.pool.as_deref());
+        let fallbacks = config.classes.values().filter_map(|class| class.overflow.as_ref()?.pool.as_deref());
+        let reserved = canaries.chain(fallbacks).any(|target| target == name);
+        Ok(Self {
+            config: pool.clone(),
+            reserved,
+            has_tenants: !config.tenants.is_empty(),
+            shared: config.store.is_some(),
+            tls,
+        })
+    }
+
+    pub fn is_disaggregated(&self) -> bool {
+        !self.config.prefill.is_empty()
+    }
+
+    /// Trusts `ca_file`, or else the system's roots, which are read on first use.
+    pub(super) fn tls(&self) -> anyhow::Result<&TlsConnector> {
+        match self.tls.get() {
+            Some(connector) => Ok(connector),
+            None => connector(None).map(|connector| self.tls.get_or_init(|| connector)),
+        }
+    }
+
+    fn limits(&self, role: Role) -> Limits {
+        Limits {
+            max_queue: self.config.max_queue,
+            max_queue_bytes: self.config.max_queue_size.0,
+            max_in_flight: self.config.max_in_flight.map(Into::into),
+            index_bytes: self.config.max_index_size.0,
+            max_wait: self.config.max_wait.0,
+            stage: match role {
+                Role::Prefill => Stage::Prefill,
+                Role::Main if self.is_disaggregated() => Stage::Decode,
+                Role::Main => Stage::Mixed,
+            },
+            share: self.shared && (role == Role::Main || self.is_disaggregated()),
+            seed: fastrand::u64(..),
+        }
+    }
+}
+
+fn connector(ca_file: Option<&Path>) -> anyhow::Result<TlsConnector> {
+    Ok(Arc::new(trust::client_config(trust::roots(ca_file)?)?).into())
+}
+
+impl Pool {
+    pub(super) fn start(name: &str, settings: Settings) -> Arc<Self> {
+        let pool = Arc::new(Self {
+            name: name.into(),
+            lanes: [Role::Main, Role::Prefill].map(|role| Arc::new(Lane::new(settings.limits(role)))),
+            settings: ArcSwap::from_pointee(settings),
+            sources: Mutex::default(),
+            replicas: Mutex::default(),
+            catalog: ArcSwap::default(),
+            retries: Mutex::new((MAX_RETRIES, Instant::now())),
+            tasks: Mutex::default(),
+        });
+        pool.lanes.iter().for_each(|lane| pool.spawn(lane.clone().keep_time()));
+        pool.spawn(discovery::run(Arc::downgrade(&pool)));
+        pool.reconcile();
+        pool
+    }
+
+    pub(super) fn reconfigured(self: Arc<Self>, settings: Settings) -> Arc<Self> {
+        // The two kinds of pool learn different things, so a change of kind starts afresh.
+        if settings.is_disaggregated() != self.settings().is_disaggregated() {
+            return Self::start(&self.name, settings);
+        }
+        for role in [Role::Main, Role::Prefill] {
+            self.lane(role).with(|state, _| state.scheduler.set_limits(settings.limits(role)));
+        }
+        self.settings.store(Arc::new(settings));
+        self.reconcile();
+        self
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.load_full()
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.catalog.load_full()
+    }
+
+    pub fn lane(&self, role: Role) -> &Lane {
+        &self.lanes[role as usize]
+    }
+
+    pub fn replicas(&self) -> Vec<Arc<Replica>> {
+        self.replicas.lock().values().cloned().collect()
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        let searched = self.sources.lock().searched;
+        searched && self.replicas().iter().all(|replica| replica.state() != State::Unknown)
+    }
+
+    /// Gives a replica no new work, or takes that back.
+    pub fn set_draining(&self, replica: &Replica, draining: bool) {
+        replica.draining.store(draining, Relaxed);
+        self.refresh();
+    }
+
+    /// Counts a request towards the retry budget.
+    pub fn earn_retry(&self) {
+        let mut retries = self.retries.lock();
+        retries.0 = (retries.0 + RETRIES_PER_REQUEST).min(MAX_RETRIES);
+    }
+
+    pub fn spend_retry(&self) -> bool {
+        let mut retries = self.retries.lock();
+        let saved = (retries.0 + retries.1.elapsed().as_secs_f64() * RETRIES_PER_SECOND).min(MAX_RETRIES);
+        *retries = (if saved >= 1.0 { saved - 1.0 } else { saved }, Instant::now());
+        saved >= 1.0
+    }
+
+    /// Tells a replica's health something, and acts if its state changes.
+    pub fn update_health(&self, replica: &Replica, tell: impl FnOnce(&mut Health)) {
+        let mut health = replica.health.lock();
+        let before = health.state.clone();
+        tell(&mut health);
+        if health.state == before {
+            return;
+        }
+        let after = health.state.clone();
+        drop(health);
+        match after.reason() {
+            None => tracing::info!(
+                "replica {} of pool {} is up ({})",
+                replica.name,
+                self.name,
+                replica.dialect().name
+            ),
+            Some(reason) => {
+                tracing::warn!("replica {} of pool {} is {}: {reason}", replica.name, self.name, after.name())
+            }
+        }
+        if after == State::Up && !before.is_doubtful() {
+            self.restarted(replica);
+        }
+        self.refresh();
+    }
+
+    pub(super) fn adopt(&self, replica: &Replica, profile: Profile) {
+        if self.settings().has_tenants && profile.dialect.salted.is_empty() {
+            let (name, engine) = (&replica.name, profile.dialect.name);
+            tracing::warn!("replica {name} ({engine}) has no cache salt: tenants share its prefix cache");
+        }
+        replica.profile.store(Arc::new(profile));
+        self.lane(replica.role)
+            .with(|state, now| state.scheduler.update_replica(now, replica.id, replica.facts()));
+        self.refresh();
+    }
+
+    pub(super) fn report(&self, replica: &Replica, mut scrape: Scrape) {
+        let before = replica.scrape();
+        scrape.cache_tokens = scrape.cache_tokens.or(before.cache_tokens);
+        scrape.started = scrape.started.or(before.started);
+        *replica.scrape.lock() = scrape;
+        // One that came back between two probes shows only here.
+        if before.started.is_some_and(|started| Some(started) != scrape.started) {
+            self.restarted(replica);
+        }
+        self.lane(replica.role).with(|state, now| {
+            if scrape.cache_tokens != before.cache_tokens {
+                state.scheduler.update_replica(now, replica.id, replica.facts());
+            }
+            state.scheduler.report_load(now, replica.id, scrape.load);
+        });
+    }
+
+    pub(super) fn news(&self) -> Vec<Notice> {
+        let notices = [Role::Main, Role::Prefill].into_iter().filter_map(|role| {
+            let news = Some(self.lane(role).with(|state, _| state.scheduler.take_news()))
+                .filter(|news| !news.is_empty())?;
+            Some(Notice::Scheduled { pool: self.name.to_string(), prefill: role == Role::Prefill, news })
+        });
+        notices.collect()
+    }
+
+    /// Makes the replicas those of `members`. Requests on one that goes run to their end.
+    pub(super) fn set_members(self: &Arc<Self>, members: BTreeMap<String, Member>) {
+        let mut replicas = self.replicas.lock();
+        for (_, gone) in
+            replicas.extract_if(.., |name, replica| members.get(&**name) != Some(&replica.member))
+        {
+            tracing::info!("replica {} has left pool {}", gone.name, self.name);
+            gone.removed.store(true, Relaxed);
+            gone.available.store(false, Relaxed);
+            self.lane(gone.role).with(|state, now| {
+                state.scheduler.remove_replica(now, gone.id);
+                state.replicas.remove(&gone.id);
+            });
+        }
+        for (name, member) in members {
+            if replicas.contains_key(&*name) {
+                continue;
+            }
+            let replica = self.lane(member.role).with(|state, now| {
+                let facts = ReplicaFacts { identity: super::model_key(&name), ..ReplicaFacts::default() };
+                let replica = Arc::new(Replica::new(member, state.scheduler.add_replica(now, facts)));
+                state.replicas.insert(replica.id, replica.clone());
+                replica
+            });
+            self.spawn(monitor::watch(Arc::downgrade(self), replica.clone()));
+            replicas.insert(replica.name.clone(), replica);
+        }
+        drop(replicas);
+        self.refresh();
+    }
+
+    fn restarted(&self, replica: &Replica) {
+        replica.scrape.lock().started = None;
+        if replica.up_since.lock().replace(Instant::now()).is_some() {
+            self.lane(replica.role).with(|state, now| state.scheduler.restarted(now, replica.id));
+        }
+    }
+
+    /// Works out anew which replicas may get work. One that is out on suspicion alone stays in while
+    /// it has a model that no healthy replica has: a doubtful answer is better than none.
+    fn refresh(&self) {
+        let replicas = self.replicas.lock();
+        let seen: Vec<_> =
+            replicas.values().map(|replica| (replica, replica.state(), replica.profile())).collect();
+        let mut covered = HashSet::new();
+        for (replica, _, profile) in
+            seen.iter().filter(|(replica, state, _)| *state == State::Up && !replica.is_draining())
+        {
+            covered.extend(profile.names().chain([""]).map(|name| (replica.role as usize, name)));
+        }
+        let mut catalog = Catalog::default();
+        catalog.stalled = self.settings().is_disaggregated();
+        let mut changes = Vec::new();
+        for (replica, state, profile) in &seen {
+            let needed =
+                || profile.names().chain([""]).any(|name| !covered.contains(&(replica.role as usize, name)));
+            let available = (*state == State::Up || (state.is_doubtful() && needed()))
+                && !replica.is_draining()
+                && profile.models.as_ref().is_none_or(|models| !models.is_empty());
+            match replica.role {
+                Role::Main => catalog.add(profile, available),
+                Role::Prefill => catalog.stalled &= !available,
+            }
+            if replica.available.swap(available, Relaxed) != available {
+                changes.push((replica, available));
+            }
+        }
+        // Those that come in go first, so that waiting requests never see an empty pool in between.
+        changes.sort_by_key(|(_, available)| !available);
+        for (replica, available) in changes {
+            self.lane(replica.role)
+                .with(|state, now| state.scheduler.set_available(now, replica.id, available));
+        }
+        self.catalog.store(Arc::new(catalog));
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let mut tasks = self.tasks.lock();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(task);
+    }
+}

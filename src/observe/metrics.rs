@@ -1,0 +1,168 @@
+//! Prometheus counters and histograms. Label values come from the config or from fixed lists,
+//! never from a client. Gauges are read from their owners when `/metrics` is scraped.
+
+use prometheus::{CounterVec, Histogram, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry};
+
+use super::{CacheResult, Phase, Record};
+
+pub struct Metrics {
+    pub registry: Registry,
+    /// By `kind`: what was thrown away because its reader was too slow.
+    pub dropped: IntCounterVec,
+    /// By `result`.
+    pub reloads: IntCounterVec,
+    requests: IntCounterVec,
+    on_time: IntCounterVec,
+    failed_attempts: IntCounterVec,
+    routes: IntCounterVec,
+    cache: IntCounterVec,
+    cache_age: HistogramVec,
+    phases: Vec<Histogram>,
+    first_token: HistogramVec,
+    token_gap: HistogramVec,
+    total: HistogramVec,
+    prediction_ratio: HistogramVec,
+    predicted_seconds: CounterVec,
+    predicted_tokens: IntCounterVec,
+}
+
+const SECONDS: &[f64] = &[
+    0.0001, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0,
+    300.0,
+];
+const RATIOS: &[f64] = &[0.25, 0.5, 0.67, 0.8, 0.9, 1.0, 1.1, 1.2, 1.5, 2.0, 4.0];
+
+impl Metrics {
+    pub(super) fn new() -> prometheus::Result<Self> {
+        let registry = Registry::new_custom(Some("hopwise".into()), None)?;
+        let counter = |name: &str, labels: &[&str], help: &str| {
+            let counter = IntCounterVec::new(Opts::new(name, help), labels)?;
+            registry.register(Box::new(counter.clone())).map(|()| counter)
+        };
+        let histogram = |name: &str, labels: &[&str], buckets: &[f64], help: &str| {
+            let histogram =
+                HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.to_vec()), labels)?;
+            registry.register(Box::new(histogram.clone())).map(|()| histogram)
+        };
+        let help = "Time from dispatch to first token, predicted and actual, over the same streams.";
+        let predicted_seconds =
+            CounterVec::new(Opts::new("prediction_first_token_seconds_total", help), &["pool", "kind"])?;
+        registry.register(Box::new(predicted_seconds.clone()))?;
+        let phases =
+            histogram("phase_seconds", &["phase"], SECONDS, "Time in each phase before the first token.")?;
+        let by_class = &["pool", "class"];
+        Ok(Self {
+            dropped: counter(
+                "dropped_total",
+                &["kind"],
+                "Records thrown away because their reader was too slow.",
+            )?,
+            reloads: counter("reloads_total", &["result"], "Reloads of the config.")?,
+            requests: counter(
+                "requests_total",
+                &["pool", "class", "endpoint", "status", "code"],
+                "Requests by ending.",
+            )?,
+            on_time: counter(
+                "target_requests_total",
+                &["class", "on_time"],
+                "Requests with a target, by whether they met it.",
+            )?,
+            failed_attempts: counter(
+                "failed_attempts_total",
+                &["pool", "cause"],
+                "Attempts that gave no first token.",
+            )?,
+            routes: counter("routes_total", &["pool", "reason"], "Placements by reason.")?,
+            cache: counter("cache_requests_total", &["result"], "Requests by what the response cache did.")?,
+            cache_age: histogram(
+                "cache_hit_age_seconds",
+                &[],
+                SECONDS,
+                "Age of the answers served from the cache.",
+            )?,
+            phases: Phase::ALL.iter().map(|phase| phases.with_label_values(&[phase.name()])).collect(),
+            first_token: histogram(
+                "first_token_seconds",
+                by_class,
+                SECONDS,
+                "From arrival to the first token of a stream.",
+            )?,
+            token_gap: histogram(
+                "token_gap_seconds",
+                by_class,
+                SECONDS,
+                "Each stream's mean time per later token.",
+            )?,
+            total: histogram(
+                "request_seconds",
+                by_class,
+                SECONDS,
+                "From arrival to the end of a whole answer.",
+            )?,
+            prediction_ratio: histogram(
+                "prediction_ratio",
+                &["pool"],
+                RATIOS,
+                "Predicted over actual first-token time.",
+            )?,
+            predicted_tokens: counter(
+                "prediction_cached_tokens_total",
+                &["pool", "kind"],
+                "Cached prompt tokens, predicted and actual, where the engine reports them.",
+            )?,
+            predicted_seconds,
+            registry,
+        })
+    }
+
+    pub(super) fn observe(&self, record: &Record) {
+        let (pool, class) = (record.pool.as_deref().unwrap_or(""), record.class.as_deref().unwrap_or(""));
+        let endpoint = record.endpoint.map_or("other", |endpoint| endpoint.name());
+        let mut status = itoa::Buffer::new();
+        let ending = [pool, class, endpoint, status.format(record.outcome.status), record.outcome.code];
+        self.requests.with_label_values(&ending).inc();
+        if record.endpoint.is_none() {
+            return;
+        }
+        for (phase, histogram) in Phase::ALL.into_iter().zip(&self.phases) {
+            record.timeline.spent(phase).inspect(|spent| histogram.observe(spent.as_secs_f64()));
+        }
+        for (histogram, time) in [
+            (&self.first_token, record.timeline.first_token.filter(|_| record.streamed)),
+            (&self.token_gap, record.tpot()),
+            (&self.total, record.timeline.total.filter(|_| record.outcome.is_ok())),
+        ] {
+            time.inspect(|time| histogram.with_label_values(&[pool, class]).observe(time.as_secs_f64()));
+        }
+        if let Some(on_time) = record.on_time() {
+            self.on_time.with_label_values(&[class, if on_time { "true" } else { "false" }]).inc();
+        }
+        for attempt in &record.failed {
+            self.failed_attempts.with_label_values(&[pool, attempt.cause]).inc();
+        }
+        if let Some(result) = record.cache {
+            self.cache.with_label_values(&[result.name()]).inc();
+            if let CacheResult::Hit { age } = result {
+                self.cache_age.with_label_values::<&str>(&[]).observe(age.as_secs_f64());
+            }
+        }
+        self.observe_route(record, pool);
+    }
+
+    fn observe_route(&self, record: &Record, pool: &str) {
+        let Some(route) = &record.route else { return };
+        self.routes.with_label_values(&[pool, route.reason]).inc();
+        if let Some((predicted, actual)) = record.prediction().filter(|(_, actual)| !actual.is_zero()) {
+            self.prediction_ratio.with_label_values(&[pool]).observe(predicted.div_duration_f64(actual));
+            self.predicted_seconds.with_label_values(&[pool, "predicted"]).inc_by(predicted.as_secs_f64());
+            self.predicted_seconds.with_label_values(&[pool, "actual"]).inc_by(actual.as_secs_f64());
+        }
+        if let Some(actual) = record.usage.cached {
+            self.predicted_tokens
+                .with_label_values(&[pool, "predicted"])
+                .inc_by(route.chosen.cached_tokens.into());
+            self.predicted_tokens.with_label_values(&[pool, "actual"]).inc_by(actual.into());
+        }
+    }
+}

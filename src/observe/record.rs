@@ -1,0 +1,232 @@
+//! Everything that is known about one request.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pingora_core::protocols::l4::ext::TCP_INFO;
+
+use super::{Phase, Timeline, TraceContext};
+use crate::api::{Endpoint, EngineTimes, Usage};
+
+#[derive(Clone, Debug, Default)]
+pub struct Record {
+    /// The client's `x-request-id`, or one made here.
+    pub id: String,
+    pub trace: TraceContext,
+    pub timeline: Timeline,
+    /// `None` for a request that is not inference.
+    pub endpoint: Option<Endpoint>,
+    pub streamed: bool,
+    pub address: Option<IpAddr>,
+    pub tenant: Option<Arc<str>>,
+    pub class: Option<String>,
+    /// The name that the client used, once it is known to be served.
+    pub model: Option<Arc<str>>,
+    pub pool: Option<Arc<str>>,
+    pub ttft_target: Option<Duration>,
+    pub tpot_target: Option<Duration>,
+    /// When the client or an earlier proxy says that it sent the request: microseconds on its own clock.
+    pub client_start: Option<u64>,
+    pub client_link: Link,
+    pub replica_link: Link,
+    pub cache: Option<CacheResult>,
+    /// The last placement.
+    pub route: Option<Route>,
+    /// The first token that a refused request was predicted to have, counted from the refusal.
+    pub refused_prediction: Option<Duration>,
+    /// It went to its class's fallback.
+    pub overflowed: bool,
+    /// At most one for each attempt, of which there are few.
+    pub failed: Vec<FailedAttempt>,
+    /// The prefill replica's part, in a disaggregated pool.
+    pub prefill_hop: Option<Hop>,
+    /// The replica's own `Server-Timing` and `x-hopwise-timestamps`, unchecked.
+    pub upstream_timing: String,
+    pub upstream_stamps: String,
+    pub usage: Usage,
+    pub engine: EngineTimes,
+    /// Events that carried output.
+    pub events: u32,
+    /// From the first output event to the last.
+    pub decode: Option<Duration>,
+    /// The longest wait for the replica between two output events.
+    pub stall: Option<Duration>,
+    /// Time in which the client was not taking what it was sent.
+    pub blocked: Option<Duration>,
+    pub outcome: Outcome,
+}
+
+/// What the kernel and TLS say about a connection.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Link {
+    /// Only for the request that opened a client's connection.
+    pub handshake: Option<Duration>,
+    pub rtt: Option<Duration>,
+    /// Segments that the gateway had to send again.
+    pub retransmits: u32,
+}
+
+impl Link {
+    /// Takes in what the kernel says of a socket. `counted` is how many of its retransmits were put down to a request before.
+    pub fn measure(&mut self, info: Option<TCP_INFO>, counted: &mut u32) {
+        // Other systems answer with zeros.
+        if let Some(info) = info.filter(|info| info.tcpi_rtt > 0) {
+            self.rtt = Some(Duration::from_micros(info.tcpi_rtt.into()));
+            self.retransmits += info.tcpi_total_retrans.saturating_sub(*counted);
+            *counted = info.tcpi_total_retrans;
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheResult {
+    Hit {
+        age: Duration,
+    },
+    /// It shared another request's call.
+    Joined,
+    Miss,
+    /// The client asked for a fresh answer.
+    Refreshed,
+    /// It is not cacheable.
+    Bypass,
+}
+
+impl CacheResult {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Hit { .. } => "hit",
+            Self::Joined => "joined",
+            Self::Miss => "miss",
+            Self::Refreshed => "refreshed",
+            Self::Bypass => "bypass",
+        }
+    }
+}
+
+/// Where a request was placed, and why.
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub reason: &'static str,
+    pub chosen: Alternative,
+    /// The next best replicas.
+    pub others: Vec<Alternative>,
+    /// The scheduler's estimate of the prompt's length.
+    pub prompt_tokens: u32,
+    /// Whether the predictions rest on enough samples to be trusted.
+    pub calibrated: bool,
+}
+
+/// What a replica was predicted to cost. Its first token is due `backlog + prefill` after dispatch.
+#[derive(Clone, Debug)]
+pub struct Alternative {
+    pub replica: Arc<str>,
+    pub cached_tokens: u32,
+    pub backlog: Duration,
+    pub prefill: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct FailedAttempt {
+    pub replica: Arc<str>,
+    pub cause: &'static str,
+    pub took: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Hop {
+    pub replica: Arc<str>,
+    pub took: Duration,
+}
+
+/// How a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outcome {
+    /// The status that the client got; 499 if it left before one.
+    pub status: u16,
+    /// `ok`, an error's code, `replica_rejected`, `client_left` or `client_stalled`.
+    pub code: &'static str,
+    pub by: EndedBy,
+}
+
+impl Default for Outcome {
+    fn default() -> Self {
+        Self { status: 499, code: "client_left", by: EndedBy::Client }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EndedBy {
+    Client,
+    Gateway,
+    Replica,
+}
+
+impl EndedBy {
+    pub fn name(self) -> &'static str {
+        ["client", "gateway", "replica"][self as usize]
+    }
+}
+
+impl Outcome {
+    pub fn is_ok(self) -> bool {
+        self.code == "ok"
+    }
+
+    /// A refusal or failure that was not the client's doing.
+    pub fn is_failure(self) -> bool {
+        !self.is_ok() && self.by != EndedBy::Client && !(300..500).contains(&self.status)
+    }
+}
+
+impl Record {
+    /// The phase in which it ended: one of the timeline's, or `stream` after the first token.
+    pub fn ended_in(&self) -> &'static str {
+        if self.streamed && self.timeline.first_token.is_some() {
+            "stream"
+        } else {
+            self.timeline.phase().name()
+        }
+    }
+
+    /// The mean time per token after the first. One event may carry several tokens.
+    pub fn tpot(&self) -> Option<Duration> {
+        let later = self.usage.output.unwrap_or(self.events).checked_sub(1).filter(|_| self.events > 1)?;
+        self.decode?.checked_div(later)
+    }
+
+    /// The time from dispatch to first token, as predicted and as it turned out. Only a stream shows it.
+    pub fn prediction(&self) -> Option<(Duration, Duration)> {
+        let chosen = &self.route.as_ref().filter(|_| self.streamed && self.prefill_hop.is_none())?.chosen;
+        let actual = self.timeline.first_token?.checked_sub(self.timeline.dispatched?)?;
+        Some((chosen.backlog + chosen.prefill, actual))
+    }
+
+    /// Whether it met its targets. `None` if it had none, or if the client's own doing decided it.
+    pub fn on_time(&self) -> Option<bool> {
+        self.ttft_target.or(self.tpot_target)?;
+        let within = |time: Duration, target: Option<Duration>| target.is_none_or(|target| time <= target);
+        if self.outcome.is_failure() {
+            return Some(false);
+        }
+        if self.outcome.by != EndedBy::Client && !self.outcome.is_ok() {
+            return None;
+        }
+        let Some(mut first_token) = self.timeline.first_token else {
+            // A client that hangs up on a stream whose first token is overdue was let down.
+            return (self.streamed && !within(self.timeline.total?, self.ttft_target)).then_some(false);
+        };
+        if let (false, Some(route), Some(replica)) =
+            (self.streamed, &self.route, self.timeline.spent(Phase::Replica))
+        {
+            let queue = self.engine.queue.unwrap_or(route.chosen.backlog);
+            first_token -=
+                replica.saturating_sub(queue + self.engine.prefill.unwrap_or(route.chosen.prefill));
+        }
+        Some(
+            within(first_token, self.ttft_target)
+                && self.tpot().is_none_or(|tpot| within(tpot, self.tpot_target)),
+        )
+    }
+}

@@ -1,0 +1,157 @@
+//! What a request's headers ask for, and which of them go on to a replica.
+
+use std::time::Duration;
+
+use http::HeaderValue;
+use pingora_http::RequestHeader;
+
+use super::head::line;
+use crate::api::{ApiError, Code};
+use crate::config::{Config, Target};
+use crate::fleet::{self, Route};
+use crate::tenant::Tenant;
+
+#[derive(Default)]
+pub(super) struct Asked {
+    pub class: Option<String>,
+    /// Targets, counted from arrival. A header's wins over the class's.
+    pub ttft: Option<Duration>,
+    pub tpot: Option<Duration>,
+    pub timeout: Option<Duration>,
+    pub priority: i32,
+    pub overflow: Option<Target>,
+    /// `x-hopwise-cache`, or `Some(false)` for `no-store`.
+    pub cache: Option<bool>,
+    pub max_age: Option<Duration>,
+    pub only_if_cached: bool,
+    /// Header lines for the replica.
+    pub forwarded: Vec<u8>,
+    /// Those of them that may change the answer, and so are part of its cache key.
+    pub variant: Vec<u8>,
+    /// The caller's own credentials, if they are for the replica to judge.
+    pub credentials: Vec<u8>,
+    /// `x-hopwise-timestamps` from gateways in front.
+    pub stamps: String,
+    /// The engine-control headers and fields that were taken out.
+    pub removed: Vec<String>,
+    /// Set only by the gateway itself, to warm one replica.
+    pub pinned_to: Option<Route>,
+}
+
+/// The class of a request that names none, and whose tenant has no default.
+const DEFAULT_CLASS: &str = "default";
+
+/// A longer target means the same, and could overflow a clock.
+const LONGEST_MILLIS: f64 = 366.0 * 86_400e3;
+
+impl Asked {
+    pub fn read(request: &RequestHeader, tenant: &Tenant, config: &Config) -> Result<Self, ApiError> {
+        let mut asked = Self { forwarded: Vec::with_capacity(256), ..Self::default() };
+        let connection =
+            request.headers.get_all(http::header::CONNECTION).iter().map(text).collect::<Vec<_>>().join(",");
+        for (name, value) in &request.headers {
+            match name.as_str() {
+                name @ "x-hopwise-ttft-ms" => asked.ttft = Some(millis(name, value)?),
+                name @ "x-hopwise-tpot-ms" => asked.tpot = Some(millis(name, value)?),
+                name @ "x-hopwise-timeout-ms" => asked.timeout = Some(millis(name, value)?),
+                "x-hopwise-class" => asked.class = Some(text(value).chars().take(64).collect()),
+                "x-hopwise-cache" => match text(value).to_ascii_lowercase().as_str() {
+                    "on" => asked.cache = asked.cache.or(Some(true)),
+                    "off" => asked.cache = Some(false),
+                    _ => return Err(Code::InvalidRequest.because("x-hopwise-cache must be `on` or `off`.")),
+                },
+                "x-hopwise-timestamps" => asked.stamps.extend([text(value), ","]),
+                "cache-control" => asked.read_cache_control(text(value)),
+                name @ ("authorization" | "x-api-key" | "api-key") if tenant.anonymous => {
+                    line(&mut asked.credentials, name, value)
+                }
+                "authorization" | "x-api-key" | "api-key" | "cookie" => (),
+                "content-encoding" if text(value) != "identity" => {
+                    return Err(Code::InvalidRequest
+                        .because("Compressed request bodies are not supported: send plain JSON."));
+                }
+                // The gateway writes these itself, or must read the answer as it is.
+                "host" | "content-type" | "accept-encoding" | "expect" | "origin" => (),
+                "x-request-id" | "x-request-start" | "traceparent" => (),
+                name if name.starts_with("x-hopwise-") || fleet::is_hop_by_hop(name, &connection) => (),
+                name => asked.forward(name, value, config),
+            }
+        }
+        asked.apply_class(tenant, config)?;
+        Ok(asked)
+    }
+
+    fn forward(&mut self, name: &str, value: &HeaderValue, config: &Config) {
+        let steers = fleet::is_control_header(name);
+        if steers && !config.server.allow_headers.iter().any(|allowed| allowed == name) {
+            return self.removed.push(name.to_owned());
+        }
+        line(&mut self.forwarded, name, value);
+        if steers || name.starts_with("anthropic-") || name == "openai-beta" {
+            line(&mut self.variant, name, value);
+        }
+    }
+
+    fn read_cache_control(&mut self, directives: &str) {
+        for directive in directives.to_ascii_lowercase().split(',').map(str::trim) {
+            let seconds =
+                directive.strip_prefix("max-age=").and_then(|seconds| seconds.trim_matches('"').parse().ok());
+            match (directive, seconds) {
+                ("no-store", _) => self.cache = Some(false),
+                ("no-cache", _) => self.max_age = Some(Duration::ZERO),
+                ("only-if-cached", _) => self.only_if_cached = true,
+                (_, Some(seconds)) => self.max_age = self.max_age.or(Some(Duration::from_secs(seconds))),
+                _ => (),
+            }
+        }
+    }
+
+    fn apply_class(&mut self, tenant: &Tenant, config: &Config) -> Result<(), ApiError> {
+        if let Some(name) = &self.class {
+            if !config.classes.contains_key(name) {
+                let usable: Vec<_> = config
+                    .classes
+                    .keys()
+                    .map(String::as_str)
+                    .filter(|name| tenant.may_use_class(name))
+                    .collect();
+                let hint = if usable.is_empty() {
+                    "Leave it out.".into()
+                } else {
+                    format!("Use one of: {}.", usable.join(", "))
+                };
+                return Err(Code::InvalidRequest
+                    .because(format!("x-hopwise-class names {name:?}, which is not a class. {hint}")));
+            }
+            if !tenant.may_use_class(name) {
+                return Err(
+                    Code::NotAllowed.because(format!("Tenant {} may not use the class {name}.", tenant.name))
+                );
+            }
+        }
+        // A tenant that is held to some classes gets the first of them, or it could escape them by naming none.
+        let fallback = tenant.config.default_class.as_ref().or(tenant.config.classes.iter().flatten().next());
+        let name = self.class.as_ref().or(fallback).map_or(DEFAULT_CLASS, String::as_str);
+        if let Some((name, class)) = config.classes.get_key_value(name) {
+            self.ttft = self.ttft.or(class.ttft.map(|time| time.0));
+            self.tpot = self.tpot.or(class.tpot.map(|time| time.0));
+            self.timeout = self.timeout.or(class.timeout.map(|time| time.0));
+            (self.class, self.priority, self.overflow) =
+                (Some(name.clone()), class.priority, class.overflow.clone());
+        }
+        Ok(())
+    }
+}
+
+/// A value that is not ASCII reads as empty.
+pub(super) fn text(value: &HeaderValue) -> &str {
+    value.to_str().unwrap_or("").trim()
+}
+
+fn millis(name: &str, value: &HeaderValue) -> Result<Duration, ApiError> {
+    let millis =
+        text(value).parse::<f64>().ok().filter(|millis| millis.is_finite() && millis.is_sign_positive());
+    let bad =
+        || Code::InvalidRequest.because(format!("{name} must be a number of milliseconds, such as 2000."));
+    Ok(Duration::from_secs_f64(millis.ok_or_else(bad)?.min(LONGEST_MILLIS) / 1e3))
+}

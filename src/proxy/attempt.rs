@@ -1,0 +1,276 @@
+//! One attempt on one replica, up to its first token. The client has seen nothing yet, so whatever
+//! goes wrong here can still be put right elsewhere.
+
+use std::io::{self, IoSlice};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Notes;
+use super::call::Call;
+use super::head::{line, line_with, number_line};
+use crate::api::json::Json;
+use crate::api::{self, Edits, Watcher};
+use crate::fleet::{ConnectError, Connection, Grant, Head, Replica, Settings};
+use crate::observe::{FailedAttempt, Phase};
+
+/// An answer that has begun.
+pub(super) struct Upstream {
+    pub grant: Grant,
+    pub connection: Connection,
+    pub head: Head,
+    pub watcher: Watcher,
+    /// What is ready for the client.
+    pub first: Vec<u8>,
+    /// The connection broke just after the first token.
+    pub broken: bool,
+}
+
+pub(super) struct Fault {
+    pub replica: Arc<Replica>,
+    /// One of a few names, for metrics and logs.
+    pub cause: &'static str,
+    /// For the client alone, since an engine's message may quote the prompt.
+    pub detail: String,
+    pub blame: Blame,
+    /// The replica may have read the request.
+    pub delivered: bool,
+    pub timed_out: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Blame {
+    /// Nothing listens there.
+    Down,
+    Replica,
+    /// Some engines answer a client's mistake with a 500, so this counts only if another replica serves the request.
+    IfOthersSucceed,
+    /// It is full, which is no sickness.
+    Overload,
+    Gateway,
+}
+
+/// How much of an answer is held back so that it can be checked and tried again. A longer one is
+/// passed on as it comes.
+const MAX_HELD: usize = 4 << 20;
+
+pub(super) async fn attempt(
+    call: &Call,
+    mut grant: Grant,
+    edits: &Edits,
+    hide_usage: bool,
+    notes: &Notes,
+) -> Result<Upstream, Fault> {
+    let attempt = Attempt {
+        call,
+        notes,
+        edits,
+        replica: grant.replica.clone(),
+        settings: grant.lease.pool().settings(),
+    };
+    let mut watcher = Watcher::new(call.scan.endpoint, hide_usage);
+    let mut first = Vec::new();
+    let begun = async {
+        let (mut connection, mut head) = attempt.exchange().await?;
+        let broken = attempt.await_output(&mut connection, &mut head, &mut watcher, &mut first).await?;
+        Ok((connection, head, broken))
+    };
+    let begun = tokio::select! {
+        biased;
+        begun = begun => begun,
+        fault = attempt.watchdog() => Err(fault),
+    };
+    grant.lease.finish.rejected = !begun.as_ref().is_ok_and(|(_, head, _)| head.status < 300);
+    let (mut connection, mut head, broken) = begun?;
+    let mut record = notes.lock();
+    connection.measure(&mut record.replica_link);
+    (record.upstream_timing, record.upstream_stamps) =
+        (std::mem::take(&mut head.timing), std::mem::take(&mut head.stamps));
+    Ok(Upstream { grant, connection, head, watcher, first, broken })
+}
+
+struct Attempt<'a> {
+    call: &'a Call,
+    notes: &'a Notes,
+    edits: &'a Edits,
+    replica: Arc<Replica>,
+    settings: Arc<Settings>,
+}
+
+impl Attempt<'_> {
+    /// Sends the request and reads the head of the answer.
+    async fn exchange(&self) -> Result<(Connection, Head), Fault> {
+        // A pooled connection may be closed just as it is used, and then nobody knows whether the request
+        // was read. So one that must not be repeated gets a new connection, and so does every retry.
+        let may_reuse = !self.call.scan.stores() && self.notes.lock().failed.is_empty();
+        let mut pooled = may_reuse.then(|| self.replica.link.checkout()).flatten();
+        loop {
+            let mut connection = match pooled.take() {
+                Some(connection) => connection,
+                None => Box::pin(self.connect()).await?,
+            };
+            // A replica may answer, with a 413 for one, and close before it has read everything.
+            let _ = self.send(&mut connection).await;
+            self.notes.lock().timeline.enter(Phase::Replica);
+            match connection.head().await {
+                Ok(head) => return Ok((connection, head)),
+                Err(error) if connection.reused && error.kind() != io::ErrorKind::InvalidData => {
+                    let mut record = self.notes.lock();
+                    let took = record.timeline.fail_attempt();
+                    record.failed.push(FailedAttempt {
+                        replica: self.replica.name.clone(),
+                        cause: "stale_connection",
+                        took,
+                    });
+                }
+                Err(error) => return Err(self.broken(&error)),
+            }
+        }
+    }
+
+    async fn connect(&self) -> Result<Connection, Fault> {
+        self.notes.lock().timeline.enter(Phase::Connect);
+        let connected =
+            self.replica.link.connect(&self.settings, || self.notes.lock().timeline.enter(Phase::Tls)).await;
+        connected.map_err(|error| {
+            let (cause, blame) = match error {
+                ConnectError::Refused => ("connection_refused", Blame::Down),
+                ConnectError::TimedOut => ("connect_timeout", Blame::Replica),
+                ConnectError::Tls(_) => ("tls_failed", Blame::Replica),
+                ConnectError::Exhausted => ("out_of_sockets", Blame::Gateway),
+                ConnectError::Other(_) => ("connect_failed", Blame::Replica),
+            };
+            Fault { delivered: false, ..self.fault(cause, error.to_string(), blame) }
+        })
+    }
+
+    async fn send(&self, connection: &mut Connection) -> io::Result<()> {
+        let body = self.edits.apply(&self.call.scan);
+        let head = self.request_head(body.iter().map(|piece| piece.len()).sum());
+        let mut pieces: Vec<_> =
+            [&head[..]].into_iter().chain(body.iter().map(|piece| &**piece)).map(IoSlice::new).collect();
+        connection.send(&mut pieces).await
+    }
+
+    fn request_head(&self, length: usize) -> Vec<u8> {
+        let (asked, mut head) = (&self.call.asked, Vec::with_capacity(768));
+        let out = &mut head;
+        self.replica.link.write_head("POST", self.call.path, &self.settings, &asked.credentials, out);
+        line(out, "content-type", "application/json");
+        number_line(out, "content-length", length as u64);
+        out.extend_from_slice(&asked.forwarded);
+        let mut record = self.notes.lock();
+        record.timeline.enter(Phase::Send);
+        let elapsed = record.timeline.elapsed();
+        line(out, "x-request-id", &record.id);
+        line(out, "traceparent", record.trace.header());
+        line_with(out, "x-request-start", |out| record.write_request_start(elapsed, out));
+        let config = self.call.gateway.config.load();
+        line_with(out, "x-hopwise-timestamps", |out| {
+            record.write_stamps(&asked.stamps, &config.server.name, out)
+        });
+        let left = |target: Option<Duration>| target.map(|target| target.saturating_sub(elapsed));
+        for (name, time) in [
+            // A deadline that a retry or an overflow has outlived would only get the request refused.
+            ("x-hopwise-ttft-ms", left(asked.ttft).filter(|left| !left.is_zero())),
+            ("x-hopwise-tpot-ms", asked.tpot),
+            ("x-hopwise-timeout-ms", left(asked.timeout)),
+        ] {
+            time.inspect(|time| number_line(out, name, time.as_millis() as u64));
+        }
+        out.extend_from_slice(b"\r\n");
+        head
+    }
+
+    /// Reads up to the first token, or the whole of an answer that is not a stream. Returns whether
+    /// the connection broke after that token.
+    async fn await_output(
+        &self,
+        connection: &mut Connection,
+        head: &mut Head,
+        watcher: &mut Watcher,
+        out: &mut Vec<u8>,
+    ) -> Result<bool, Fault> {
+        head.events &= head.status == 200;
+        let mut read = Ok(());
+        if head.events {
+            while read.is_ok()
+                && watcher.events == 0
+                && watcher.terminator.is_none()
+                && !connection.is_done()
+                && out.len() <= MAX_HELD
+            {
+                read = connection.read(|bytes| watcher.feed(bytes, out)).await;
+            }
+            if connection.is_done() {
+                watcher.close();
+            }
+        } else {
+            read = connection.read_up_to(MAX_HELD, out).await;
+        }
+        if read.is_ok() {
+            self.replica.progressed(Instant::now());
+        }
+        if watcher.events > 0 {
+            return Ok(read.is_err());
+        }
+        if head.status == 200 && !head.events && connection.is_done() {
+            watcher.report.read(Json(out));
+        }
+        if let Some(error) = watcher.report.error.take() {
+            // An error inside a 200 is handled as the status that it stands for.
+            *head = Head {
+                status: error.status,
+                passed: b"content-type: application/json\r\n".to_vec(),
+                ..Head::default()
+            };
+            *out = error.body;
+        } else if let (Err(error), ..500) = (&read, head.status) {
+            return Err(self.broken(error));
+        } else if head.events && watcher.terminator.is_none() && connection.is_done() {
+            return Err(self.broken(&io::ErrorKind::UnexpectedEof.into()));
+        }
+        let said = |status| {
+            format!(
+                "it answered {status}: {}",
+                api::error_message(out).unwrap_or_else(|| "no message".into())
+            )
+        };
+        match head.status {
+            ..500 => Ok(false),
+            status if [503, 529, self.replica.dialect().overload].contains(&status) => {
+                Err(self.fault("overloaded", said(status), Blame::Overload))
+            }
+            status => Err(self.fault("server_error", said(status), Blame::IfOthersSucceed)),
+        }
+    }
+
+    /// Resolves when waiting any longer is pointless.
+    async fn watchdog(&self) -> Fault {
+        let (start, limit) = (Instant::now(), self.settings.config.first_token_timeout);
+        while let Some(left) = limit.0.checked_sub(start.elapsed()) {
+            tokio::time::sleep(left.min(Duration::from_secs(1))).await;
+            if self.replica.seems_frozen() {
+                return self.fault("frozen", "it has stopped answering.".into(), Blame::Replica);
+            }
+        }
+        let detail = format!("it sent no token within first_token_timeout ({limit}).");
+        Fault { timed_out: true, ..self.fault("first_token_timeout", detail, Blame::IfOthersSucceed) }
+    }
+
+    fn broken(&self, error: &io::Error) -> Fault {
+        match error.kind() {
+            io::ErrorKind::InvalidData => {
+                self.fault("bad_response", "its answer was not valid HTTP.".into(), Blame::Replica)
+            }
+            _ => self.fault(
+                "connection_closed",
+                "it closed the connection before the first token.".into(),
+                Blame::IfOthersSucceed,
+            ),
+        }
+    }
+
+    fn fault(&self, cause: &'static str, detail: String, blame: Blame) -> Fault {
+        Fault { replica: self.replica.clone(), cause, detail, blame, delivered: true, timed_out: false }
+    }
+}

@@ -1,0 +1,335 @@
+//! The client's end of a request, over HTTP/1 or HTTP/2.
+//!
+//! Pingora's session reads and checks every request. An HTTP/1 session is then dropped and the
+//! answer written straight to its stream: the session would keep its 64 KiB body buffer for as long
+//! as the answer lasts, and would send the head and the first token separately.
+
+use std::net::IpAddr;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
+use http::{Method, Version};
+use pingora_core::protocols::http::ServerSession;
+use pingora_core::protocols::{SocketDigest, Stream, TimingDigest};
+use pingora_http::RequestHeader;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{Sleep, timeout};
+
+use super::Ending;
+use super::head::Head;
+use crate::api::{ApiError, Code};
+use crate::observe::{Link, Status};
+
+pub(super) struct Client {
+    wire: Wire,
+    /// What an HTTP/1 client has sent beyond its request. Reading stops at `MAX_SPARE`.
+    spare: BytesMut,
+    socket: Option<Arc<SocketDigest>>,
+    retransmits: u32,
+    tick: Pin<Box<Sleep>>,
+    /// The TLS handshake, if it was for this request.
+    pub handshake: Option<Duration>,
+    /// It came when the gateway already had all the connections that it takes.
+    pub turned_away: bool,
+    pub keep_alive: bool,
+    /// The rest is about the current request.
+    pub deadline: Option<Instant>,
+    pub write_timeout: Duration,
+    pub blocked: Duration,
+    /// The head of the answer has been sent.
+    pub begun: bool,
+    chunked: bool,
+    head_only: bool,
+    unread: bool,
+}
+
+enum Wire {
+    Session(Box<ServerSession>),
+    Stream(Stream),
+    Closed,
+}
+
+const MAX_SPARE: usize = 8 << 10;
+
+/// The most that one write must get rid of within `write_timeout`.
+const MAX_WRITE: usize = 64 << 10;
+
+/// How often a waiting request looks whether the process must stop.
+const TICK: Duration = Duration::from_secs(1);
+
+/// How long an unwanted upload is read and thrown away. Closing on it would reset the connection
+/// before the client had read why.
+const LINGER: Duration = Duration::from_secs(5);
+
+impl Client {
+    /// Also returns whether this is one HTTP/2 stream, rather than an HTTP/1 connection.
+    pub fn new(session: ServerSession) -> (Self, bool) {
+        let is_http2 = session.is_http2();
+        let socket = session.digest().and_then(|digest| digest.socket_digest.clone());
+        let tls = session.digest().and_then(|digest| digest.timing_digest.get(1).cloned().flatten());
+        // Which stream of a connection came first is not known here, so it is told by its time.
+        let is_first =
+            |tls: &TimingDigest| !is_http2 || tls.established_ts.elapsed().is_ok_and(|age| age < TICK);
+        let mut client = Self {
+            wire: match session {
+                ServerSession::H1(session) => Wire::Stream(session.into_inner()),
+                session => Wire::Session(Box::new(session)),
+            },
+            spare: BytesMut::new(),
+            socket,
+            retransmits: 0,
+            tick: Box::pin(tokio::time::sleep(TICK)),
+            handshake: tls.filter(is_first).and_then(|tls| tls.establishment_duration),
+            turned_away: false,
+            keep_alive: false,
+            deadline: None,
+            write_timeout: LINGER,
+            blocked: Duration::ZERO,
+            begun: false,
+            chunked: false,
+            head_only: false,
+            unread: false,
+        };
+        if is_http2 {
+            client.measure(&mut Link::default());
+        }
+        (client, is_http2)
+    }
+
+    /// An idle HTTP/1 connection, and what has come of its next request.
+    pub fn take_stream(&mut self) -> Option<(Stream, BytesMut)> {
+        let Wire::Stream(stream) = std::mem::replace(&mut self.wire, Wire::Closed) else { return None };
+        Some((stream, std::mem::take(&mut self.spare)))
+    }
+
+    /// Starts on the HTTP/1 request whose head is in `input`, or failed to come.
+    pub async fn begin_request(
+        &mut self,
+        stream: Stream,
+        input: BytesMut,
+        head: Result<(), ApiError>,
+    ) -> Result<(), ApiError> {
+        (self.deadline, self.blocked, self.begun) = (None, Duration::ZERO, false);
+        (self.keep_alive, self.chunked, self.head_only, self.unread) = (false, false, false, true);
+        let mut session = Box::new(ServerSession::new_http1(stream));
+        session.set_pipelining_enabled(true);
+        session.set_pipelined_prefix(input);
+        let malformed = || Code::InvalidRequest.because("The request is not well-formed HTTP/1.1.");
+        let head = match head {
+            // The whole head is there, so this does not wait.
+            Ok(()) => timeout(TICK, session.read_request())
+                .await
+                .ok()
+                .and_then(Result::ok)
+                .filter(|read| *read)
+                .ok_or_else(malformed),
+            Err(error) => Err(error),
+        };
+        if head.is_ok() {
+            self.chunked = session.req_header().version == Version::HTTP_11;
+            self.head_only = session.req_header().method == Method::HEAD;
+            self.keep_alive = self.chunked && session.get_keepalive().is_some() && !self.turned_away;
+            self.unread = !session.is_body_done();
+        }
+        self.wire = Wire::Session(session);
+        if head.is_err() {
+            self.detach().await;
+        }
+        head.map(drop)
+    }
+
+    /// The request's head, which is there until its body has been read.
+    pub fn request(&self) -> Result<&RequestHeader, Ending> {
+        let Wire::Session(session) = &self.wire else { return Err(Ending::ClientLeft) };
+        Ok(session.req_header())
+    }
+
+    pub fn address(&self) -> Option<IpAddr> {
+        Some(self.socket.as_ref()?.peer_addr()?.as_inet()?.ip())
+    }
+
+    pub fn measure(&mut self, link: &mut Link) {
+        link.measure(self.socket.as_ref().and_then(|socket| socket.tcp_info()), &mut self.retransmits);
+    }
+
+    pub async fn invite_body(&mut self) -> Result<(), Ending> {
+        let Wire::Session(session) = &mut self.wire else { return Ok(()) };
+        timeout(self.write_timeout, session.write_continue_response())
+            .await
+            .map_err(|_| Ending::ClientStalled)?
+            .map_err(|_| Ending::ClientLeft)
+    }
+
+    /// The next piece of the body, and whether it is the last.
+    pub async fn read_body(&mut self) -> Result<(Bytes, bool), Ending> {
+        let Wire::Session(session) = &mut self.wire else { return Err(Ending::ClientLeft) };
+        let piece = session.read_request_body().await.map_err(|error| match error.etype().as_str() {
+            "InvalidChunk" => {
+                Code::InvalidRequest.because("The body's chunked encoding is malformed.").into()
+            }
+            _ => Ending::ClientLeft,
+        })?;
+        let is_last = piece.is_none() || session.is_body_done();
+        if is_last {
+            self.unread = false;
+            self.detach().await;
+        }
+        Ok((piece.unwrap_or_default(), is_last))
+    }
+
+    /// Takes an HTTP/1 connection back from Pingora's session.
+    async fn detach(&mut self) {
+        self.keep_alive &= !self.unread;
+        self.wire = match std::mem::replace(&mut self.wire, Wire::Closed) {
+            Wire::Session(session) => match *session {
+                ServerSession::H1(session) if self.keep_alive => match session.reuse().await {
+                    Ok(Some(reusable)) => {
+                        let (stream, spare) = reusable.into_parts();
+                        self.spare = spare.as_deref().unwrap_or_default().into();
+                        Wire::Stream(stream)
+                    }
+                    _ => Wire::Closed,
+                },
+                ServerSession::H1(session) => Wire::Stream(session.into_inner()),
+                _ => Wire::Session(session),
+            },
+            wire => wire,
+        };
+    }
+
+    /// Runs `work` for as long as the client stays, its deadline allows and the process lives.
+    pub async fn wait<T>(
+        &mut self,
+        status: &Status,
+        mut work: Pin<&mut impl Future<Output = T>>,
+    ) -> Result<T, Ending> {
+        loop {
+            if let Some(deadline) =
+                self.deadline.map(Into::into).filter(|deadline| *deadline < self.tick.deadline())
+            {
+                self.tick.as_mut().reset(deadline);
+            }
+            // The timer comes first, or a replica that never pauses would keep it from being seen.
+            tokio::select! {
+                biased;
+                () = &mut self.tick => (),
+                () = gone(&mut self.wire, &mut self.spare) => return Err(Ending::ClientLeft),
+                done = &mut work => return Ok(done),
+            }
+            let now = Instant::now();
+            self.tick.as_mut().reset((now + TICK).into());
+            if self.deadline.is_some_and(|deadline| deadline <= now) {
+                return Err(Ending::TimedOut);
+            }
+            if status.cut_off.load(Relaxed) {
+                return Err(Code::ShuttingDown
+                    .because("The gateway is stopping, and drain_timeout is over. Send the request again.")
+                    .into());
+            }
+        }
+    }
+
+    /// Sends the head, if any, and `body` with it. A head with no length begins a streamed body, which `last` ends.
+    pub async fn send(&mut self, head: Option<Head>, body: &[u8], last: bool) -> Result<(), Ending> {
+        let mut out = Vec::new();
+        if let Some(head) = head {
+            self.detach().await;
+            self.begun = true;
+            if let Wire::Session(session) = &mut self.wire {
+                let sent =
+                    timeout(self.write_timeout, session.write_response_header(head.into_http2()?)).await;
+                sent.ok().and_then(Result::ok).ok_or(Ending::ClientLeft)?;
+            } else {
+                self.chunked &= head.length.is_none();
+                out = head.into_http1(self.chunked, self.keep_alive);
+            }
+        }
+        let mut body = if self.head_only { &[] } else { body };
+        loop {
+            let piece = body.split_off(..body.len().min(MAX_WRITE)).unwrap_or_default();
+            out.reserve(piece.len() + 16);
+            if self.chunked && !piece.is_empty() {
+                let digits = (0..5).rev().map(|place| piece.len() >> (4 * place)).filter(|rest| *rest > 0);
+                out.extend(digits.map(|rest| b"0123456789abcdef"[rest & 15]));
+                [b"\r\n", piece, b"\r\n"].into_iter().for_each(|part| out.extend_from_slice(part));
+            } else {
+                out.extend_from_slice(piece);
+            }
+            if self.chunked && last && body.is_empty() {
+                out.extend_from_slice(b"0\r\n\r\n");
+            }
+            self.write(std::mem::take(&mut out), last && body.is_empty()).await?;
+            if body.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn write(&mut self, bytes: Vec<u8>, last: bool) -> Result<(), Ending> {
+        let wire = &mut self.wire;
+        let mut write = pin!(async {
+            match wire {
+                Wire::Stream(stream) => {
+                    stream.write_all(&bytes).await.is_ok() && stream.flush().await.is_ok()
+                }
+                Wire::Session(session) => {
+                    Box::pin(session.write_response_body(bytes.into(), last)).await.is_ok()
+                }
+                Wire::Closed => false,
+            }
+        });
+        // Nearly every write completes at once, and then needs neither a clock nor a timer.
+        let written = match (&mut write).now_or_never() {
+            Some(written) => Ok(written),
+            None => {
+                let start = Instant::now();
+                let written = Box::pin(timeout(self.write_timeout, write)).await;
+                self.blocked += start.elapsed();
+                written
+            }
+        };
+        self.keep_alive &= written == Ok(true);
+        match written {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(Ending::ClientLeft),
+            Err(_) => Err(Ending::ClientStalled),
+        }
+    }
+
+    /// Breaks the transfer off, so that the client cannot take it for whole.
+    pub fn abort(&mut self) {
+        (self.wire, self.keep_alive) = (Wire::Closed, false);
+    }
+
+    pub async fn close(&mut self) {
+        let Wire::Stream(stream) = &mut self.wire else { return };
+        let close = async {
+            AsyncWriteExt::shutdown(stream).await?;
+            if self.unread && !self.turned_away {
+                tokio::io::copy(stream, &mut tokio::io::sink()).await?;
+            }
+            std::io::Result::Ok(())
+        };
+        let _ = timeout(LINGER, close).await;
+    }
+}
+
+/// Resolves when the client has closed its connection or reset its stream.
+async fn gone(wire: &mut Wire, spare: &mut BytesMut) {
+    match wire {
+        Wire::Session(session) => drop(Box::pin(session.read_body_or_idle(true)).await),
+        Wire::Stream(stream) => {
+            while spare.len() < MAX_SPARE {
+                if !stream.read_buf(spare).await.is_ok_and(|count| count > 0) {
+                    return;
+                }
+            }
+            std::future::pending().await
+        }
+        Wire::Closed => (),
+    }
+}

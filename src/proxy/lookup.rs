@@ -1,0 +1,131 @@
+//! The routes that are not inference: the model list, stored responses, and CORS preflight.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use http::Method;
+use serde_json::{Value, json};
+
+use super::asked::{Asked, text};
+use super::exchange::Exchange;
+use super::head::{line, own_lines};
+use super::relay::{Reply, Rest};
+use super::{Ending, call};
+use crate::api::{ApiError, Code, Endpoint};
+use crate::cache::{End, Head};
+use crate::fleet::{Pool, Replica};
+use crate::observe::Phase;
+use crate::tenant::{Need, Tenant};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) async fn answer(exchange: &mut Exchange<'_>) -> Result<Reply, Ending> {
+    exchange.notes.lock().timeline.enter(Phase::Gateway);
+    let request = exchange.client.request()?;
+    let (method, path) = (request.method.clone(), request.uri.path().to_owned());
+    if method == Method::OPTIONS && exchange.cors_allowed {
+        let mut lines =
+            b"access-control-allow-methods: GET, POST, DELETE\r\naccess-control-max-age: 600\r\n".to_vec();
+        line(
+            &mut lines,
+            "access-control-allow-headers",
+            request.headers.get("access-control-request-headers").map_or("*", text),
+        );
+        return Ok(reply(204, lines, Vec::new()));
+    }
+    let is_id = |id: &str| {
+        (1..=256).contains(&id.len())
+            && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    };
+    match (method.as_str(), path.split('/').collect::<Vec<_>>().as_slice()) {
+        ("GET" | "HEAD", ["", "v1", "models", name @ ..]) => {
+            let tenant = exchange.identify()?;
+            models(
+                exchange,
+                &tenant,
+                &percent_encoding::percent_decode_str(&name.join("/")).decode_utf8_lossy(),
+            )
+            .await
+        }
+        ("GET" | "DELETE", ["", "v1", "responses", id])
+        | ("GET", ["", "v1", "responses", id, "input_items"])
+        | ("POST", ["", "v1", "responses", id, "cancel"])
+            if is_id(id) =>
+        {
+            let tenant = exchange.identify()?;
+            let route = exchange.gateway.fleet.recall(&call::owner_key(&tenant, id));
+            let (replica, route) = route
+                .and_then(|route| Some((route.only.clone()?, route)))
+                .ok_or_else(call::unknown_response)?;
+            exchange.permit = Some(
+                exchange.admit(&tenant, Need { model: route.model, counts: true, ..Need::default() }).await?,
+            );
+            ask(exchange, &tenant, &route.pool, &replica, method.as_str(), &path).await
+        }
+        _ if Endpoint::at(&path).is_some() => Err(Code::NotFound.because("This route takes POST.").into()),
+        _ => Err(no_such_route(&path).into()),
+    }
+}
+
+fn no_such_route(path: &str) -> ApiError {
+    Code::NotFound.because(match Endpoint::at(&format!("/v1{path}")).is_some() || path == "/models" {
+        true => "There is no such route. The base URL must end in /v1.",
+        false => {
+            "There is no such route. The gateway serves /v1/chat/completions, /v1/completions, /v1/embeddings, \
+             /v1/responses, /v1/messages, /v1/rerank and /v1/models. Health and metrics are on the admin port."
+        }
+    })
+}
+
+async fn models(exchange: &mut Exchange<'_>, tenant: &Tenant, name: &str) -> Result<Reply, Ending> {
+    let fleet = &exchange.gateway.fleet;
+    let mut models = fleet.models();
+    if models.is_empty() && tenant.anonymous && name.is_empty() {
+        // Replicas that want a key which the gateway lacks may take the caller's.
+        for pool in fleet.pools() {
+            if let Some(replica) = pool.replicas().iter().find(|replica| replica.is_available()) {
+                return ask(exchange, tenant, &pool, replica, "GET", "/v1/models").await;
+            }
+        }
+    }
+    models.retain(|name, _| tenant.may_use_model(name));
+    let body: Value = match name {
+        "" => json!({"object": "list", "data": models.into_values().collect::<Vec<_>>()}),
+        _ => models.remove(name).ok_or_else(|| fleet.no_route(name, |name| tenant.may_use_model(name)))?,
+    };
+    Ok(reply(200, own_lines(), body.to_string().into_bytes()))
+}
+
+/// Passes a request with no body to one replica.
+async fn ask(
+    exchange: &mut Exchange<'_>,
+    tenant: &Tenant,
+    pool: &Pool,
+    replica: &Replica,
+    method: &str,
+    path: &str,
+) -> Result<Reply, Ending> {
+    let asked = Asked::read(exchange.client.request()?, tenant, &exchange.config)?;
+    exchange.notes.lock().timeline.enter(Phase::Replica);
+    let settings = pool.settings();
+    let answer =
+        pin!(tokio::time::timeout(PATIENCE, replica.link.call(method, path, &settings, &asked.credentials)));
+    match answer.await {
+        Ok(Ok((head, body))) => Ok(reply(head.status, head.passed, body)),
+        Ok(Err(error)) => {
+            Err(Code::ReplicaFailed.because(format!("The replica did not answer: {error}.")).into())
+        }
+        Err(_) => Err(Code::Timeout
+            .because("The replica did not answer within the 10 s allowed for a look-up.")
+            .into()),
+    }
+}
+
+fn reply(status: u16, headers: Vec<u8>, body: Vec<u8>) -> Reply {
+    let end = End { failure: (status >= 300).then_some("replica_rejected"), ..End::default() };
+    Reply {
+        head: Head { status, headers: headers.into(), events: false },
+        first: body.into(),
+        rest: Rest::Ended(end),
+    }
+}

@@ -1,0 +1,173 @@
+//! Connections: Pingora's listener, and the loop that takes requests off each one.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use bytes::{Buf, BytesMut};
+use pingora_core::apps::{HttpServerApp, HttpServerOptions, ReusedHttpStream};
+use pingora_core::listeners::{L4BufferSettings, ListenerConfig};
+use pingora_core::protocols::Stream;
+use pingora_core::protocols::http::ServerSession;
+use pingora_core::protocols::http::v2::server::{H2Options, default_h2_options};
+use pingora_core::server::ShutdownWatch;
+use pingora_core::services::listening::Service;
+use tokio::io::AsyncReadExt;
+use tokio::time::timeout;
+
+use super::client::Client;
+use super::exchange::Exchange;
+use super::{Gateway, Identity, path};
+use crate::api::{ApiError, Code};
+use crate::config::Config;
+
+/// The longest request head.
+const MAX_HEAD: usize = 64 << 10;
+
+/// A usual request, head and body, comes in one read of this size.
+const FIRST_READ: usize = 4 << 10;
+
+/// Connections over the limit are told so. Beyond this many more they are just closed.
+const MAX_TURNED_AWAY: usize = 32;
+
+pub struct App {
+    gateway: Arc<Gateway>,
+    options: HttpServerOptions,
+}
+
+/// The gateway as a Pingora service at `address`.
+pub fn service(
+    gateway: Arc<Gateway>,
+    address: &str,
+    identity: Option<Arc<Identity>>,
+) -> anyhow::Result<Service<App>> {
+    // Requests are read in large pieces and events written whole, so a buffer would only hold memory.
+    let mut listener = ListenerConfig::tcp(address).l4_buffer(L4BufferSettings::unbuffered());
+    if let Some(identity) = identity {
+        listener = listener.tls(identity.settings()?);
+    }
+    let mut options = HttpServerOptions::default();
+    options.h2_idle_timeout = Some(gateway.config.load().server.idle_timeout.0);
+    let mut service = Service::new("gateway".into(), App { gateway, options });
+    service.add_listener(listener);
+    Ok(service)
+}
+
+#[async_trait]
+impl HttpServerApp for App {
+    async fn process_new_http(
+        self: &Arc<Self>,
+        session: ServerSession,
+        _: &ShutdownWatch,
+    ) -> Option<ReusedHttpStream> {
+        let (gateway, status) = (&self.gateway, &self.gateway.observer.status);
+        let _open = status.connections.hold(1);
+        let limit = gateway.config.load().server.max_connections.map_or(gateway.max_connections, Into::into);
+        let excess = status.connections.get().saturating_sub(limit);
+        if excess > MAX_TURNED_AWAY {
+            return None;
+        }
+        let (mut client, is_http2) = Client::new(session);
+        client.turned_away = excess > 0;
+        let mut first = true;
+        loop {
+            let head = if is_http2 {
+                Some((Instant::now(), Ok(())))
+            } else {
+                next_request(&mut client, gateway, first).await
+            };
+            let (start, head) = head?;
+            let busy = status.busy.hold(1);
+            let mut exchange = Exchange::begin(gateway, &mut client, start, std::mem::take(&mut first));
+            match head {
+                Ok(()) => path::handle(exchange).await,
+                Err(error) => Box::pin(exchange.fail(error.into())).await,
+            }
+            drop(busy);
+            if !client.keep_alive {
+                Box::pin(client.close()).await;
+                return None;
+            }
+        }
+    }
+
+    fn h2_options(&self) -> Option<H2Options> {
+        // The default windows let 64 KiB through for each round trip, which would throttle long prompts.
+        let mut options = default_h2_options();
+        options
+            .initial_window_size(1 << 20)
+            .initial_connection_window_size(4 << 20)
+            .max_concurrent_streams(1024);
+        Some(options)
+    }
+
+    fn server_options(&self) -> Option<&HttpServerOptions> {
+        Some(&self.options)
+    }
+}
+
+/// Waits for an HTTP/1 request and has Pingora parse and check its head. Returns when it began to
+/// come, or `None` if the connection ended idle.
+async fn next_request(
+    client: &mut Client,
+    gateway: &Gateway,
+    first: bool,
+) -> Option<(Instant, Result<(), ApiError>)> {
+    let (mut stream, mut input) = client.take_stream()?;
+    let config = gateway.config.load_full();
+    let patience = match (client.turned_away, first) {
+        (true, _) => Duration::from_secs(1),
+        (false, true) => config.server.header_timeout.0,
+        (false, false) => config.server.idle_timeout.0,
+    };
+    let await_start = async {
+        loop {
+            // Some clients follow a body with an empty line.
+            input.advance(input.len() - input.trim_ascii_start().len());
+            if !input.is_empty() {
+                return Some(());
+            }
+            input.reserve(FIRST_READ);
+            stream.read_buf(&mut input).await.ok().filter(|count| *count > 0)?;
+        }
+    };
+    timeout(patience, await_start).await.ok()??;
+    let start = Instant::now();
+    let head = read_head(&mut stream, &mut input, &config).await?;
+    Some((start, client.begin_request(stream, input, head).await))
+}
+
+async fn read_head(
+    stream: &mut Stream,
+    input: &mut BytesMut,
+    config: &Config,
+) -> Option<Result<(), ApiError>> {
+    let is_whole = |bytes: &[u8]| {
+        memchr::memchr_iter(b'\n', bytes)
+            .any(|at| matches!(bytes[at + 1..], [b'\n', ..] | [b'\r', b'\n', ..]))
+    };
+    let read = async {
+        let mut searched = 0;
+        while !is_whole(&input[searched..]) {
+            if !input[0].is_ascii_alphabetic() {
+                return Some(Err(
+                    Code::InvalidRequest.because("This is not HTTP. This port has no TLS: use http://.")
+                ));
+            }
+            if input.len() > MAX_HEAD {
+                return Some(Err(
+                    Code::InvalidRequest.because("The request's headers are longer than 64 KiB.")
+                ));
+            }
+            searched = input.len().saturating_sub(2);
+            input.reserve(FIRST_READ);
+            stream.read_buf(input).await.ok().filter(|count| *count > 0)?;
+        }
+        Some(Ok(()))
+    };
+    let limit = config.server.header_timeout;
+    timeout(limit.0, read).await.unwrap_or_else(|_| {
+        Some(Err(Code::ClientTimeout
+            .because(format!("The request's headers took longer than header_timeout ({limit})."))))
+    })
+}

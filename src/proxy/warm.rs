@@ -1,0 +1,114 @@
+//! Pinned prefixes: the only inference that the gateway sends of its own accord. Each is sent to
+//! every replica of its model when that joins or restarts, and again before it can go cold.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use tokio::task::JoinSet;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::asked::Asked;
+use super::body::Body;
+use super::call::Call;
+use super::{Gateway, Notes, fetch};
+use crate::api::Endpoint;
+use crate::config::Pin;
+use crate::fleet::{self, Role, Route};
+use crate::observe::{Record, TraceContext};
+use crate::tenant::Tenant;
+
+const ROUND: Duration = Duration::from_millis(500);
+const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
+const AFTER_FAILURE: Duration = Duration::from_secs(10);
+const MAX_AT_ONCE: usize = 4;
+
+/// A prefix, and a replica in one of its lives.
+type Target = (u64, u64, Option<Instant>);
+
+/// Runs until the gateway is dropped.
+pub async fn keep_warm(gateway: Weak<Gateway>) {
+    // When each is next due, or `None` while it is being sent. Only what is configured and up stays in it.
+    let mut due: HashMap<Target, Option<Instant>> = HashMap::new();
+    let mut sending = JoinSet::new();
+    while let Some(gateway) =
+        gateway.upgrade().filter(|gateway| !gateway.observer.status.draining.load(Relaxed))
+    {
+        let mut before = std::mem::take(&mut due);
+        for tenant in gateway.tenants.with_pins() {
+            for pin in &tenant.config.pinned {
+                let prefix = xxh3_64_with_seed(pin.text.as_bytes(), tenant.id);
+                for route in routes(&gateway, pin) {
+                    let Some(replica) = &route.only else { continue };
+                    let target =
+                        (prefix ^ fleet::model_key(&route.model), replica.identity, replica.up_since());
+                    let next =
+                        due.entry(target).or_insert(before.remove(&target).unwrap_or(Some(Instant::now())));
+                    if sending.len() < MAX_AT_ONCE && next.take_if(|next| *next <= Instant::now()).is_some() {
+                        let sent = send(gateway.clone(), tenant.clone(), pin.clone(), route);
+                        sending.spawn(async move { (target, sent.await) });
+                    }
+                }
+            }
+        }
+        drop(gateway);
+        tokio::select! {
+            Some(Ok((target, rest))) = sending.join_next() => drop(due.insert(target, Some(Instant::now() + rest))),
+            () = tokio::time::sleep(ROUND) => (),
+        }
+    }
+}
+
+/// One route to each replica that would prefill this prefix, on either side of a canary.
+fn routes(gateway: &Gateway, pin: &Pin) -> Vec<Route> {
+    let mut routes = Vec::new();
+    // Conversations are spread by this number, so its extremes and a few small values reach every pool in use.
+    for route in
+        (0..8).chain([u64::MAX]).filter_map(|conversation| gateway.fleet.route(&pin.model, &|| conversation))
+    {
+        if routes
+            .iter()
+            .any(|known: &Route| Arc::ptr_eq(&known.pool, &route.pool) && known.model == route.model)
+        {
+            continue;
+        }
+        let role = if route.pool.settings().is_disaggregated() { Role::Prefill } else { Role::Main };
+        let mut replicas = route.pool.replicas();
+        replicas.retain(|replica| {
+            replica.role == role && replica.is_available() && replica.profile().serves(&route.model)
+        });
+        routes.extend(replicas.into_iter().map(|replica| Route {
+            only: Some(replica),
+            side: None,
+            ..route.clone()
+        }));
+    }
+    routes
+}
+
+/// Returns how long to leave it.
+async fn send(gateway: Arc<Gateway>, tenant: Arc<Tenant>, pin: Pin, route: Route) -> Duration {
+    let messages = json!([{"role": "system", "content": pin.text}, {"role": "user", "content": "."}]);
+    let bytes = json!({"model": pin.model, "messages": messages, "max_tokens": 1}).to_string().into();
+    let body = Body { bytes, memory: gateway.observer.status.body_bytes.hold(0) };
+    let asked = Asked { priority: i32::MIN, pinned_to: Some(route), ..Asked::default() };
+    let id = format!("pin-{:016x}", fastrand::u64(..));
+    let notes = Notes::new(Record { id, trace: TraceContext::new(None, 0.0), ..Record::default() }.into());
+    let name = tenant.name.clone();
+    let status =
+        match Call::new(gateway, notes, ("/v1/chat/completions", Endpoint::Chat), tenant, asked, body) {
+            Ok(call) => fetch::fetch(&call, None).await.map(|reply| reply.head.status),
+            Err(error) => Err(error),
+        };
+    match status.unwrap_or_else(|error| error.code.status()) {
+        ..300 => pin.every.map_or(DEFAULT_INTERVAL, |every| every.0),
+        // The fleet is busy with real work, which comes first.
+        503 => AFTER_FAILURE,
+        status => {
+            tracing::warn!("a pinned prefix of tenant {name} for {} was answered with {status}", pin.model);
+            if status < 500 { DEFAULT_INTERVAL } else { AFTER_FAILURE }
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! State that several gateways share through Valkey or Redis: tenant limits, cache purges, and
+//! notices of what each has placed where. The store only ever adds to what a gateway does alone:
+//! when it is slow or down, nothing waits for it.
+
+mod worker;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{config, schedule};
+
+/// Part of every key and channel name. Gateways with different formats share nothing.
+const FORMAT: &str = "v1";
+
+/// Commands waiting for the store, and notices waiting to be acted on. Beyond it they are dropped.
+const MAX_WAITING: usize = 8192;
+
+pub struct Store {
+    commands: mpsc::Sender<Command>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    /// This process's name in the store.
+    gateway: u64,
+    prefix: String,
+    timeout: Duration,
+    up: AtomicBool,
+    fallbacks: AtomicU64,
+    next_lease: AtomicU64,
+    /// The tenant of each lease that is held, to renew it. One for each request in flight.
+    leases: Mutex<HashMap<Lease, Arc<str>>>,
+    /// Purges not yet written. They outlast an outage; many collapse into one of everything.
+    purges: Mutex<Vec<Purge>>,
+}
+
+enum Command {
+    Admit(Lease, Arc<str>, Claim, oneshot::Sender<Verdict>),
+    Settle(Lease, Arc<str>, Rate),
+    Publish(Vec<u8>),
+}
+
+/// One admitted request's entry in the store. It lapses if its gateway dies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Lease(u64);
+
+/// What a request takes from its tenant's shared limits.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Claim {
+    pub requests: Rate,
+    pub tokens: Rate,
+    /// Zero for no limit.
+    pub max_concurrent: u32,
+}
+
+/// A bucket, and what is taken from it. A rate of zero is no limit.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rate {
+    pub per_minute: f64,
+    pub burst: f64,
+    pub cost: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Verdict {
+    pub refused: Option<Limit>,
+    /// What is left in the two buckets.
+    pub requests: f64,
+    pub tokens: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    Requests,
+    Tokens,
+    Concurrency,
+}
+
+/// Which cached answers to drop. With neither field, all.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Purge {
+    pub tenant: Option<String>,
+    pub model: Option<String>,
+}
+
+/// What one gateway tells the others.
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Notice {
+    Scheduled {
+        pool: String,
+        prefill: bool,
+        news: Vec<schedule::News>,
+    },
+    /// The replica that holds a stored response. `key` is a hash of its id and its owner.
+    Stored {
+        key: [u64; 2],
+        pool: String,
+        replica: u64,
+        model: String,
+    },
+    Purged(Purge),
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Message {
+    pub from: u64,
+    pub notice: Notice,
+}
+
+impl Store {
+    /// Starts connecting, and returns the store with the messages from other gateways.
+    pub fn start(config: &config::Store) -> anyhow::Result<(Self, mpsc::Receiver<Message>)> {
+        let client = redis::Client::open(config.url.expose())?;
+        let shared = Arc::new(Shared {
+            gateway: getrandom(),
+            prefix: format!("{}:{FORMAT}", config.namespace),
+            timeout: config.timeout.0,
+            up: AtomicBool::new(false),
+            fallbacks: AtomicU64::new(0),
+            next_lease: AtomicU64::new(0),
+            leases: Mutex::default(),
+            purges: Mutex::default(),
+        });
+        let (commands, queued) = mpsc::channel(MAX_WAITING);
+        let (inbox, messages) = mpsc::channel(MAX_WAITING);
+        tokio::spawn(worker::run(client, shared.clone(), queued, inbox));
+        Ok((Self { commands, shared }, messages))
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.shared.up.load(Relaxed)
+    }
+
+    /// How many requests were judged by local limits alone.
+    pub fn fallbacks(&self) -> u64 {
+        self.shared.fallbacks.load(Relaxed)
+    }
+
+    /// Names a request. The lease must be given to [`Self::settle`], whatever becomes of its claim.
+    pub fn lease(&self, tenant: &Arc<str>) -> Lease {
+        let lease = Lease(self.shared.next_lease.fetch_add(1, Relaxed));
+        self.shared.leases.lock().insert(lease, tenant.clone());
+        lease
+    }
+
+    /// Takes all of `claim` or none. `None` if the store did not answer in time.
+    pub async fn admit(&self, lease: Lease, tenant: &Arc<str>, claim: Claim) -> Option<Verdict> {
+        let (reply, verdict) = oneshot::channel();
+        self.send(Command::Admit(lease, tenant.clone(), claim, reply));
+        let verdict = tokio::time::timeout(self.shared.timeout, verdict).await.ok().and_then(Result::ok);
+        self.shared.fallbacks.fetch_add(u64::from(verdict.is_none()), Relaxed);
+        verdict
+    }
+
+    /// Ends a lease, and takes `tokens.cost` more than it claimed; less, if that is negative.
+    pub fn settle(&self, lease: Lease, tokens: Rate) {
+        let tenant = self.shared.leases.lock().remove(&lease);
+        tenant.into_iter().for_each(|tenant| self.send(Command::Settle(lease, tenant, tokens)));
+    }
+
+    /// Tells the gateways that are listening now.
+    pub fn publish(&self, notice: Notice) {
+        if let Ok(message) = serde_json::to_vec(&Message { from: self.shared.gateway, notice }) {
+            self.send(Command::Publish(message));
+        }
+    }
+
+    /// Has every other gateway purge too, one that is cut off as soon as it is back.
+    /// Returns once those in touch have had time to, and says whether the store took it.
+    pub async fn purge(&self, purge: Purge) -> bool {
+        {
+            let mut purges = self.shared.purges.lock();
+            if purges.len() < 100 { purges.push(purge) } else { *purges = vec![Purge::default()] }
+        }
+        tokio::time::sleep(3 * worker::TICK).await;
+        self.is_up() && self.shared.purges.lock().is_empty()
+    }
+
+    fn send(&self, command: Command) {
+        if self.is_up() {
+            let _ = self.commands.try_send(command);
+        }
+    }
+}
+
+/// From the system, because two processes that start together may seed a fast generator alike.
+fn getrandom() -> u64 {
+    let random = ring::rand::generate(&ring::rand::SystemRandom::new());
+    random.map_or_else(|_| fastrand::u64(..), |bytes| u64::from_le_bytes(bytes.expose()))
+}

@@ -1,0 +1,148 @@
+//! Who is calling, and what they may spend. One identity scopes limits, fair share and both caches.
+
+mod account;
+mod bucket;
+mod permit;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use subtle::ConstantTimeEq;
+
+use crate::config::{self, Config, Secret};
+use crate::store::Store;
+use account::Account;
+pub use account::{Totals, Used};
+pub use permit::{Need, Permit, Standing};
+
+/// Every tenant, by key.
+pub struct Tenants {
+    table: ArcSwap<Table>,
+    store: Option<Arc<Store>>,
+}
+
+#[derive(Default)]
+struct Table {
+    all: Vec<Arc<Tenant>>,
+    /// By the first half of a key's digest. The whole digest is then compared in constant time.
+    by_key: FxHashMap<u128, ([u8; 32], Arc<Tenant>)>,
+    /// The tenant that every caller is when none is configured.
+    anyone: Option<Arc<Tenant>>,
+}
+
+pub struct Tenant {
+    pub name: Arc<str>,
+    /// Equal across gateways.
+    pub id: u64,
+    pub config: config::Tenant,
+    /// No tenants are configured, so this one stands for every caller.
+    pub anonymous: bool,
+    /// Derived from the secret and the tenant's name or group.
+    scope: [u8; 32],
+    /// Outlives a reload, so that counts carry over.
+    account: Arc<Mutex<Account>>,
+    store: Option<Arc<Store>>,
+}
+
+impl Tenants {
+    pub fn new(store: Option<Arc<Store>>) -> Self {
+        Self { table: ArcSwap::default(), store }
+    }
+
+    /// Takes on `config`. A tenant that keeps its name keeps what it has spent.
+    pub fn apply(&self, config: &Config) {
+        let old = self.table.load();
+        let accounts: HashMap<&str, _> =
+            old.all.iter().map(|tenant| (&*tenant.name, &tenant.account)).collect();
+        let secret = config.server.secret.as_ref().map_or("", Secret::expose);
+        let root = blake3::derive_key("hopwise 2026-12 prefix scopes", secret.as_bytes());
+        let make = |name: &str, settings: &config::Tenant| {
+            let account = accounts.get(name).map_or_else(Arc::default, |account| Arc::clone(account));
+            account.lock().configure(settings, std::time::Instant::now());
+            let scope = settings
+                .prefix_group
+                .as_ref()
+                .map_or(format!("tenant {name}"), |group| format!("group {group}"));
+            Arc::new(Tenant {
+                name: name.into(),
+                id: xxhash_rust::xxh3::xxh3_64(name.as_bytes()),
+                config: settings.clone(),
+                anonymous: config.tenants.is_empty(),
+                scope: blake3::keyed_hash(&root, scope.as_bytes()).into(),
+                account,
+                store: self.store.clone(),
+            })
+        };
+        let anyone = config.tenants.is_empty().then(|| make("default", &config::Tenant::default()));
+        let all: Vec<_> = config
+            .tenants
+            .iter()
+            .map(|(name, settings)| make(name, settings))
+            .chain(anyone.clone())
+            .collect();
+        let keys =
+            all.iter().flat_map(|tenant| tenant.config.digests.iter().map(move |digest| (digest, tenant)));
+        let by_key = keys.map(|(digest, tenant)| (first_half(digest), (*digest, tenant.clone()))).collect();
+        self.table.store(Arc::new(Table { all, by_key, anyone }));
+    }
+
+    /// The tenant that owns the first of `keys` that anybody owns.
+    pub fn identify<'a>(&self, keys: impl IntoIterator<Item = &'a [u8]>) -> Option<Arc<Tenant>> {
+        let table = self.table.load();
+        let owner = |key: &[u8]| {
+            let digest = Secret::digest(key);
+            let (known, tenant) = table.by_key.get(&first_half(&digest))?;
+            bool::from(known.ct_eq(&digest)).then(|| tenant.clone())
+        };
+        table.anyone.clone().or_else(|| keys.into_iter().find_map(owner))
+    }
+
+    pub fn all(&self) -> Vec<Arc<Tenant>> {
+        self.table.load().all.clone()
+    }
+
+    pub fn with_pins(&self) -> Vec<Arc<Tenant>> {
+        self.table.load().all.iter().filter(|tenant| !tenant.config.pinned.is_empty()).cloned().collect()
+    }
+}
+
+impl Tenant {
+    /// The scope of this tenant's prefixes. A caller's own salt can only subdivide it.
+    pub fn prefix_scope(&self, caller_salt: Option<&[u8]>) -> [u8; 32] {
+        caller_salt.map_or(self.scope, |salt| blake3::keyed_hash(&self.scope, salt).into())
+    }
+
+    pub fn may_use_model(&self, model: &str) -> bool {
+        self.config.models.as_ref().is_none_or(|models| models.iter().any(|allowed| allowed == model))
+    }
+
+    pub fn may_use_class(&self, class: &str) -> bool {
+        self.config.default_class.as_deref() == Some(class)
+            || self
+                .config
+                .classes
+                .as_ref()
+                .is_none_or(|classes| classes.iter().any(|allowed| allowed == class))
+    }
+
+    /// Requests in flight, and the tokens that they have reserved.
+    pub fn in_flight(&self) -> (u32, u64) {
+        let account = self.account.lock();
+        (account.active, account.reserved)
+    }
+
+    /// What it has used since the process started, by model.
+    pub fn usage(&self) -> Vec<(Arc<str>, Totals)> {
+        self.account.lock().ledger.clone()
+    }
+}
+
+fn first_half(digest: &[u8; 32]) -> u128 {
+    digest.first_chunk().map_or(0, |half| u128::from_le_bytes(*half))
+}
+
+#[cfg(test)]
+mod tests;

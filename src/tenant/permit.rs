@@ -1,0 +1,206 @@
+//! Admission against a tenant's limits. A request takes from all of them or from none, and what it
+//! took is settled exactly once, when its permit is dropped.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::bucket::Bucket;
+use super::{Tenant, Used};
+use crate::api::{ApiError, Code};
+use crate::config::Price;
+use crate::store::{Claim, Lease, Limit, Verdict};
+
+/// What a request asks of its tenant's limits.
+#[derive(Clone, Debug, Default)]
+pub struct Need {
+    pub model: Arc<str>,
+    pub price: Price,
+    /// False if this request was already counted, and only now needs tokens.
+    pub counts: bool,
+    /// False if the answer comes from the cache or from another request's call.
+    pub spends_tokens: bool,
+    pub prompt_bytes: u64,
+    pub max_output: Option<u32>,
+    pub sequences: u32,
+}
+
+/// A request's hold on its tenant's limits.
+pub struct Permit {
+    /// What will be charged. Whoever learns more updates it.
+    pub used: Used,
+    tenant: Arc<Tenant>,
+    need: Need,
+    reserved: f64,
+    admitted: bool,
+    lease: Option<Lease>,
+}
+
+/// What is left of the limits, for `x-ratelimit-*`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Standing {
+    pub requests: Option<Allowance>,
+    pub tokens: Option<Allowance>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Allowance {
+    pub limit: u64,
+    pub remaining: u64,
+    /// How long until it is whole again.
+    pub reset: Duration,
+}
+
+/// No tokenizer averages more, so a prompt that is too long even at this rate can never fit.
+const MOST_BYTES_PER_TOKEN: u64 = 6;
+
+impl Tenant {
+    pub async fn admit(self: &Arc<Self>, need: Need) -> (Result<Permit, ApiError>, Standing) {
+        // What can be given back is taken first. A request, which cannot, is taken last.
+        let mut permit = match self.reserve(need) {
+            Ok(permit) => permit,
+            Err(error) => return (Err(error), self.standing(None)),
+        };
+        let mut shared = None;
+        if let Some(store) = &self.store
+            && let Some(claim) = permit.claim()
+        {
+            let lease = *permit.lease.insert(store.lease(&self.name));
+            shared = store.admit(lease, &self.name, claim).await;
+        }
+        let refused = match shared {
+            Some(Verdict { refused: Some(limit), .. }) => Some(limit),
+            // The local rate is spent as well, so that it is up to date if the store fails.
+            _ => (!permit.spend_request() && shared.is_none()).then_some(Limit::Requests),
+        };
+        if let Some(limit) = refused {
+            let reserved = permit.reserved;
+            drop(permit);
+            return (Err(self.refusal(limit, reserved, shared)), self.standing(shared));
+        }
+        permit.admitted = true;
+        (Ok(permit), self.standing(shared))
+    }
+
+    fn reserve(self: &Arc<Self>, need: Need) -> Result<Permit, ApiError> {
+        let mut account = self.account.lock();
+        let (mut reserved, mut refused) = (0.0, None);
+        if let Some(tokens) = account.tokens.filter(|_| need.spends_tokens) {
+            let output = u64::from(need.max_output.unwrap_or(0)) * u64::from(need.sequences);
+            let least = (need.prompt_bytes / MOST_BYTES_PER_TOKEN).saturating_add(output);
+            if least as f64 > tokens.burst {
+                let message = format!(
+                    "This request needs at least {least} tokens, and tokens_per_minute allows {} at once, so it can \
+                     never fit. Shorten the prompt or lower the maximum of output tokens.",
+                    tokens.burst
+                );
+                return Err(ApiError { permanent: true, ..Code::RateLimitExceeded.because(message) });
+            }
+            reserved = account.reservation(&need, tokens.burst);
+            refused = (tokens.level(Instant::now()) < reserved).then_some(Limit::Tokens);
+        }
+        if self.config.max_concurrent.is_some_and(|most| account.active >= most.get()) {
+            refused = Some(Limit::Concurrency);
+        }
+        if let Some(limit) = refused {
+            drop(account);
+            return Err(self.refusal(limit, reserved, None));
+        }
+        account.active += 1;
+        account.reserved += reserved as u64;
+        account.tokens.iter_mut().for_each(|tokens| tokens.take(reserved, Instant::now()));
+        Ok(Permit {
+            used: Used::default(),
+            tenant: self.clone(),
+            need,
+            reserved,
+            admitted: false,
+            lease: None,
+        })
+    }
+
+    /// The request and token buckets, at the store's levels if it answered.
+    fn buckets(&self, shared: Option<Verdict>) -> [Option<Bucket>; 2] {
+        let account = self.account.lock();
+        let mut buckets = [account.requests.as_ref().map(|rate| rate.view), account.tokens];
+        for (bucket, level) in
+            buckets.iter_mut().zip(shared.iter().flat_map(|left| [left.requests, left.tokens]))
+        {
+            bucket.iter_mut().for_each(|bucket| bucket.set(level, Instant::now()));
+        }
+        buckets
+    }
+
+    fn standing(&self, shared: Option<Verdict>) -> Standing {
+        let [requests, tokens] = self.buckets(shared).map(|bucket| {
+            let (bucket, now) = (bucket?, Instant::now());
+            let reset = bucket.wait_for(bucket.burst, now);
+            Some(Allowance { limit: bucket.per_minute as u64, remaining: bucket.level(now) as u64, reset })
+        });
+        Standing { requests, tokens }
+    }
+
+    fn refusal(&self, limit: Limit, tokens_needed: f64, shared: Option<Verdict>) -> ApiError {
+        let [requests, tokens] = self.buckets(shared);
+        let wait = |bucket: Bucket, amount| (bucket.per_minute, bucket.wait_for(amount, Instant::now()));
+        let (name, value_and_wait) = match limit {
+            Limit::Requests => ("requests_per_minute", requests.map(|bucket| wait(bucket, 1.0))),
+            Limit::Tokens => ("tokens_per_minute", tokens.map(|bucket| wait(bucket, tokens_needed))),
+            Limit::Concurrency => (
+                "max_concurrent",
+                self.config.max_concurrent.map(|most| (most.get().into(), Duration::from_secs(1))),
+            ),
+        };
+        let (value, wait) = value_and_wait.unwrap_or_default();
+        let message = format!(
+            "Tenant {} is at its limit of {name} = {value}. Try again in {:.1} s.",
+            self.name,
+            wait.as_secs_f64()
+        );
+        ApiError { retry_after: Some(wait), ..Code::RateLimitExceeded.because(message) }
+    }
+}
+
+impl Permit {
+    /// The most output that the request can have had.
+    pub fn max_output(&self) -> u32 {
+        self.need.max_output.map_or(u32::MAX, |each| each.saturating_mul(self.need.sequences))
+    }
+
+    /// What to ask of the store, if the tenant has any limit.
+    fn claim(&self) -> Option<Claim> {
+        let [requests, tokens] = self.tenant.buckets(None);
+        let max_concurrent = self.tenant.config.max_concurrent.map_or(0, |most| most.get());
+        (requests.or(tokens).is_some() || max_concurrent > 0).then(|| Claim {
+            requests: requests
+                .map(|bucket| bucket.costing(u8::from(self.need.counts).into()))
+                .unwrap_or_default(),
+            tokens: tokens.map(|bucket| bucket.costing(self.reserved)).unwrap_or_default(),
+            max_concurrent,
+        })
+    }
+
+    fn spend_request(&self) -> bool {
+        !self.need.counts
+            || self.tenant.account.lock().requests.as_mut().is_none_or(|rate| rate.spend(Instant::now()))
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let beyond_reserved = f64::from(self.used.prompt) + f64::from(self.used.output) - self.reserved;
+        let mut account = self.tenant.account.lock();
+        account.active -= 1;
+        account.reserved -= self.reserved as u64;
+        account.tokens.iter_mut().for_each(|tokens| tokens.take(beyond_reserved, Instant::now()));
+        if self.admitted {
+            account.learn(&self.need, self.used);
+            account.book(&self.need.model, self.need.counts.into(), self.used, self.need.price);
+        }
+        if let (Some(store), Some(lease)) = (&self.tenant.store, self.lease) {
+            store.settle(
+                lease,
+                account.tokens.map(|bucket| bucket.costing(beyond_reserved)).unwrap_or_default(),
+            );
+        }
+    }
+}
