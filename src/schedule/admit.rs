@@ -38,7 +38,7 @@ impl Scheduler {
         let best = self.choose(now, &job).ok_or(refusal(RefusalKind::NoReplica, None, 1.0))?;
         let id = JobId(self.next_id());
         let work = self.usual.curve.work(self.span(&job, &best.held));
-        let rank = job.arrived.as_secs_f64() + (AGEING * work).min(self.limits.max_wait.as_secs_f64() / 2.0);
+        let rank = self.rank(&job, work);
         let mine = best.open
             && (self.queue.len >= self.limits.max_queue || !self.exchange.outranked(now, &job, rank));
         let now_on = if best.too_late() { self.probe(now) } else { mine.then_some(best) };
@@ -64,6 +64,11 @@ impl Scheduler {
         self.waiters.insert(id, Waiter { job, ticket, due, hold: None });
         self.review_at = Duration::ZERO;
         Ok(id)
+    }
+
+    /// The time at which a job with this much work has aged enough to go before any newcomer.
+    pub(super) fn rank(&self, job: &Job, work: f64) -> f64 {
+        job.arrived.as_secs_f64() + (AGEING * work).min(self.limits.max_wait.as_secs_f64() / 2.0)
     }
 
     /// Takes a job out of the queue. It still counts towards its tenant.
@@ -119,19 +124,25 @@ impl Scheduler {
         self.drought.0 = self.drought.0.saturating_add(1);
         let allowed = job.first_token_by.unwrap_or_default().saturating_sub(job.arrived).as_secs_f64();
         let predicted = queue_wait + self.least(Offer::first_token);
+        let hopeless = self.least(|offer| offer.least_prefill) > allowed;
+        if !hopeless {
+            self.reserve.refused(now, job, self.least(|offer| offer.prefill));
+        }
         let waited = now - job.arrived.as_secs_f64();
         Refusal {
-            hopeless: self.least(|offer| offer.least_prefill) > allowed,
+            hopeless,
             ..refusal(RefusalKind::DeadlineUnreachable, Some(predicted), waited + predicted - allowed)
         }
     }
 
     /// Refused jobs teach nothing, so a pessimistic model would never learn better without this.
-    fn probe(&self, now: f64) -> Option<Offer> {
+    fn probe(&mut self, now: f64) -> Option<Offer> {
         let (refusals, dry) = (f64::from(self.drought.0), now - self.drought.1);
         let idle = self.offers.iter().filter(|offer| offer.open && self.replicas[offer.at].in_flight == 0);
         let due = dry >= 1.0 && refusals * dry >= PROBE_AFTER;
-        idle.filter(|_| due).min_by(|a, b| a.prefill.total_cmp(&b.prefill)).copied()
+        let offer = *idle.filter(|_| due).min_by(|a, b| a.prefill.total_cmp(&b.prefill))?;
+        self.replicas[offer.at].model.doubt();
+        Some(offer)
     }
 
     /// Seconds until the replicas on offer have taken the waiters ahead of `job`.

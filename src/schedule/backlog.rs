@@ -41,6 +41,12 @@ pub(super) enum Sight {
 /// Unwatched work beyond this many entries goes uncounted.
 const MAX_UNSEEN: usize = 1024;
 
+/// An engine counts as stalled when this many jobs wait behind an overdue one, itself included, and
+/// is tried again after this many seconds.
+const STALL_JOBS: usize = 3;
+const RETEST: f64 = 1.0;
+/// Seconds of delay that a busy host or a network can add to anything.
+const NOISE: f64 = 0.05;
 /// No job has this key.
 const RESUMED: u64 = 0;
 
@@ -60,19 +66,29 @@ impl Backlog {
         self.mark(now, curve).plus(mark.times(-1.0))
     }
 
+    /// Whether the replica has done no prefill from `since` until now.
+    pub fn quiet_since(&self, since: f64, now: f64, curve: &Curve) -> bool {
+        let over = || self.overdue(now, curve) == 0.0 && self.left(now, curve) <= since - now;
+        self.freed_at <= since && (self.entries.is_empty() || over())
+    }
+
     pub fn len(&self) -> usize {
         self.entries.len()
     }
 
-    /// How long a job sent now would wait behind the others.
+    /// How long a job sent now would wait behind the others, as far as can be relied on.
     pub fn wait(&self, now: f64, curve: &Curve) -> f64 {
-        let left = self.left(now, curve);
-        let Some(head) = self.entries.front().filter(|head| head.sight == Sight::Watched) else {
-            return left.max(0.0);
-        };
-        let elapsed = now - self.head_start(head, curve);
-        // A first token that is long overdue means a stalled engine, which must not look idle.
-        (left + 2.0 * (elapsed - patience(head, curve)).max(0.0)).max(0.0)
+        // One silent request proves nothing about the engine, and only a new job can show that a
+        // stall is over.
+        let tested = self.entries.back().is_some_and(|last| now - last.sent_at < RETEST.max(curve.latency));
+        let stall = if tested && self.entries.len() >= STALL_JOBS { self.overdue(now, curve) } else { 0.0 };
+        (self.left(now, curve) + 2.0 * stall).max(0.0)
+    }
+
+    /// How long the next first token has been overdue. A stalled engine must not look idle.
+    pub fn overdue(&self, now: f64, curve: &Curve) -> f64 {
+        let head = self.entries.front().filter(|head| head.sight == Sight::Watched);
+        head.map_or(0.0, |head| (now - self.head_start(head, curve) - patience(head, curve)).max(0.0))
     }
 
     /// The wait if everything runs as predicted. Negative once all of it should be over.
@@ -165,5 +181,5 @@ impl Backlog {
 
 /// How long after its start a job is overdue. Its last step may be filled up with later work.
 fn patience(entry: &Entry, curve: &Curve) -> f64 {
-    1.5 * curve.work(entry.span) + 2.0 * curve.latency + 4.0 * curve.unit()
+    1.5 * curve.work(entry.span) + 2.0 * curve.latency + 4.0 * curve.unit() + NOISE
 }

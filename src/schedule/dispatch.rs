@@ -12,7 +12,8 @@ use super::{Decision, Job, JobId, ReplicaId, Scheduler, Stage, duration};
 /// that each pass does not weigh every waiter against every replica again.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Hold {
-    replica: ReplicaId,
+    /// None if it wants a replica that has room, but must leave that to shorter prompts.
+    replica: Option<ReplicaId>,
     until: f64,
     /// The replicas that had room then, as a set of bits, if any other would have done as well.
     passed_over: Option<u64>,
@@ -77,7 +78,9 @@ impl Scheduler {
         // A popular prefix is in memory once, however many jobs use it.
         let context_bytes = if offer.held.uses >= 2.0 { fresh as u64 } else { job.prompt.bytes() };
         let mark = if watched { Default::default() } else { replica.backlog.mark(now, replica.curve()) };
-        replica.send(now, id.0, span, if watched { Sight::Watched } else { Sight::Unseen });
+        if stage != Stage::Decode {
+            replica.send(now, id.0, span, if watched { Sight::Watched } else { Sight::Unseen });
+        }
         replica.write(now, fresh);
         replica.in_flight += 1;
         replica.context_bytes += context_bytes;
@@ -147,12 +150,13 @@ impl Scheduler {
             let standing = waiter.hold.filter(|hold| {
                 now < hold.until && hold.passed_over.is_none_or(|passed| open_bits & !passed == 0)
             });
-            if let Some(hold) = standing
-                && let Some(at) = self.position(hold.replica).filter(|at| open.binary_search(at).is_err())
-            {
-                self.replicas[at].claimed += work;
-                *review = review.min(hold.until - now);
-                continue;
+            if let Some(hold) = standing {
+                let wanted = hold.replica.and_then(|id| self.position(id));
+                if wanted.is_none_or(|at| open.binary_search(&at).is_err()) {
+                    wanted.inspect(|&at| self.replicas[at].claimed += work);
+                    *review = review.min(hold.until - now);
+                    continue;
+                }
             }
             if !open.iter().any(|&at| self.replicas[at].serves(&waiter.job)) {
                 continue;
@@ -173,17 +177,14 @@ impl Scheduler {
                 outcome = Some((id, job, best));
                 break;
             }
-            let warmer =
-                self.offers.iter().all(|offer| offer.at == best.at || offer.held.bytes < best.held.bytes);
+            let busy = open.binary_search(&best.at).is_err();
+            let colder = |offer: &Offer| offer.at == best.at || offer.held.bytes < best.held.bytes;
+            let passed_over = (!busy || !self.offers.iter().all(colder)).then_some(open_bits);
             let replica = &mut self.replicas[best.at];
-            replica.claimed += work;
-            let stands = replica.window().clamp(20.0 * REVIEW.0, REVIEW.1);
+            replica.claimed += if busy { work } else { 0.0 };
+            let stands = (2.0 * replica.window()).min(REVIEW.1);
             *review = review.min(stands);
-            let hold = Hold {
-                replica: replica.id,
-                until: now + stands,
-                passed_over: (!warmer).then_some(open_bits),
-            };
+            let hold = Hold { replica: busy.then_some(replica.id), until: now + stands, passed_over };
             self.waiters.entry(id).and_modify(|waiter| waiter.hold = Some(hold));
         }
         self.queue = queue;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::index::Belief;
+use super::pace::Stretch;
 use super::prefill::{Curve, Sample, Span};
 use super::{Finish, Job, JobId, ReplicaId, Scheduler, Stage, blend};
 
@@ -133,7 +134,8 @@ impl Scheduler {
         let replica = &mut self.replicas[at];
         let strained = replica.strained(now);
         let tokens = f64::from(events - before) * self.usual.tokens_per_event;
-        replica.pace.observe(now, now - since, tokens, replica.streams);
+        let quiet = replica.backlog.quiet_since(since, now, replica.curve());
+        replica.pace.observe(now, Stretch { seconds: now - since, tokens, quiet }, replica.streams);
         if strained && !replica.strained(now) {
             self.review_at = Duration::ZERO;
         }
@@ -242,10 +244,16 @@ impl Scheduler {
         // All the prefill that the replica did meanwhile is part of a whole response's time. That is
         // a rough measure, so it is used only where no first tokens are to be had.
         let blind = replica.backlog.seen_at() == 0.0 || now - replica.backlog.seen_at() > 4.0 * held;
-        if !running.watched && blind && finish.output_tokens.is_some() {
+        if !running.watched && blind && self.limits.stage == Stage::Mixed && finish.output_tokens.is_some() {
             let span = replica.backlog.since(running.mark, now, replica.curve());
             if output > 1.0 {
-                replica.pace.observe(now, held - running.predicted.min(held), output, replica.in_flight);
+                let seconds = (held - running.predicted).max(0.0);
+                let stretch = Stretch {
+                    seconds,
+                    tokens: output,
+                    quiet: replica.curve().work(span) < running.predicted + seconds / 4.0,
+                };
+                replica.pace.observe(now, stretch, replica.in_flight);
             }
             self.learn(now, at, Sample { span, seconds: held, from_dispatch: true, alone: false, output });
         }

@@ -58,8 +58,7 @@ const TELLING_BYTES: f64 = 1024.0;
 impl Index {
     pub fn set_budget(&mut self, bytes: u64) {
         self.max_blocks = ((bytes / BLOCK_BYTES) as usize).min(MAX_BLOCKS);
-        self.sweep_at = self.sweep_at.min(self.max_blocks);
-        if self.blocks.len() > self.max_blocks {
+        if self.sweep_at > self.max_blocks {
             self.sweep();
         }
     }
@@ -103,12 +102,15 @@ impl Index {
         let (clock, horizon) = (self.clock, self.horizon);
         for (at, &hash) in hashes.iter().enumerate() {
             // A prompt that ends here is likely to be continued. One that goes on may be left anywhere.
-            let end = covered(at + 1);
-            let beyond =
-                if at + 1 == hashes.len() { prompt.bytes() - end } else { (covered(at + 2) - end) / 2 };
-            let block = self.blocks.entry(hash).or_insert(Block { stamp: clock, uses: 0.0, beyond: 0 });
-            let kept = (1.0 - 2.0 * (clock - block.stamp) / horizon).max(0.0) as f32;
-            *block = Block { stamp: clock, uses: block.uses * kept + 1.0, beyond: beyond as u32 };
+            let (end, last) = (covered(at + 1), at + 1 == prompt.blocks().len());
+            let beyond = if last { prompt.bytes() - end } else { (covered(at + 2) - end) / 2 } as u32;
+            let block = self.blocks.entry(hash).or_insert(Block { stamp: clock, uses: 0.0, beyond });
+            // A conversation that grows within one block is still one user of it.
+            let uses = match last && beyond > block.beyond {
+                true => block.uses,
+                false => block.uses * (1.0 - 2.0 * (clock - block.stamp) / horizon).max(0.0) as f32 + 1.0,
+            };
+            *block = Block { stamp: clock, uses, beyond };
         }
         Belief { held, remembered }
     }

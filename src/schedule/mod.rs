@@ -19,6 +19,7 @@ mod prefill;
 mod prompt;
 mod queue;
 mod replica;
+mod reserve;
 mod scheduler;
 #[cfg(test)]
 mod tests;

@@ -8,37 +8,58 @@ pub(super) struct Pace {
     seconds: f64,
     tokens: f64,
     sampled_at: f64,
-    /// The shortest gap lately: what holding work back could achieve at best.
+    /// The shortest gap lately with no prefill under way: what holding work back could achieve.
     best: Option<f64>,
     /// The running streams' targets, with the number of streams for each.
     targets: BTreeMap<Duration, u32>,
-    /// The tightest target that the replica can meet at all.
+    /// The tightest of them that the replica can meet at all.
     target: Option<f64>,
+    /// Seconds by which the mean stream has fallen behind the guarded pace; negative if it is ahead.
+    /// Holding work back until this is made up keeps the mean gap right, however long a step is.
+    debt: f64,
+}
+
+/// One stream's recent progress.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stretch {
+    pub seconds: f64,
+    pub tokens: f64,
+    /// The replica did no prefill meanwhile.
+    pub quiet: bool,
 }
 
 /// The gap is a mean over about this many tokens of each stream.
 const MEMORY_TOKENS: f64 = 12.0;
-/// New work is held back above this share of the target, because what was sent still has to run.
-const GUARD: f64 = 0.75;
-
-/// At this many times its best gap, an engine's fixed cost per step is already a small share of its
-/// time, so slowing its streams any further buys next to no throughput.
+/// The guarded pace, as a share of the target. A short stream may see only the slow steps.
+const GUARD: f64 = 0.8;
+/// The guarded pace with no target, as a multiple of the best. An engine's fixed cost per step is by
+/// then a small share of its time, so slowing its streams further buys next to no throughput.
 const CRAWL: f64 = 8.0;
+/// The bounds of the debt, in tokens.
+const CREDIT: f64 = 0.5;
+const DEBT: f64 = 64.0;
 
 impl Pace {
-    /// One of `streams` streams took `seconds` for `tokens` more tokens.
-    pub fn observe(&mut self, now: f64, seconds: f64, tokens: f64, streams: u32) {
-        let memory = MEMORY_TOKENS * f64::from(streams.max(1));
-        let keep = if self.gap(now).is_some() { memory / (memory + tokens) } else { 0.0 };
-        self.seconds = self.seconds * keep + seconds;
-        self.tokens = self.tokens * keep + tokens;
+    /// Takes in the progress of one of `streams` streams.
+    pub fn observe(&mut self, now: f64, stretch: Stretch, streams: u32) {
+        let (Stretch { seconds, tokens, quiet }, streams) = (stretch, f64::from(streams.max(1)));
+        if self.gap(now).is_none() {
+            (self.seconds, self.tokens, self.debt) = (0.0, 0.0, f64::MIN);
+        }
+        let share = tokens / (MEMORY_TOKENS * streams + tokens);
+        self.seconds = self.seconds * (1.0 - share) + seconds;
+        self.tokens = self.tokens * (1.0 - share) + tokens;
         self.sampled_at = now;
-        let gap = self.seconds / self.tokens;
-        // It creeps up, faster under light load, so that a replica that has become slower for good
-        // is not idled for ever.
-        let creep = 1.0 + (tokens / memory).min(1.0) / (20.0 * f64::from(streams.max(1)));
-        self.best = Some(self.best.map_or(gap, |best| gap.min(best.max(1e-4) * creep)));
-        self.choose_target();
+        if quiet {
+            // It creeps up, faster under light load, so that a replica that has become slower for
+            // good is not idled for ever.
+            let crept = self.best.map_or(f64::MAX, |best| best * (1.0 + share / (4.0 * streams)));
+            self.best = Some(crept.min(seconds / tokens).max(1e-3));
+            self.choose_target();
+        }
+        let guarded = self.target.map_or(CRAWL * self.best.unwrap_or(0.0), |target| GUARD * target);
+        let (least, most) = (-CREDIT * guarded, DEBT * guarded.max(1e-3));
+        self.debt = (self.debt.max(least) + (seconds - guarded * tokens) / streams).clamp(least, most);
     }
 
     /// Seconds per token, unless no stream has reported lately.
@@ -50,15 +71,13 @@ impl Pace {
         (self.tokens > 0.0).then(|| self.seconds / self.tokens)
     }
 
-    /// Whether more work would put the running streams' targets at risk.
-    pub fn strained(&self, now: f64) -> bool {
-        self.target.is_some_and(|target| self.too_slow_for(now, target))
+    /// Whether its streams have fallen behind the guarded pace.
+    pub fn behind(&self, now: f64) -> bool {
+        self.debt > 0.0 && self.gap(now).is_some()
     }
 
-    /// Whether streams that state no target have all but stopped for the sake of prefill.
-    pub fn crawling(&self, now: f64) -> bool {
-        self.target.is_none()
-            && self.best.zip(self.gap(now)).is_some_and(|(best, gap)| gap > CRAWL * best.max(1e-3))
+    pub fn has_target(&self) -> bool {
+        self.target.is_some()
     }
 
     pub fn too_slow_for(&self, now: f64, target: f64) -> bool {

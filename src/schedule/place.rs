@@ -6,7 +6,7 @@
 use std::cmp::Ordering;
 
 use super::index::Match;
-use super::prefill::{Span, UNIT_BYTES};
+use super::prefill::{Curve, Span, UNIT_BYTES};
 use super::replica::Replica;
 use super::{Estimate, Job, Placement, Reason, Scheduler, Stage, duration};
 
@@ -34,13 +34,17 @@ pub(super) struct Offer {
 /// Recomputing a prefix also delays everyone behind it and evicts other prefixes, so it is priced at
 /// this many times its own time.
 const RECOMPUTE: f64 = 8.0;
+/// What is left of that price for a prefix that many prompts share.
+const SECOND_COPY: f64 = 0.4;
+
 /// The price of each job already on a replica, and of each unit of their prompts, in units of prefill.
-const PER_JOB: f64 = 0.06;
+const PER_JOB: f64 = 0.15;
 const PER_CONTEXT: f64 = 0.005;
+const TIE_BREAK: f64 = 0.02;
 /// The price of new text on the replica that has had the most of it, which keeps all caches in use.
 const SPREAD: f64 = 0.5;
 /// A popular prefix may give a replica this many jobs, or this multiple of the mean, before it spreads.
-const CROWD: (f64, f64) = (4.0, 1.5);
+const CROWD: (f64, f64) = (3.0, 1.5);
 /// With no target stated, a pace this many times the mean counts as too slow.
 const PACE_SPREAD: f64 = 2.0;
 /// A prediction this much too short should still be on time.
@@ -51,6 +55,9 @@ const CAUTION: f64 = 1.05;
 const SLACK: f64 = 3.0;
 /// Seconds after which an idle replica is given the benefit of the doubt about its speed.
 const DOUBT_AFTER: f64 = 30.0;
+
+/// An overdue first token counts against a replica up to this many times a short job's time.
+const STALL_PRICE: f64 = 16.0;
 
 impl Offer {
     pub fn first_token(&self) -> f64 {
@@ -92,6 +99,12 @@ impl Scheduler {
 
         let best = *self.offers.iter().min_by(|a, b| a.compare(b))?;
         let open = self.offers.iter().filter(|offer| offer.open).min_by(|a, b| a.compare(b));
+        if best.open && now < self.rank(job, best.prefill) {
+            let needed = self.reserve.needed(now, job, best.prefill, self.offers.len());
+            if needed > 1.0 && needed > self.offers.iter().filter(|offer| offer.open).count() as f64 {
+                return Some(Offer { open: false, ..best });
+            }
+        }
         // A full replica frees a slot at no known time, so it is never worth leaving another idle.
         let full = self.is_full(&self.replicas[best.at]);
         Some(open.filter(|open| full && !open.too_late()).map_or(best, |open| *open))
@@ -154,9 +167,11 @@ impl Scheduler {
             if self.waiters.len() > 1 { (CAUTION, SLACK * curve.unit()) } else { (1.0, 0.0) };
         let least = if trusted { caution * (queued + least_prefill) + slack } else { 0.0 };
 
-        let backlog = queued + replica.unknown_waiting(now) * curve.work(self.usual.span);
-        // A blocked replica needs time to recover: a few steps at the least.
-        let recovery = if blocked { 2.0 * replica.window() } else { 0.0 };
+        let doubt = replica.backlog.overdue(now, curve).min(STALL_PRICE * (replica.window() + curve.latency));
+        let backlog = queued + doubt + replica.unknown_waiting(now) * curve.work(self.usual.span);
+        // Nothing says when a blocked replica will recover: the longer the wait so far, the longer to go.
+        let recovery =
+            if blocked { (2.0 * replica.window()).max((now - job.arrived.as_secs_f64()) / 2.0) } else { 0.0 };
         let wait = backlog + recovery + replica.claimed;
         let left = job.first_token_by.map_or(f64::MAX, |by| by.as_secs_f64() - now);
         let risk = if least > left { 2 } else { u8::from(trusted && MARGIN * (wait + prefill) > left) };
@@ -171,49 +186,79 @@ impl Scheduler {
         }
     }
 
+    /// Sets each offer's cost: the job's own time to a first token, and what it does to everyone else.
     fn price(&mut self, now: f64, job: &Job, offers: &mut [Offer]) {
-        let (mut warmest, mut load, mut written, mut gaps) = (Match::default(), 0.0, 1.0_f64, (0.0, 0.0));
-        for offer in offers.iter() {
-            let replica = &self.replicas[offer.at];
-            if offer.held.bytes > warmest.bytes {
-                warmest = offer.held;
-            }
-            load += replica.load(now);
-            written = written.max(replica.written(now));
-            gaps = replica.pace.gap(now).map_or(gaps, |gap| (gaps.0 + gap, gaps.1 + 1.0));
-        }
-        let mean_load = (load + 1.0) / offers.len() as f64;
+        let field = Field::new(now, offers, &self.replicas);
+        let (usual, warmest) = (&self.usual.curve, field.warmest);
         let bytes = (job.prompt.bytes() as f64).max(1.0);
         // On an engine whose time is all latency, prefixes and load still have to count.
-        let usual = &self.usual.curve;
-        let unit = usual.unit().max(usual.latency).max(0.01);
+        let unit = usual.unit().max(usual.latency).max(Curve::default().unit());
         let fresh =
             if self.limits.stage == Stage::Decode { 0.0 } else { (bytes - warmest.bytes) / UNIT_BYTES };
         // A second copy is no waste if many prompts will share it, or if it is a small part of this one.
-        let popularity = 1.0 + (warmest.uses - 1.0).max(0.0).powi(2) / 4.0;
-        let recompute = (RECOMPUTE - 1.0) * (2.0 * warmest.bytes / bytes).min(1.0).powi(2) / popularity + 0.5;
+        let own_share = 1.0 / (1.0 + (warmest.uses - 1.0).max(0.0).powi(2) / 4.0);
+        let recompute = RECOMPUTE * (2.0 * warmest.bytes / bytes).min(1.0).powi(2) * own_share + SECOND_COPY;
+        let written_range = (field.written.1 - field.written.0).max(fresh * UNIT_BYTES).max(1.0);
         // Enough to outweigh any prefix, but not a missed deadline.
         let last_resort =
             2.0 * RECOMPUTE * (unit + unit * bytes / UNIT_BYTES + usual.work(Span::new(0.0, bytes)));
-        let target = job.tpot.map_or(PACE_SPREAD * gaps.0 / f64::max(gaps.1, 1.0), |tpot| tpot.as_secs_f64());
+        let target = job.tpot.map_or(PACE_SPREAD * field.gap, |tpot| tpot.as_secs_f64());
 
         for offer in offers {
             let replica = &self.replicas[offer.at];
             let load = replica.load(now);
             let context = (replica.context_bytes as f64 + replica.peers.context_bytes(now)) / UNIT_BYTES;
             let mut units = recompute * (warmest.bytes - offer.held.bytes) / UNIT_BYTES
-                + SPREAD * fresh * replica.written(now) / written
-                + PER_JOB * (load + 0.5 * self.random.f64())
+                + SPREAD * fresh * (replica.written(now) - field.written.0) / written_range
+                + PER_JOB * load
+                + TIE_BREAK * self.random.f64()
                 + PER_CONTEXT * context;
             if replica.pace.too_slow_for(now, target) {
                 units += 1.0 + fresh;
             }
-            let crowded = warmest.uses >= 3.0 && load + 1.0 > CROWD.0.max(CROWD.1 * mean_load);
+            let shared = (1.0 - own_share) * replica.curve().work(Span::new(offer.held.bytes, warmest.bytes));
             let warmth = replica.warmth(now);
-            let shunned = crowded
-                || warmth < 1.0 && load > warmth * mean_load
+            let shunned = warmest.uses >= CROWD.0 && load + 1.0 > CROWD.0.max(CROWD.1 * field.load)
+                || warmth < 1.0 && load > warmth * field.load
+                || replica.facts.slots.is_some_and(|slots| load >= f64::from(slots))
                 || replica.short_of_memory(now, self.usual.bytes_per_token);
-            offer.cost = offer.first_token() + unit * units + if shunned { last_resort } else { 0.0 };
+            offer.cost =
+                offer.first_token() - shared + unit * units + if shunned { last_resort } else { 0.0 };
+        }
+    }
+}
+
+/// The replicas on offer, taken together.
+struct Field {
+    warmest: Match,
+    /// The mean load once this job has joined it, and the mean token gap.
+    load: f64,
+    gap: f64,
+    /// The least and the most new text that any has had lately.
+    written: (f64, f64),
+}
+
+impl Field {
+    fn new(now: f64, offers: &[Offer], replicas: &[Replica]) -> Self {
+        let mut field = Self { warmest: Match::default(), load: 1.0, gap: 0.0, written: (f64::MAX, 0.0) };
+        let mut gaps = 0_u32;
+        for offer in offers {
+            let replica = &replicas[offer.at];
+            if offer.held.bytes > field.warmest.bytes {
+                field.warmest = offer.held;
+            }
+            field.load += replica.load(now);
+            let written = replica.written(now);
+            field.written = (field.written.0.min(written), field.written.1.max(written));
+            if let Some(gap) = replica.pace.gap(now) {
+                field.gap += gap;
+                gaps += 1;
+            }
+        }
+        Self {
+            load: field.load / offers.len().max(1) as f64,
+            gap: field.gap / f64::from(gaps.max(1)),
+            ..field
         }
     }
 }

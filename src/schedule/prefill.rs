@@ -122,20 +122,29 @@ impl PrefillModel {
         if self.calibrated() { (4.0 * self.longest / span.length.max(1e-9)).min(1.0) } else { 0.0 }
     }
 
+    /// Lets the next sample outweigh the old scale.
+    pub fn doubt(&mut self) {
+        self.recent_actual /= 4.0 * SCALE_MEMORY;
+        self.recent_fitted /= 4.0 * SCALE_MEMORY;
+    }
+
     pub fn learn(&mut self, now: f64, sample: Sample) {
         let Sample { mut span, mut seconds, from_dispatch, alone, output } = sample;
         span = Span { length: span.length.max(0.0), area: span.area.max(0.0) };
         let output = output / OUTPUT_UNIT;
+        let expected = self.curve.latency + self.curve.work(span) + self.decode * output;
         if self.calibrated() && (output == 0.0 || self.decode > 0.0) {
             // One stall, or a first token held back by a tool-call parser, must not pass for the rule.
-            let expected = self.curve.latency + self.curve.work(span) + self.decode * output;
             seconds = seconds.min(CLIP * (expected + self.curve.unit()));
         }
         let terms = [output, f64::from(u8::from(from_dispatch)), span.length, span.area, seconds];
         // Errors grow with the span, and it is the relative error that matters.
         let weight = 1.0 / (1.0 + (span.length + output) / 2.0);
         // The first samples, from a cold engine, are forgotten soonest.
-        let keep = 1.0 - 1.0 / (2.0 + self.samples as f64 / 2.0).min(SHAPE_MEMORY);
+        let mut keep = 1.0 - 1.0 / (2.0 + self.samples as f64 / 2.0).min(SHAPE_MEMORY);
+        if alone && self.samples <= TRUSTED_SAMPLES && expected > CLIP * seconds {
+            keep *= (seconds / expected).powi(2);
+        }
         for (row, left) in self.equations.iter_mut().zip(terms) {
             for (sum, right) in row.iter_mut().zip(terms) {
                 *sum = *sum * keep + weight * weight * left * right;

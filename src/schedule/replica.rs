@@ -49,9 +49,12 @@ struct Report {
     preemptions: Option<u64>,
 }
 
-/// Prefill kept ahead of an engine, in thousands of tokens: enough to fill its next step or two.
+/// Prefill kept ahead of an engine beyond its latency, in thousands of tokens, so that it never idles.
 /// Anything more is better off in the gateway, where it can be reordered, moved or refused.
-const WINDOW: f64 = 1.5;
+const WINDOW: f64 = 1.0;
+/// In seconds: timers and sockets are no finer than this.
+const MIN_WINDOW: f64 = 0.01;
+/// While its speed is unknown, more than any engine takes in a step.
 const UNKNOWN_WINDOW: f64 = 64.0;
 /// Seconds for which a scrape is believed.
 const REPORT_LIFE: f64 = 3.0;
@@ -126,8 +129,8 @@ impl Replica {
     /// Whether more prefill would slow its streams too much. With no target to go by, it gets a
     /// rest that is bounded by the prefill it has done, so that the guard costs little throughput.
     pub fn strained(&self, now: f64) -> bool {
-        self.pace.strained(now)
-            || now < self.rest_until && self.facts.slots.is_none() && self.pace.crawling(now)
+        self.pace.behind(now)
+            && (self.pace.has_target() || now < self.rest_until && self.facts.slots.is_none())
     }
 
     pub fn size_index(&mut self, bytes_per_token: f64) {
@@ -155,7 +158,7 @@ impl Replica {
     }
 
     pub fn window(&self) -> f64 {
-        WINDOW * self.curve().unit()
+        (WINDOW * self.curve().unit()).max(MIN_WINDOW)
     }
 
     /// Whether it can take no job until one of its own ends or speeds up, whatever its backlog.
@@ -187,7 +190,7 @@ impl Replica {
         if self.model.calibrated() {
             (self.backlog.wait(now, self.curve()) - self.window()).max(0.0)
         } else {
-            (self.backlog.left(now, self.curve()) - UNKNOWN_WINDOW * self.curve().unit()).max(0.0)
+            (self.backlog.left(now, self.curve()) - UNKNOWN_WINDOW * self.window()).max(0.0)
         }
     }
 

@@ -11,6 +11,7 @@ use super::news::Exchange;
 use super::place::Offer;
 use super::queue::Queue;
 use super::replica::Replica;
+use super::reserve::Reserve;
 use super::{Decision, EngineLoad, JobId, Limits, Prompt, ReplicaFacts, ReplicaId, Snapshot};
 
 /// Decides when and where the jobs of one pool run.
@@ -34,6 +35,7 @@ pub struct Scheduler {
     pub(super) usual: Usual,
     /// Refusals on a prediction since the last dispatch, and when that was.
     pub(super) drought: (u32, f64),
+    pub(super) reserve: Reserve,
     pub(super) exchange: Exchange,
     /// The working space of [`Scheduler::choose`].
     pub(super) offers: Vec<Offer>,
@@ -56,6 +58,7 @@ impl Scheduler {
             review_at: Duration::ZERO,
             usual: Usual::default(),
             drought: (0, 0.0),
+            reserve: Reserve::default(),
             exchange: Exchange::default(),
             offers: Vec::new(),
             now: Duration::ZERO,
