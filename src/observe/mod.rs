@@ -2,6 +2,7 @@
 //! Prompts and keys are never in it.
 
 mod access_log;
+mod conditions;
 mod metrics;
 mod record;
 mod status;
@@ -9,6 +10,7 @@ mod timeline;
 mod timing;
 mod trace_context;
 
+pub use conditions::Conditions;
 pub use metrics::Metrics;
 pub use record::{Alternative, CacheResult, EndedBy, FailedAttempt, Hop, Link, Outcome, Record, Route};
 pub use status::{Held, Status};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pingora_core::protocols::l4::ext::TCP_INFO;
 
-use super::{Phase, Timeline, TraceContext};
+use super::{Conditions, Phase, Timeline, TraceContext};
 use crate::api::{Endpoint, EngineTimes, Usage};
 
 #[derive(Clone, Debug, Default)]
@@ -30,6 +30,7 @@ pub struct Record {
     pub client_start: Option<u64>,
     pub client_link: Link,
     pub replica_link: Link,
+    pub conditions: Conditions,
     pub cache: Option<CacheResult>,
     /// The last placement.
     pub route: Option<Route>,
