@@ -17,3 +17,6 @@ pub use report::{EngineTimes, ReplicaError, Report, Usage, error_message};
 pub use scan::{Field, Scan};
 pub use splice::Edits;
 pub use watch::Watcher;
+
+#[cfg(test)]
+mod tests;

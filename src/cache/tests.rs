@@ -1,1 +1,118 @@
+use futures_util::FutureExt;
 
+use super::flight::Lost;
+use super::*;
+use crate::config::Size;
+
+fn cache(max_entry: u64) -> Arc<Cache> {
+    let cache = Arc::new(Cache::default());
+    cache.apply(Some(&config::Cache {
+        max_entry: Size(max_entry),
+        max_size: Size(1 << 16),
+        ..config::Cache::default()
+    }));
+    cache
+}
+
+fn lookup(cache: &Arc<Cache>, key: u8, priority: i32) -> Lookup {
+    let label = Label { tenant: format!("t{key}").into(), models: ["alias".into(), "real".into()] };
+    cache.lookup([key; 32], &label, Terms { max_age: None, priority })
+}
+
+fn lead(cache: &Arc<Cache>, key: u8) -> (Leader, Follower) {
+    let Lookup::Lead(leader, follower) = lookup(cache, key, 0) else { panic!("it did not lead") };
+    (leader, follower)
+}
+
+fn join(cache: &Arc<Cache>, key: u8) -> Follower {
+    let Lookup::Join(follower) = lookup(cache, key, 0) else { panic!("it did not join") };
+    follower
+}
+
+fn head() -> Option<Head> {
+    Some(Head { status: 200, headers: Bytes::new(), events: true })
+}
+
+fn end(complete: bool) -> Option<End> {
+    Some(End { complete, ..End::default() })
+}
+
+fn read(follower: &mut Follower) -> Result<(String, bool), Lost> {
+    let mut out = Vec::new();
+    let end = follower.read(&mut out).now_or_never().unwrap()?;
+    Ok((String::from_utf8(out).unwrap(), end.is_some()))
+}
+
+fn stored(cache: &Cache, key: u8) -> Option<Bytes> {
+    cache.get(&[key; 32], Terms::default()).map(|entry| entry.body.clone())
+}
+
+#[test]
+fn a_joiner_gets_the_answer_so_far_and_outlives_the_first_client() {
+    let cache = cache(100);
+    let (leader, first) = lead(&cache, 1);
+    leader.write(head(), b"one ", None);
+    let mut second = join(&cache, 1);
+    drop(first);
+    assert!(leader.deserted().now_or_never().is_none());
+    assert_eq!(read(&mut second), Ok(("one ".into(), false)));
+    leader.write(None, b"two", end(true));
+    assert_eq!(stored(&cache, 1).unwrap(), "one two");
+    assert_eq!(read(&mut second), Ok(("two".into(), true)));
+    drop(second);
+    assert!(leader.deserted().now_or_never().is_some());
+}
+
+#[test]
+fn a_leader_that_gives_up_frees_its_followers_and_its_key() {
+    let cache = cache(100);
+    let (leader, _first) = lead(&cache, 1);
+    let mut second = join(&cache, 1);
+    drop(leader);
+    assert!(second.head().now_or_never().unwrap().is_none());
+    assert_eq!(cache.stats().unwrap().flights, 0);
+}
+
+#[test]
+fn an_urgent_request_does_not_wait_on_a_queued_batch_call() {
+    let cache = cache(100);
+    let _batch = lead(&cache, 1);
+    assert!(matches!(lookup(&cache, 1, 5), Lookup::Lead(..)));
+}
+
+#[test]
+fn a_long_answer_runs_at_its_fastest_reader_in_bounded_memory() {
+    let cache = cache(8);
+    let (leader, mut fast) = lead(&cache, 1);
+    let mut stalled = join(&cache, 1);
+    for _ in 0..3 {
+        leader.write(head(), b"123456", None);
+        assert!(leader.room().now_or_never().is_none());
+        assert_eq!(read(&mut fast), Ok(("123456".into(), false)));
+        assert!(leader.room().now_or_never().is_some());
+    }
+    leader.write(None, b"", end(true));
+    assert_eq!((read(&mut stalled), stored(&cache, 1)), (Err(Lost), None));
+}
+
+#[test]
+fn incomplete_answers_and_those_purged_in_flight_are_not_stored() {
+    let cache = cache(100);
+    lead(&cache, 1).0.write(head(), b"cut", end(false));
+    let [(purged, _a), (spared, _b)] = [2, 3].map(|key| lead(&cache, key));
+    cache.purge(&Purge { tenant: Some("t2".into()), model: None });
+    [purged, spared].iter().for_each(|leader| leader.write(head(), b"whole", end(true)));
+    assert_eq!([1, 2, 3].map(|key| stored(&cache, key).is_some()), [false, false, true]);
+    assert_eq!(
+        ["other", "real"].map(|model| cache.purge(&Purge { tenant: None, model: Some(model.into()) })),
+        [0, 1]
+    );
+}
+
+#[test]
+fn the_cache_stays_within_its_size() {
+    let cache = cache(4096);
+    (0..=255).for_each(|key| lead(&cache, key).0.write(head(), &[0; 4000], end(true)));
+    let stats = cache.stats().unwrap();
+    assert!(stats.entries > 0 && stats.bytes <= 1 << 16 && stats.evictions[0].1 > 0);
+}

@@ -1,1 +1,113 @@
+use std::path::Path;
+use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
+
+use super::bucket::Bucket;
+use super::*;
+use crate::api::ApiError;
+
+fn config(tenants: &str) -> Config {
+    Config::parse(&format!("pools.a.replicas = ['http://a']\n{tenants}"), Path::new("test")).unwrap()
+}
+
+fn load(tenants: &str) -> Tenants {
+    let loaded = Tenants::new(None);
+    loaded.apply(&config(tenants));
+    loaded
+}
+
+fn named(tenants: &Tenants, key: &str) -> Arc<Tenant> {
+    tenants.identify([key.as_bytes()]).unwrap()
+}
+
+fn admit(tenant: &Arc<Tenant>, max_output: Option<u32>) -> Result<Permit, ApiError> {
+    let need = Need { counts: true, spends_tokens: true, max_output, sequences: 1, ..Need::default() };
+    tenant.admit(need).now_or_never().unwrap().0
+}
+
+fn refusal(tenant: &Arc<Tenant>, max_output: u32) -> ApiError {
+    admit(tenant, Some(max_output)).err().unwrap()
+}
+
+#[test]
+fn plain_and_hashed_keys_identify_and_a_hash_is_no_key() {
+    let hash = format!("sha256:{}", hex::encode(Secret::digest(b"new")));
+    let tenants = load(&format!("tenants.a.keys = ['old', '{hash}']"));
+    assert_eq!([&*named(&tenants, "old").name, &*named(&tenants, "new").name], ["a", "a"]);
+    assert!(tenants.identify([hash.as_bytes(), b"", b"OLD"]).is_none());
+    assert!(load("").identify([]).unwrap().anonymous);
+}
+
+#[test]
+fn scopes_meet_only_in_a_group_and_follow_the_secret() {
+    let text = "tenants.a.keys = ['a']\ntenants.b = { keys = ['b'], prefix_group = 'a' }\ntenants.c = { keys = ['c'], prefix_group = 'a' }";
+    let scope = |secret: &str, key, salt| {
+        named(&load(&format!("server.secret = '{secret}'\n{text}")), key).prefix_scope(salt)
+    };
+    assert_eq!(scope("1", "b", None), scope("1", "c", None));
+    let distinct = [
+        scope("1", "a", None),
+        scope("2", "a", None),
+        scope("1", "b", None),
+        scope("1", "a", Some(b"x")),
+        scope("1", "b", Some(b"x")),
+    ];
+    assert_eq!(std::collections::BTreeSet::from(distinct).len(), distinct.len());
+}
+
+#[test]
+fn a_request_refused_by_one_limit_spends_nothing_of_another() {
+    let limits = "requests_per_minute = 1, request_burst = 3, tokens_per_minute = 1, token_burst = 1000, max_concurrent = 2";
+    let tenant = named(&load(&format!("tenants.a = {{ keys = ['a'], {limits} }}")), "a");
+    let first = admit(&tenant, Some(600)).unwrap();
+    assert!(refusal(&tenant, 600).message.contains("tokens_per_minute"));
+    assert!(refusal(&tenant, 1001).permanent);
+    let second = admit(&tenant, Some(100)).unwrap();
+    assert!(refusal(&tenant, 100).message.contains("max_concurrent"));
+    drop((first, second));
+    drop(admit(&tenant, Some(990)).unwrap());
+    assert!(refusal(&tenant, 990).message.contains("requests_per_minute"));
+    assert_eq!((tenant.in_flight(), tenant.usage()[0].1.requests), ((0, 0), 3));
+    assert_eq!(tenant.account.lock().tokens.unwrap().level(Instant::now()), 1000.0);
+}
+
+#[test]
+fn debt_is_carried_also_through_a_reload() {
+    let text =
+        |burst| format!("tenants.a = {{ keys = ['a'], tokens_per_minute = 1, token_burst = {burst} }}");
+    let tenants = load(&text(100));
+    admit(&named(&tenants, "a"), None).unwrap().used = Used { output: 300, ..Used::default() };
+    tenants.apply(&config(&text(200)));
+    assert!(refusal(&named(&tenants, "a"), 1).retry_after.unwrap() > Duration::from_secs(100 * 60));
+}
+
+#[test]
+fn a_changed_request_rate_keeps_what_was_spent() {
+    let text =
+        |burst| format!("tenants.a = {{ keys = ['a'], requests_per_minute = 1, request_burst = {burst} }}");
+    let tenants = load(&text(2));
+    let admitted = || (0..9).filter(|_| admit(&named(&tenants, "a"), None).is_ok()).count();
+    assert_eq!(admitted(), 2);
+    tenants.apply(&config(&text(5)));
+    assert_eq!(admitted(), 3);
+}
+
+#[test]
+fn a_bucket_refills_at_its_rate_up_to_its_burst() {
+    let start = Instant::now();
+    let mut bucket = Bucket::new(60.0, 10.0, None, start);
+    bucket.take(15.0, start);
+    assert_eq!(bucket.wait_for(1.0, start), Duration::from_secs(6));
+    assert_eq!([7, 99].map(|seconds| bucket.level(start + Duration::from_secs(seconds))), [2.0, 10.0]);
+}
+
+#[test]
+fn usage_is_priced_and_its_models_are_bounded() {
+    let mut account = Account::default();
+    let used = Used { prompt: 3_000_000, cached: 1_000_000, output: 1_000_000, exact: true };
+    let price = config::Price { prompt: 1.0, cached: Some(0.25), output: 4.0 };
+    (0..500).for_each(|model| account.book(&model.to_string().into(), 1, used, price));
+    assert_eq!((account.ledger.len(), account.ledger[0].1.cost), (65, 6.25));
+    assert_eq!(account.ledger.iter().map(|(_, totals)| totals.requests).sum::<u64>(), 500);
+}
