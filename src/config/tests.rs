@@ -1,1 +1,169 @@
+use std::time::Duration;
 
+use super::*;
+
+const POOL: &str = "[pools.main]\nreplicas = [\"http://127.0.0.1:8001/v1/\"]\n";
+
+fn parse(text: &str) -> Result<Config, String> {
+    Config::parse(text, Path::new("a.toml")).map_err(|error| error.to_string())
+}
+
+fn error(more: &str) -> String {
+    parse(&format!("{POOL}{more}")).unwrap_err()
+}
+
+#[test]
+fn an_error_names_the_file_line_and_key_and_what_was_meant() {
+    assert_eq!(
+        error("max_qeue = 3"),
+        "a.toml:3: pools.main.max_qeue: unknown key `max_qeue`; did you mean `max_queue`?"
+    );
+    assert_eq!(error("\n[tenant.a]"), "a.toml:4: tenant: unknown key `tenant`; did you mean `tenants`?");
+    assert_eq!(
+        error("engine = 'vlm'"),
+        "a.toml:3: pools.main.engine: unknown value `vlm`; did you mean `vllm`?"
+    );
+    assert_eq!(
+        error("[classes.a]\noverflow.pool = 'mian'"),
+        "a.toml:4: classes.a.overflow.pool: `mian` is not defined; did you mean `main`?"
+    );
+    assert!(
+        error("[classes.a]\nttft = 2").starts_with(
+            "a.toml:4: classes.a.ttft: invalid type: integer `2`, expected a duration with a unit"
+        )
+    );
+    assert!(error("[tenants.a]\nweight = 2").starts_with("a.toml:3: tenants.a.keys: a tenant needs a key"));
+    assert!(
+        error("api_key = 'env:HOPWISE_NOT_SET'")
+            .ends_with("the environment variable HOPWISE_NOT_SET is not set")
+    );
+    assert!(error("max_queue = ").starts_with("a.toml:3: "));
+    assert!(parse(&format!("version = 2\n{POOL}")).unwrap_err().contains("reads version 1"));
+    assert!(parse("").unwrap_err().contains("no pool"));
+}
+
+#[test]
+fn errors_and_debug_output_never_repeat_a_secret() {
+    for text in [
+        "[tenants.a]\nkeys = 'hunter2'",
+        "[tenants]\na = 'hunter2'",
+        "[tenants.a]\nkeys = ['sha256:hunter2']",
+        "[tenants.a]\nkeys = ['hunter2']\n[tenants.b]\nkeys = ['hunter2']",
+        "api_key = ['hunter2']",
+        "api_key = hunter2",
+        "prefill = ['ftp://me:hunter2@host']",
+        "prefill = 'http://me:hunter2@host'",
+        "[store]\nurl = 'http://me:hunter2@host'",
+    ] {
+        assert!(!error(text).contains("hunter2"), "{}", error(text));
+    }
+    let config = parse(&format!(
+        "{POOL}api_key = 'hunter2'\nprefill = ['http://me:hunter2@host']\n[tenants.a]\nkeys = ['hunter2']"
+    ));
+    assert!(!format!("{:?}", config.unwrap()).contains("hunter2"));
+}
+
+#[test]
+fn a_bom_and_crlf_change_nothing() {
+    let text = format!("{POOL}stall_timeout = '1m 30s'\nmax_queue_size = '2MiB'\n");
+    let windows = parse(&format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
+    assert_eq!(format!("{windows:?}"), format!("{:?}", parse(&text).unwrap()));
+    let pool = &windows.pools["main"];
+    assert_eq!((pool.stall_timeout.0, pool.max_queue_size.0), (Duration::from_secs(90), 2 << 20));
+}
+
+#[test]
+fn replica_urls_take_their_usual_forms() {
+    let name = |url: &str| url.parse::<ReplicaUrl>().map(|url| url.name());
+    for (url, expected) in [
+        ("http://Host:1/", "host:1"),
+        ("https://me:p%40ss@host/a/v1", "host:443/a"),
+        ("dns+http://pods", "pods:80"),
+        ("http://[::1]:2/v1/", "[::1]:2"),
+    ] {
+        assert_eq!(name(url).unwrap(), expected);
+    }
+    for url in
+        ["host:1", "http://host:99999", "http://host:x", "http://host:0", "http://host/?a", "http://:1", ""]
+    {
+        assert!(name(url).is_err(), "{url}");
+    }
+    assert_eq!(
+        "http://me:p%40ss@host".parse::<ReplicaUrl>().unwrap().authorization.unwrap().expose(),
+        "Basic bWU6cEBzcw=="
+    );
+    assert!(ReplicaUrl::parse_list("# all\r\nhttp://a # one\r\n\r\nb").unwrap_err().starts_with("line 4"));
+}
+
+#[test]
+fn files_are_read_beside_the_config_and_watched() {
+    let folder = tempfile::tempdir().unwrap();
+    let [config, keys] = ["a.toml", "keys"].map(|name| folder.path().join(name));
+    std::fs::write(&config, format!("{POOL}[tenants.a]\nkeys = ['file:keys']")).unwrap();
+    std::fs::write(&keys, "one\r\ntwo\r\n").unwrap();
+    let loaded = Config::load(&config).unwrap();
+    assert_eq!(loaded.tenants["a"].digests, [Secret::digest(b"one"), Secret::digest(b"two")]);
+    assert_eq!(loaded.files, [keys, config]);
+}
+
+#[test]
+fn open_ports_are_warned_of_or_refused() {
+    let config =
+        parse(&format!("server = {{ listen = '0.0.0.0:1', admin_listen = '[::]:2' }}\n{POOL}")).unwrap();
+    assert!(config.warnings()[0].contains("there are no tenants"));
+    assert!(config.check_admin().unwrap_err().contains("admin_token"));
+}
+
+#[test]
+fn the_examples_load() {
+    let entries = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/config")).unwrap();
+    let paths = entries
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.extension().is_some_and(|kind| kind == "toml"));
+    assert!(paths.map(|path| Config::load(&path).unwrap()).count() >= 3);
+}
+
+/// Asks each table for its keys, by giving it one that it does not have.
+#[test]
+fn the_manual_has_every_key_and_no_other() {
+    let manual = include_str!("../../docs/configuration.md");
+    let tables = [
+        "server",
+        "tls",
+        "tls.certificates",
+        "pools.NAME",
+        "classes.NAME",
+        "classes.NAME.overflow",
+        "tenants.NAME",
+        "tenants.NAME.pinned",
+        "models.NAME",
+        "models.NAME.price",
+        "models.NAME.canary",
+        "cache",
+        "store",
+        "tracing",
+    ];
+    let keys_of = |header: &str| -> Vec<String> {
+        let message = toml::from_str::<Config>(&format!("{header}\n0 = 0")).unwrap_err().message().to_owned();
+        message.split('`').skip(3).step_by(2).map(str::to_owned).collect()
+    };
+    for table in tables {
+        let is_list = table.ends_with("certificates") || table.ends_with("pinned");
+        let header = if is_list { format!("[[{table}]]") } else { format!("[{table}]") };
+        let section = manual
+            .split("\n#")
+            .find(|section| section.lines().next().unwrap().ends_with(&format!(" `{header}`")));
+        let rows = section.unwrap_or_else(|| panic!("no section for {header}")).lines();
+        let mut listed: Vec<_> = rows.filter_map(|row| row.strip_prefix("| `")?.split('`').next()).collect();
+        let mut real = keys_of(&header);
+        listed.sort_unstable();
+        real.sort_unstable();
+        assert_eq!(listed, real, "in {header}");
+    }
+    for key in keys_of("") {
+        assert!(
+            tables.iter().any(|table| table.starts_with(&key)) || manual.contains(&format!("`{key} = ")),
+            "{key}"
+        );
+    }
+}
