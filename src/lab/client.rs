@@ -1,7 +1,6 @@
 //! An HTTP client for one OpenAI-style endpoint.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -13,9 +12,10 @@ use hyper::body::Incoming;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use rustls::crypto::CryptoProvider;
-use rustls::pki_types::{CertificateDer, pem::PemObject};
+use rustls::RootCertStore;
 use serde_json::Value;
+
+use crate::fleet::trust;
 
 /// The most that is read of a model list or an error. A longer one counts as unreadable.
 const MAX_DOCUMENT: usize = 4 << 20;
@@ -52,11 +52,8 @@ impl Client {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
-        let roots = if base.starts_with("https") { roots(ca_cert)? } else { rustls::RootCertStore::empty() };
-        let tls = rustls::ClientConfig::builder_with_provider(crypto()?)
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
+        let roots = if base.starts_with("https") { trust::roots(ca_cert)? } else { RootCertStore::empty() };
+        let tls = trust::client_config(roots)?;
         let connector = HttpsConnectorBuilder::new()
             .with_tls_config(tls)
             .https_or_http()
@@ -160,25 +157,6 @@ fn split_url(url: &str) -> anyhow::Result<(String, String)> {
     };
     let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
     Ok((format!("{scheme}://{authority}{path}"), query))
-}
-
-/// The provider that Pingora uses, so that the binary has only one.
-pub(super) fn crypto() -> anyhow::Result<Arc<CryptoProvider>> {
-    pingora_core::tls::install_default_crypto_provider();
-    CryptoProvider::get_default().cloned().context("TLS is not available")
-}
-
-fn roots(ca_cert: Option<&Path>) -> anyhow::Result<rustls::RootCertStore> {
-    let certificates = match ca_cert {
-        Some(path) => CertificateDer::pem_file_iter(path)
-            .and_then(Iterator::collect)
-            .with_context(|| format!("cannot read certificates from {}", path.display()))?,
-        None => rustls_native_certs::load_native_certs().certs,
-    };
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(certificates);
-    ensure!(!roots.is_empty(), "found no certificate to trust; name a PEM file with --ca-cert");
-    Ok(roots)
 }
 
 #[cfg(test)]
