@@ -2,16 +2,18 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import IO, TypeVar
 
 import pytest
 
@@ -20,6 +22,11 @@ HOPWISE = os.environ.get("HOPWISE", str(ROOT / "target/debug/hopwise"))
 
 # Only ends a test that would otherwise hang. No test depends on being quick.
 PATIENCE_SECONDS = 180
+
+ANY_PORT = "127.0.0.1:0"
+SERVING = re.compile(r"serving (\S+)/v1, with the admin port at (\S+)\n")
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -35,11 +42,6 @@ class Server:
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
-
-
-@dataclass
-class Gateway(Server):
-    admin_url: str
 
 
 def require(program: str | Path) -> str:
@@ -64,7 +66,8 @@ def simulator(*flags: str) -> Iterator[Server]:
 @contextmanager
 def llama(slots: int) -> Iterator[Server]:
     """A llama.cpp replica that remembers one conversation for each slot."""
-    (port,) = free_ports(1)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
     command = [
         require(ROOT / ".cache/llama/bin/llama-server"),
         *("--model", str(ROOT / ".cache/smol.gguf"), "--alias", "smol"),
@@ -75,29 +78,36 @@ def llama(slots: int) -> Iterator[Server]:
     ]
     with running(command) as process:
         server = Server(f"http://127.0.0.1:{port}", process)
-        wait_until(lambda: fetch(f"{server.url}/health") is not None, process)
+        wait_for(lambda: answers(f"{server.url}/health"), process)
         yield server
 
 
 @contextmanager
-def gateway(*replicas: str, config: str | None = None) -> Iterator[Gateway]:
+def gateway(*replicas: str, config: str | None = None) -> Iterator[Server]:
     """A gateway that is ready. With `config`, the replicas are added to that text."""
-    listen, admin = (f"127.0.0.1:{port}" for port in free_ports(2))
-    with ExitStack() as stack:
+    with TemporaryDirectory() as folder:
+        file, log = Path(folder, "hopwise.toml"), Path(folder, "log")
+        command = [HOPWISE, "serve", "--listen", ANY_PORT, "--admin-listen", ANY_PORT]
         if config is None:
-            flags = [f"--replica={url}" for url in replicas]
-            flags += ["--listen", listen, "--admin-listen", admin]
+            command += [f"--replica={url}" for url in replicas]
         else:
-            file = Path(stack.enter_context(TemporaryDirectory())) / "hopwise.toml"
             file.write_text(
-                f'[server]\nlisten = "{listen}"\nadmin_listen = "{admin}"\n'
-                f'secret = "only-for-these-tests"\n'
                 f"[pools.main]\nreplicas = {json.dumps(replicas)}\n{config}"
             )
-            flags = ["--config", str(file)]
-        process = stack.enter_context(running([HOPWISE, "serve", *flags]))
-        wait_until(lambda: fetch(f"http://{admin}/readyz") is not None, process)
-        yield Gateway(f"http://{listen}", process, f"http://{admin}")
+            command += ["--config", str(file)]
+        with log.open("wb") as stderr, running(command, stderr=stderr) as process:
+            try:
+                url, admin = wait_for(
+                    lambda: SERVING.search(log.read_text()), process
+                ).groups()
+                wait_for(lambda: answers(f"{admin}/readyz"), process)
+                # One replica makes the gateway ready, but the tests count on all of them.
+                wait_for(
+                    lambda: log.read_text().count(" is up") >= len(replicas), process
+                )
+                yield Server(url, process)
+            finally:
+                print(log.read_text())
 
 
 def parameters(member: str) -> dict[str, str]:
@@ -115,33 +125,27 @@ def server_timing(header: str) -> dict[str, float]:
 
 @contextmanager
 def running(
-    command: list[str], stdout: int | None = None
+    command: list[str], stdout: int | None = None, stderr: IO[bytes] | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout) as process:
+    with subprocess.Popen(command, stdout=stdout, stderr=stderr) as process:
         try:
             yield process
         finally:
             process.kill()
 
 
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-        return [stack.enter_context(each).getsockname()[1] for each in sockets]
-
-
-def fetch(url: str) -> str | None:
-    """The body of a successful GET."""
+def answers(url: str) -> bool:
     try:
-        with urllib.request.urlopen(url, timeout=PATIENCE_SECONDS) as response:
-            return str(response.read().decode())
+        urllib.request.urlopen(url, timeout=PATIENCE_SECONDS).close()
     except OSError:
-        return None
+        return False
+    return True
 
 
-def wait_until(condition: Callable[[], bool], process: subprocess.Popen[bytes]) -> None:
+def wait_for(look: Callable[[], T | None], process: subprocess.Popen[bytes]) -> T:
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
+    while not (found := look()):
         assert process.poll() is None, f"{process.args!r} exited"
         assert time.monotonic() < deadline, f"{process.args!r} never became ready"
         time.sleep(0.02)
+    return found

@@ -106,5 +106,7 @@ def test_a_stream_that_breaks_raises(doomed: tuple[str, Server]) -> None:
         model="sim", messages=HELLO, max_tokens=ENDLESS, stream=True
     )
     replica.kill()
-    with pytest.raises(anthropic.APIStatusError, match="replica_failed"):
+    with pytest.raises(anthropic.APIStatusError) as raised:
         list(stream)
+    assert isinstance(raised.value.body, dict)
+    assert raised.value.body["error"]["code"] == "replica_failed"

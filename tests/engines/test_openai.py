@@ -13,6 +13,9 @@ CITY: dict[str, object] = {"type": "object", "properties": {"city": {"type": "st
 # Far more tokens than any test waits for.
 ENDLESS = 100_000
 
+# The SDK marks text completions as deprecated, but engines still serve them.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 def connect(url: str, key: str = "app-key") -> openai.OpenAI:
     return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
