@@ -16,5 +16,6 @@ mapfile -t shell < <(tracked sh '(ba)?sh')
 shellcheck --external-sources "${shell[@]}"
 
 mapfile -t python < <(tracked py 'python3?')
-.cache/venv/bin/ruff check --no-cache "${python[@]}"
+# The wheel installs on older Pythons, but these files run on the one that requirements.txt needs.
+.cache/venv/bin/ruff check --no-cache --target-version py311 "${python[@]}"
 .cache/venv/bin/mypy --strict --scripts-are-modules --cache-dir .cache/mypy "${python[@]}"
