@@ -24,6 +24,8 @@ const PATHS: [(&str, Endpoint); 8] = [
 ];
 
 impl Endpoint {
+    pub const GENERATING: [Self; 4] = [Self::Chat, Self::Completions, Self::Responses, Self::Messages];
+
     /// The endpoint at `path`, with the path as it is sent on to a replica.
     pub fn at(path: &str) -> Option<(&'static str, Self)> {
         PATHS.into_iter().find(|(known, _)| *known == path)
@@ -43,7 +45,7 @@ impl Endpoint {
 
     /// Whether it produces output tokens.
     pub fn generates(self) -> bool {
-        !matches!(self, Self::Embeddings | Self::Rerank)
+        Self::GENERATING.contains(&self)
     }
 
     /// Whether its answers are `choices`, and its streams end in `[DONE]` and report usage only on request.

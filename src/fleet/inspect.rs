@@ -8,6 +8,7 @@ use super::discovery::{self, Sources};
 use super::link::{ConnectError, Link};
 use super::monitor::{self, PATIENCE};
 use super::{Plan, Settings};
+use crate::api::Endpoint;
 use crate::config::Config;
 
 #[derive(Debug)]
@@ -93,13 +94,21 @@ async fn look(link: &Link, settings: &Settings, finding: &mut Finding) -> Result
                 .into(),
         );
     }
+    let unsalted = Endpoint::GENERATING.into_iter().filter(|endpoint| !dialect.salted.contains(endpoint));
+    let unsalted: Vec<_> = unsalted.map(Endpoint::name).collect();
+    if settings.has_tenants && !dialect.salted.is_empty() && !unsalted.is_empty() {
+        degraded(format!(
+            "it has no cache salt for {}, so there tenants share its prefix cache",
+            unsalted.join(", ")
+        ));
+    }
     for (flag, what) in [
         (dialect.cached_tokens_flag, "cached tokens"),
         (dialect.times_flag, "its own queue and prefill times"),
     ] {
         finding.advice.extend(flag.map(|flag| match flag {
             "" => format!("it does not report {what}, so they are estimated"),
-            _ => format!("it reports {what} only with {flag}"),
+            _ => format!("not checked: to report {what}, it must be started with {flag}"),
         }));
     }
     Ok(found.join(", "))

@@ -1,5 +1,6 @@
 //! The replicas: finding them, watching their health and load, and driving the scheduler.
 
+mod budget;
 mod catalog;
 mod connection;
 mod dialect;
@@ -14,6 +15,7 @@ mod pool;
 mod replica;
 mod rollout;
 mod routing;
+mod settings;
 pub mod trust;
 
 use std::collections::BTreeMap;
@@ -29,10 +31,11 @@ pub use dialect::is_control_header;
 pub use inspect::{Finding, inspect, unsalted};
 pub use lane::Grant;
 pub use link::ConnectError;
-pub use pool::{Pool, Role, Settings};
+pub use pool::{Pool, Role};
 pub use replica::Replica;
 pub use rollout::{Rollout, Sample, Side};
 pub use routing::Route;
+pub use settings::Settings;
 
 /// Every pool, and the way from a model's name to one of them.
 pub struct Fleet {

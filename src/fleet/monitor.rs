@@ -1,5 +1,6 @@
 //! The task that watches one replica: what it serves, whether it is alive, and how loaded it is.
 
+use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -11,7 +12,7 @@ use super::dialect::{DIALECTS, Dialect, GENERIC, Scrape};
 use super::health::State;
 use super::link::{ConnectError, Link};
 use super::replica::Profile;
-use super::{Pool, Replica, Settings};
+use super::{Pool, Replica, Role, Settings};
 
 /// With `OVERDUE` and `SECOND_OPINION`, this takes a dead replica out within 2 s.
 const PROBE_INTERVAL: Duration = Duration::from_millis(400);
@@ -25,6 +26,9 @@ const SCRAPE_INTERVAL: Duration = Duration::from_secs(1);
 /// Adapters come and go, so the model list is read again this often.
 const SCRAPES_PER_DESCRIPTION: u32 = 3;
 
+/// A speed learned from fewer requests is not compared.
+const TRUSTED_SAMPLES: u64 = 8;
+
 /// Runs until the replica is removed or its pool is dropped.
 pub(super) async fn watch(pool: Weak<Pool>, replica: Arc<Replica>) {
     // Connections of its own, so that a slow probe takes none from requests.
@@ -32,6 +36,44 @@ pub(super) async fn watch(pool: Weak<Pool>, replica: Arc<Replica>) {
     tokio::select! {
         _ = monitor.watch_health() => (),
         _ = monitor.watch_load() => (),
+    }
+}
+
+/// Sets each replica's speed against that of the others with its role and model, until the pool is dropped.
+pub(super) async fn compare_speeds(pool: Weak<Pool>) {
+    while let Some(pool) = pool.upgrade() {
+        let mut speeds = HashMap::new();
+        for role in [Role::Main, Role::Prefill] {
+            let learned = pool
+                .lane(role)
+                .snapshot()
+                .replicas
+                .into_iter()
+                .filter(|learned| learned.samples >= TRUSTED_SAMPLES);
+            speeds.extend(
+                learned.filter_map(|learned| Some(((role, learned.id), learned.prefill_tokens_per_second?))),
+            );
+        }
+        let mut families: HashMap<_, Vec<_>> = HashMap::new();
+        for replica in pool.replicas() {
+            match speeds.get(&(replica.role, replica.id)).filter(|_| replica.is_available()) {
+                Some(speed) => {
+                    let family = (replica.role, replica.profile().names().next().map(str::to_owned));
+                    families.entry(family).or_default().push((*speed, replica));
+                }
+                None => replica.conditions.lock().slowness = None,
+            }
+        }
+        for mut family in families.into_values() {
+            family.sort_by(|a, b| a.0.total_cmp(&b.0));
+            let middle = (family.len() - 1) / 2;
+            for (place, (speed, replica)) in family.iter().enumerate() {
+                let others = family.get(middle + usize::from(place <= middle));
+                replica.conditions.lock().slowness = others.map(|(median, _)| (median / speed) as f32);
+            }
+        }
+        drop(pool);
+        sleep(SCRAPE_INTERVAL).await;
     }
 }
 

@@ -1,26 +1,23 @@
 //! A pool: its settings, its replicas, and the rule for which of them may get work.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use anyhow::Context;
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
-use tokio_rustls::TlsConnector;
 
+use super::budget::RetryBudget;
 use super::catalog::Catalog;
 use super::dialect::Scrape;
 use super::discovery::{self, Sources};
 use super::health::{Health, State};
 use super::lane::Lane;
 use super::replica::{Member, Profile};
-use super::{Replica, monitor, trust};
-use crate::config::{self, Config};
-use crate::schedule::{Limits, ReplicaFacts, Stage};
+use super::{Replica, Settings, monitor};
+use crate::schedule::ReplicaFacts;
 use crate::store::Notice;
 
 pub struct Pool {
@@ -31,86 +28,17 @@ pub struct Pool {
     /// By name. Locked before any lane.
     replicas: Mutex<BTreeMap<Arc<str>, Arc<Replica>>>,
     catalog: ArcSwap<Catalog>,
-    /// Retries in hand, and when they were counted.
-    retries: Mutex<(f64, Instant)>,
+    pub retries: Mutex<RetryBudget>,
     /// They stop when the pool is dropped.
     tasks: Mutex<JoinSet<()>>,
 }
 
 /// What a replica does in its pool.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     /// It answers: alone, or after a prefill replica.
     Main,
     Prefill,
-}
-
-pub struct Settings {
-    pub config: config::Pool,
-    /// It is the target of a canary or of overflow.
-    pub(super) reserved: bool,
-    /// Tenants must be kept apart on it.
-    pub(super) has_tenants: bool,
-    shared: bool,
-    tls: OnceLock<TlsConnector>,
-}
-
-/// Retries may be a fifth of the traffic, plus 10 a second, and `MAX_RETRIES` may be saved up.
-const RETRIES_PER_REQUEST: f64 = 0.2;
-const RETRIES_PER_SECOND: f64 = 10.0;
-const MAX_RETRIES: f64 = 200.0;
-
-impl Settings {
-    pub(super) fn new(name: &str, pool: &config::Pool, config: &Config) -> anyhow::Result<Self> {
-        let tls = OnceLock::new();
-        if let Some(path) = &pool.ca_file {
-            let trusting = connector(Some(path)).with_context(|| format!("pools.{name}.ca_file"))?;
-            tls.get_or_init(|| trusting);
-        }
-        let canaries = config.models.values().filter_map(|model| model.canary.as_ref()?.pool.as_deref());
-        let fallbacks = config.classes.values().filter_map(|class| class.overflow.as_ref()?.pool.as_deref());
-        let reserved = canaries.chain(fallbacks).any(|target| target == name);
-        Ok(Self {
-            config: pool.clone(),
-            reserved,
-            has_tenants: !config.tenants.is_empty(),
-            shared: config.store.is_some(),
-            tls,
-        })
-    }
-
-    pub fn is_disaggregated(&self) -> bool {
-        !self.config.prefill.is_empty()
-    }
-
-    /// Trusts `ca_file`, or else the system's roots, which are read on first use.
-    pub(super) fn tls(&self) -> anyhow::Result<&TlsConnector> {
-        match self.tls.get() {
-            Some(connector) => Ok(connector),
-            None => connector(None).map(|connector| self.tls.get_or_init(|| connector)),
-        }
-    }
-
-    fn limits(&self, role: Role) -> Limits {
-        Limits {
-            max_queue: self.config.max_queue,
-            max_queue_bytes: self.config.max_queue_size.0,
-            max_in_flight: self.config.max_in_flight.map(Into::into),
-            index_bytes: self.config.max_index_size.0,
-            max_wait: self.config.max_wait.0,
-            stage: match role {
-                Role::Prefill => Stage::Prefill,
-                Role::Main if self.is_disaggregated() => Stage::Decode,
-                Role::Main => Stage::Mixed,
-            },
-            share: self.shared && (role == Role::Main || self.is_disaggregated()),
-            seed: fastrand::u64(..),
-        }
-    }
-}
-
-fn connector(ca_file: Option<&Path>) -> anyhow::Result<TlsConnector> {
-    Ok(Arc::new(trust::client_config(trust::roots(ca_file)?)?).into())
 }
 
 impl Pool {
@@ -122,11 +50,12 @@ impl Pool {
             sources: Mutex::default(),
             replicas: Mutex::default(),
             catalog: ArcSwap::default(),
-            retries: Mutex::new((MAX_RETRIES, Instant::now())),
+            retries: Mutex::new(RetryBudget::new(Instant::now())),
             tasks: Mutex::default(),
         });
         pool.lanes.iter().for_each(|lane| pool.spawn(lane.clone().keep_time()));
         pool.spawn(discovery::run(Arc::downgrade(&pool)));
+        pool.spawn(monitor::compare_speeds(Arc::downgrade(&pool)));
         pool.reconcile();
         pool
     }
@@ -171,19 +100,6 @@ impl Pool {
         self.refresh();
     }
 
-    /// Counts a request towards the retry budget.
-    pub fn earn_retry(&self) {
-        let mut retries = self.retries.lock();
-        retries.0 = (retries.0 + RETRIES_PER_REQUEST).min(MAX_RETRIES);
-    }
-
-    pub fn spend_retry(&self) -> bool {
-        let mut retries = self.retries.lock();
-        let saved = (retries.0 + retries.1.elapsed().as_secs_f64() * RETRIES_PER_SECOND).min(MAX_RETRIES);
-        *retries = (if saved >= 1.0 { saved - 1.0 } else { saved }, Instant::now());
-        saved >= 1.0
-    }
-
     /// Tells a replica's health something, and acts if its state changes.
     pub fn update_health(&self, replica: &Replica, tell: impl FnOnce(&mut Health)) {
         let mut health = replica.health.lock();
@@ -207,6 +123,10 @@ impl Pool {
         }
         if after == State::Up && !before.is_doubtful() {
             self.restarted(replica);
+            // One that was up at the first look of a new pool may have been for days.
+            if before == State::Unknown && !replica.joined_late {
+                replica.conditions.lock().started_at = None;
+            }
         }
         self.refresh();
     }
@@ -226,7 +146,15 @@ impl Pool {
         let before = replica.scrape();
         scrape.cache_tokens = scrape.cache_tokens.or(before.cache_tokens);
         scrape.started = scrape.started.or(before.started);
+        scrape.load.preemptions = scrape.load.preemptions.or(before.load.preemptions);
         *replica.scrape.lock() = scrape;
+        {
+            let mut conditions = replica.conditions.lock();
+            (conditions.waiting, conditions.kv_usage) = (scrape.load.waiting, scrape.load.kv_usage);
+            if before.load.preemptions.is_some() && scrape.load.preemptions > before.load.preemptions {
+                conditions.preempted_at = Some(Instant::now());
+            }
+        }
         // One that came back between two probes shows only here.
         if before.started.is_some_and(|started| Some(started) != scrape.started) {
             self.restarted(replica);
@@ -262,13 +190,15 @@ impl Pool {
                 state.replicas.remove(&gone.id);
             });
         }
+        let is_running = replicas.values().any(|replica| replica.up_since().is_some());
         for (name, member) in members {
             if replicas.contains_key(&*name) {
                 continue;
             }
             let replica = self.lane(member.role).with(|state, now| {
                 let facts = ReplicaFacts { identity: super::model_key(&name), ..ReplicaFacts::default() };
-                let replica = Arc::new(Replica::new(member, state.scheduler.add_replica(now, facts)));
+                let replica =
+                    Arc::new(Replica::new(member, state.scheduler.add_replica(now, facts), is_running));
                 state.replicas.insert(replica.id, replica.clone());
                 replica
             });
@@ -281,6 +211,7 @@ impl Pool {
 
     fn restarted(&self, replica: &Replica) {
         replica.scrape.lock().started = None;
+        replica.conditions.lock().started_at = Some(Instant::now());
         if replica.up_since.lock().replace(Instant::now()).is_some() {
             self.lane(replica.role).with(|state, now| state.scheduler.restarted(now, replica.id));
         }

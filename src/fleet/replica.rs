@@ -15,6 +15,7 @@ use super::health::{Health, State};
 use super::link::Link;
 use super::{Role, clock, model_key};
 use crate::config::ReplicaUrl;
+use crate::observe::Conditions;
 use crate::schedule::{ReplicaFacts, ReplicaId};
 
 pub struct Replica {
@@ -30,6 +31,9 @@ pub struct Replica {
     pub(super) scrape: Mutex<Scrape>,
     /// When it last became ready after being down or new.
     pub(super) up_since: Mutex<Option<Instant>>,
+    pub(super) conditions: Mutex<Conditions>,
+    /// It was added to a pool that was already serving.
+    pub(super) joined_late: bool,
     pub(super) available: AtomicBool,
     pub(super) draining: AtomicBool,
     pub(super) removed: AtomicBool,
@@ -84,7 +88,7 @@ impl Member {
 }
 
 impl Replica {
-    pub(super) fn new(member: Member, id: ReplicaId) -> Self {
+    pub(super) fn new(member: Member, id: ReplicaId, joined_late: bool) -> Self {
         let name = member.name();
         Self {
             identity: model_key(&name),
@@ -100,6 +104,8 @@ impl Replica {
             health: Mutex::default(),
             scrape: Mutex::default(),
             up_since: Mutex::default(),
+            conditions: Mutex::default(),
+            joined_late,
             available: AtomicBool::new(false),
             draining: AtomicBool::new(false),
             removed: AtomicBool::new(false),
@@ -122,6 +128,10 @@ impl Replica {
     /// The engine's gauges at the last scrape.
     pub fn scrape(&self) -> Scrape {
         *self.scrape.lock()
+    }
+
+    pub fn conditions(&self) -> Conditions {
+        *self.conditions.lock()
     }
 
     pub fn up_since(&self) -> Option<Instant> {

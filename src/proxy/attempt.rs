@@ -11,7 +11,7 @@ use super::head::{line, line_with, number_line};
 use crate::api::json::Json;
 use crate::api::{self, Edits, Watcher};
 use crate::fleet::{ConnectError, Connection, Grant, Head, Replica, Settings};
-use crate::observe::{FailedAttempt, Phase};
+use crate::observe::{FailedAttempt, Phase, TraceContext};
 
 /// An answer that has begun.
 pub(super) struct Upstream {
@@ -83,6 +83,7 @@ pub(super) async fn attempt(
     let (mut connection, mut head, broken) = begun?;
     let mut record = notes.lock();
     connection.measure(&mut record.replica_link);
+    record.conditions = grant.replica.conditions();
     (record.upstream_timing, record.upstream_stamps) =
         (std::mem::take(&mut head.timing), std::mem::take(&mut head.stamps));
     Ok(Upstream { grant, connection, head, watcher, first, broken })
@@ -162,9 +163,14 @@ impl Attempt<'_> {
         record.timeline.enter(Phase::Send);
         let elapsed = record.timeline.elapsed();
         line(out, "x-request-id", &record.id);
-        line(out, "traceparent", record.trace.header());
         line_with(out, "x-request-start", |out| record.write_request_start(elapsed, out));
         let config = self.call.gateway.config.load();
+        // A span that is never exported must not stand between the caller's and the engine's.
+        match (&config.tracing, record.trace.parent) {
+            (Some(_), _) => line(out, "traceparent", record.trace.header()),
+            (None, Some(span)) => line(out, "traceparent", TraceContext { span, ..record.trace }.header()),
+            (None, None) => (),
+        }
         line_with(out, "x-hopwise-timestamps", |out| {
             record.write_stamps(&asked.stamps, &config.server.name, out)
         });
@@ -236,7 +242,8 @@ impl Attempt<'_> {
             )
         };
         match head.status {
-            ..500 => Ok(false),
+            // A 501 is about the request: any replica of this kind would say the same.
+            ..500 | 501 => Ok(false),
             status if [503, 529, self.replica.dialect().overload].contains(&status) => {
                 Err(self.fault("overloaded", said(status), Blame::Overload))
             }

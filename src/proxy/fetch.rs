@@ -42,7 +42,7 @@ impl From<Fault> for Setback {
 pub(super) async fn fetch(call: &Call, permit: Option<Permit>) -> Result<Reply, ApiError> {
     let mut journey =
         Journey { call, route: call.route.clone(), permit, faults: Vec::new(), start: call.arrived };
-    journey.route.pool.earn_retry();
+    journey.route.pool.retries.lock().earn();
     loop {
         let attempted = match journey.route.pool.settings().is_disaggregated() {
             true => Box::pin(disaggregate::attempt(&mut journey)).await,
@@ -151,7 +151,7 @@ impl Journey<'_> {
             && self.faults.iter().filter(|fault| fault.delivered && fault.blame != Blame::Overload).count()
                 < MAX_DELIVERIES
             && pool.replicas().iter().any(is_untried)
-            && (!delivered || pool.spend_retry())
+            && (!delivered || pool.retries.lock().spend(Instant::now()))
     }
 
     /// Moves to the class's fallback, once, if the pool or its replicas turned the call away.

@@ -228,25 +228,26 @@ impl Drop for Live {
             }
             estimated_output = if self.endpoint.generates() { (length / BYTES_PER_TOKEN) as u32 } else { 0 };
         }
-        let (usage, finish) = (report.usage, &mut self.grant.lease.finish);
+        let (mut usage, finish) = (report.usage, &mut self.grant.lease.finish);
+        // A stream that was cut short may have reported only the output that it had at its start.
+        usage.output.take_if(|output| !finish.completed && *output < events);
         (finish.prompt_tokens, finish.cached_tokens, finish.output_tokens) =
             (usage.prompt, usage.cached, usage.output);
         finish.events = events;
         if let Some(permit) = &mut self.permit {
-            // A stream that was cut short has reported, at best, the output that it had at its start.
-            let output = usage.output.filter(|output| finish.completed || *output > events);
             permit.used = match self.form {
                 Form::Rejection => Used::default(),
                 _ => Used {
                     prompt: usage.prompt.unwrap_or(permit.used.prompt),
                     cached: usage.cached.unwrap_or(0),
-                    output: output.unwrap_or(estimated_output.min(permit.max_output())),
+                    output: usage.output.unwrap_or(estimated_output.min(permit.max_output())),
                     exact: finish.completed && usage.prompt.is_some(),
                 },
             };
         }
         let mut record = self.notes.lock();
         (record.usage, record.engine, record.events) = (usage, report.engine, events);
+        record.conditions.absorb(self.grant.replica.conditions());
         if events > 1 {
             (record.decode, record.stall) = (Some(self.latest - self.first), Some(self.longest_stall));
         }
