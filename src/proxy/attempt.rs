@@ -243,7 +243,7 @@ impl Attempt<'_> {
         };
         match head.status {
             // A 501 is about the request: any replica of this kind would say the same.
-            ..500 | 501 => Ok(false),
+            ..=499 | 501 => Ok(false),
             status if [503, 529, self.replica.dialect().overload].contains(&status) => {
                 Err(self.fault("overloaded", said(status), Blame::Overload))
             }
