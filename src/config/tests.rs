@@ -120,7 +120,7 @@ fn the_examples_load() {
     let paths = entries
         .map(|entry| entry.unwrap().path())
         .filter(|path| path.extension().is_some_and(|kind| kind == "toml"));
-    assert!(paths.map(|path| Config::load(&path).unwrap()).count() >= 3);
+    assert!(paths.filter(|path| !Config::load(path).unwrap().pools.is_empty()).count() >= 3);
 }
 
 /// Asks each table for its keys, by giving it one that it does not have.
