@@ -5,7 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export PATH="$PWD/.cache/bin:$PATH"
 
-cargo build --locked
+# This also builds the binary, and unlike `cargo build` it reuses what `cargo test` compiled.
+cargo test --locked --no-run --quiet
 HOPWISE=$(realpath "${CARGO_TARGET_DIR:-target}/debug/hopwise")
 export HOPWISE
 
