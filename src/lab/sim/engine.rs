@@ -7,9 +7,7 @@
 //! prefill, first come, first served. When KV memory runs out, the newest sequence is preempted
 //! and later recomputed.
 
-#[path = "engine/cache.rs"]
 mod cache;
-#[path = "engine/spec.rs"]
 mod spec;
 
 use std::collections::VecDeque;
@@ -366,5 +364,4 @@ impl Sequence {
 }
 
 #[cfg(test)]
-#[path = "engine/tests.rs"]
 mod tests;
