@@ -1,5 +1,5 @@
 //! A JSON reader that builds no tree. It says where values lie, so that a body can be forwarded
-//! as the client wrote it, and decodes strings piece by piece, so that they can be hashed in place.
+//! as the client wrote it, and reads strings piece by piece, so that they can be hashed in place.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -64,7 +64,10 @@ impl<'a> Reader<'a> {
         match first {
             Some(b'"') => self.string(|_| ())?,
             Some(b'{') => self.object(|reader, _| reader.span().map(drop))?,
-            Some(b'[') => self.array(|reader| reader.span().map(drop))?,
+            Some(b'[') => self.array(|reader| {
+                reader.integers(|_| ());
+                reader.span().map(drop)
+            })?,
             Some(b'-' | b'0'..=b'9') => self.number()?,
             _ => match [&b"null"[..], b"true", b"false"].iter().find(|word| self.rest().starts_with(word)) {
                 Some(word) => self.at += word.len(),
@@ -93,43 +96,76 @@ impl<'a> Reader<'a> {
         self.sequence(b'[', b']', item)
     }
 
-    /// Reads a string and hands its decoded text to `piece`.
+    /// Reads a string and hands it to `piece` in one spelling, however it was written: decoded, but
+    /// for the escapes that every encoder writes alike. Leaving those in keeps the pieces long.
     pub fn string(&mut self, mut piece: impl FnMut(&[u8])) -> Result {
         self.expect(b'"', "expected a string")?;
+        let mut start = self.at;
         loop {
-            let (run, closed) = self.run()?;
-            piece(run);
-            if closed {
-                return Ok(());
+            if !self.rest().starts_with(b"\\") {
+                self.at += memchr::memchr2(b'"', b'\\', self.rest()).unwrap_or(self.rest().len());
             }
-            piece(self.escape()?.encode_utf8(&mut [0; 4]).as_bytes());
+            if let [b'\\', b'n' | b't' | b'r' | b'"' | b'\\', rest @ ..] = self.rest() {
+                self.at += 2 + plain_blocks(rest);
+                continue;
+            }
+            let run = &self.bytes[start..self.at];
+            if self.check_controls && has_controls(run) {
+                return self.error("a control character in the string");
+            }
+            if !run.is_empty() {
+                piece(run);
+            }
+            if !self.eat(b"\\") {
+                return self.expect(b'"', "unterminated string");
+            }
+            match self.escape()? {
+                '\n' => piece(b"\\n"),
+                '\t' => piece(b"\\t"),
+                '\r' => piece(b"\\r"),
+                escaped @ ('"' | '\\') => piece(&[b'\\', escaped as u8]),
+                other => piece(other.encode_utf8(&mut [0; 4]).as_bytes()),
+            }
+            start = self.at;
         }
     }
 
-    /// Reads a string, copying it only if it has escapes.
+    /// Inside an array, passes over the whole numbers that come next and are not its last item.
+    pub fn integers(&mut self, mut visit: impl FnMut(u32)) {
+        self.peek();
+        let (rest, mut taken, mut number) = (self.rest(), 0, 0u32);
+        for (at, &byte) in rest.iter().enumerate() {
+            match byte {
+                b'0'..=b'9' if number != 0 || at == taken => number = append_digit(number, byte),
+                b',' if at > taken => {
+                    visit(std::mem::take(&mut number));
+                    taken = at + 1;
+                }
+                b' ' if at == taken => taken += 1,
+                _ => break,
+            }
+        }
+        self.at += taken;
+    }
+
+    /// Reads a string and decodes it, copying it only if it has escapes.
     fn text(&mut self) -> Result<Cow<'a, [u8]>> {
+        self.peek();
         let start = self.at;
-        self.expect(b'"', "expected a string")?;
-        if let (run, true) = self.run()? {
-            return Ok(Cow::Borrowed(run));
+        self.string(|_| ())?;
+        let written = &self.bytes[start + 1..self.at - 1];
+        if !written.contains(&b'\\') {
+            return Ok(Cow::Borrowed(written));
         }
-        self.at = start;
-        let mut text = Vec::new();
-        self.string(|piece| text.extend_from_slice(piece))?;
+        let (mut reader, mut text) = (Reader::new(written), Vec::new());
+        while let Some(&byte) = reader.rest().first() {
+            reader.at += 1;
+            match byte {
+                b'\\' => text.extend_from_slice(reader.escape()?.encode_utf8(&mut [0; 4]).as_bytes()),
+                _ => text.push(byte),
+            }
+        }
         Ok(Cow::Owned(text))
-    }
-
-    /// The text up to the next quote or backslash, and whether it was a quote.
-    fn run(&mut self) -> Result<(&'a [u8], bool)> {
-        let rest = self.rest();
-        let Some(length) = memchr::memchr2(b'"', b'\\', rest) else {
-            return self.error("unterminated string");
-        };
-        if self.check_controls && has_controls(&rest[..length]) {
-            return self.error("a control character in the string");
-        }
-        self.at += length + 1;
-        Ok((&rest[..length], rest[length] == b'"'))
     }
 
     fn escape(&mut self) -> Result<char> {
@@ -220,6 +256,30 @@ impl<'a> Reader<'a> {
     fn rest(&self) -> &'a [u8] {
         &self.bytes[self.at..]
     }
+}
+
+/// The length of the blocks at the start of `text` in which nothing needs a closer look: no closing
+/// quote, and only the commonest escapes. It never ends inside an escape.
+fn plain_blocks(text: &[u8]) -> usize {
+    const BLOCK: usize = 32;
+    let is_plain = |block: &[u8; BLOCK + 1]| {
+        let odd = (0..BLOCK).fold(false, |odd, at| {
+            let (escaped, next) = (block[at] == b'\\', block[at + 1]);
+            let is_common = (next == b'n') | (next == b't') | (next == b'r') | (next == b'"');
+            odd | (escaped & !is_common) | (!escaped & (next == b'"'))
+        });
+        !odd
+    };
+    let mut length = 0;
+    while !text.starts_with(b"\"") && text[length..].first_chunk().is_some_and(is_plain) {
+        length += BLOCK;
+    }
+    // Blocks overlap by a byte, which has been checked and may be the second of an escape.
+    length + usize::from(length > 0 && text[length] != b'\\')
+}
+
+pub(super) fn append_digit(number: u32, digit: u8) -> u32 {
+    number.wrapping_mul(10).wrapping_add(u32::from(digit & 15))
 }
 
 /// Has no early exit, so that the compiler turns it into vector instructions.

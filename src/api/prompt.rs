@@ -1,7 +1,7 @@
-//! A request's prompt as decoded text, in the order that chat templates render it, so that two JSON
+//! A request's prompt as normalised text, in the order that chat templates render it, so that two JSON
 //! spellings of one prompt read the same and a longer conversation starts with the shorter one.
 
-use super::json::{Json, Reader, Result};
+use super::json::{Json, Reader, Result, append_digit};
 use super::{Field, Scan};
 
 /// Receives a prompt.
@@ -60,7 +60,10 @@ impl Scan {
 fn content(reader: &mut Reader<'_>, sink: &mut impl PromptSink) -> Result {
     match reader.peek() {
         Some(b'"') => reader.string(|text| sink.text(text)),
-        Some(b'[') => reader.array(|reader| content(reader, sink)),
+        Some(b'[') => reader.array(|reader| {
+            reader.integers(|id| sink.text(&id.to_le_bytes()));
+            content(reader, sink)
+        }),
         Some(b'{') => {
             let mut trailers = [None; TRAILERS.len()];
             reader.object(|reader, key| match key {
@@ -77,10 +80,7 @@ fn content(reader: &mut Reader<'_>, sink: &mut impl PromptSink) -> Result {
         }
         _ => reader.value().map(|value| {
             if value.0.first().is_some_and(u8::is_ascii_digit) {
-                let id = value
-                    .0
-                    .iter()
-                    .fold(0u32, |id, digit| id.wrapping_mul(10).wrapping_add(u32::from(digit & 15)));
+                let id = value.0.iter().copied().fold(0, append_digit);
                 sink.text(&id.to_le_bytes());
             }
         }),

@@ -197,8 +197,9 @@ impl Scan {
 
     fn prompts(&self) -> u32 {
         let mut prompts = 0;
-        if let Some(batch) = self.get(Field::Prompt) {
-            batch.items(|item| prompts += u32::from(matches!(item.0.first(), Some(b'"' | b'['))));
+        let is_batch = |prompt: &Json<'_>| matches!(prompt.0[1..].trim_ascii_start(), [b'"' | b'[', ..]);
+        if let Some(batch) = self.get(Field::Prompt).filter(is_batch) {
+            batch.items(|_| prompts += 1);
         }
         prompts.max(1)
     }

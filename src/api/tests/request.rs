@@ -53,6 +53,9 @@ fn object() -> impl Strategy<Value = Map<String, Value>> {
         any::<i32>().prop_map(Value::from),
         (-999..999).prop_map(|eighths| Value::from(f64::from(eighths) / 8.0)),
         "(?s).{0,12}".prop_map(Value::from),
+        // Long enough for the reader's blocks, with escapes on their edges.
+        r#"([an ]{0,20}[\n\t"]){0,12}[\\/\x01é]?(\n[a"]{30,34})?"#.prop_map(Value::from),
+        prop::collection::vec(0..200u32, 0..6).prop_map(Value::from),
     ];
     let value = leaf.prop_recursive(3, 16, 4, |inner| {
         prop_oneof![
@@ -107,6 +110,13 @@ proptest! {
     fn every_spelling_of_a_prompt_reads_the_same(object in object()) {
         let value = Value::from(object);
         prop_assert_eq!(prompt(&scan(&value.to_string())), prompt(&scan(&ascii_only(&format!("{value:#}")))));
+    }
+
+    #[test]
+    fn escaping_every_character_changes_nothing(text in r#"([an ]{0,20}[\n\t\r"\\/\x08é😀]){0,12}"#) {
+        let escaped: String = text.encode_utf16().map(|unit| format!("\\u{unit:04X}")).collect();
+        let (plain, escaped) = (json!({"prompt": text}).to_string(), format!(r#"{{"prompt":"{escaped}"}}"#));
+        prop_assert_eq!(prompt(&scan(&plain)), prompt(&scan(&escaped)));
     }
 
     #[test]
