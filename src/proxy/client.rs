@@ -4,10 +4,12 @@
 //! answer written straight to its stream: the session would keep its 64 KiB body buffer for as long
 //! as the answer lasts, and would send the head and the first token separately.
 
+use std::future::poll_fn;
 use std::net::IpAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
@@ -20,6 +22,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Sleep, timeout};
 
 use super::Ending;
+use super::alarm::Alarm;
 use super::head::Head;
 use crate::api::{ApiError, Code};
 use crate::observe::{Link, Status};
@@ -31,6 +34,9 @@ pub(super) struct Client {
     socket: Option<Arc<SocketDigest>>,
     retransmits: u32,
     tick: Pin<Box<Sleep>>,
+    /// Says when the tick or the connection needs a look. Whatever else uses the connection may take
+    /// its place as the one to wake, and so raises it.
+    alarm: Arc<Alarm>,
     /// The TLS handshake, if it was for this request.
     pub handshake: Option<Duration>,
     /// It came when the gateway already had all the connections that it takes.
@@ -83,6 +89,7 @@ impl Client {
             socket,
             retransmits: 0,
             tick: Box::pin(tokio::time::sleep(TICK)),
+            alarm: Arc::default(),
             handshake: tls.filter(is_first).and_then(|tls| tls.establishment_duration),
             turned_away: false,
             keep_alive: false,
@@ -183,6 +190,7 @@ impl Client {
 
     /// Takes an HTTP/1 connection back from Pingora's session.
     async fn detach(&mut self) {
+        self.alarm.raise();
         self.keep_alive &= !self.unread;
         self.wire = match std::mem::replace(&mut self.wire, Wire::Closed) {
             Wire::Session(session) => match *session {
@@ -212,14 +220,23 @@ impl Client {
                 self.deadline.map(Into::into).filter(|deadline| *deadline < self.tick.deadline())
             {
                 self.tick.as_mut().reset(deadline);
+                self.alarm.raise();
             }
-            // The timer comes first, or a replica that never pauses would keep it from being seen.
-            tokio::select! {
-                biased;
-                () = &mut self.tick => (),
-                () = gone(&mut self.wire, &mut self.spare) => return Err(Ending::ClientLeft),
-                done = &mut work => return Ok(done),
+            let woken = poll_fn(|task| {
+                if let Some(waker) = self.alarm.take(task) {
+                    let aside = &mut Context::from_waker(&waker);
+                    if pin!(gone(&mut self.wire, &mut self.spare)).poll(aside).is_ready() {
+                        return Poll::Ready(Some(Err(Ending::ClientLeft)));
+                    } else if self.tick.as_mut().poll(aside).is_ready() {
+                        return Poll::Ready(None);
+                    }
+                }
+                work.as_mut().poll(task).map(|done| Some(Ok(done)))
+            });
+            if let Some(result) = woken.await {
+                return result;
             }
+            self.alarm.raise();
             let now = Instant::now();
             self.tick.as_mut().reset((now + TICK).into());
             if self.deadline.is_some_and(|deadline| deadline <= now) {
@@ -270,6 +287,9 @@ impl Client {
     }
 
     async fn write(&mut self, bytes: Vec<u8>, last: bool) -> Result<(), Ending> {
+        if matches!(self.wire, Wire::Session(_)) {
+            self.alarm.raise();
+        }
         let wire = &mut self.wire;
         let mut write = pin!(async {
             match wire {

@@ -205,7 +205,8 @@ impl Live {
             _ => (),
         }
         if let Some(mut connection) = self.connection.take() {
-            if is_events {
+            // One that came all at once has just been measured.
+            if is_events && self.stall_timer.is_some() {
                 connection.measure(&mut self.notes.lock().replica_link);
             }
             // After a failure the replica may still be generating, and only closing stops it.
