@@ -35,9 +35,10 @@ impl Scheduler {
         if self.now >= deadline(&job) {
             return Err(refusal(RefusalKind::Expired, None, 0.0));
         }
-        let best = self.choose(now, &job).ok_or(refusal(RefusalKind::NoReplica, None, 1.0))?;
+        let best = self.choose(now, &job, self.queue.is_crowded_by(&job));
+        let best = best.ok_or(refusal(RefusalKind::NoReplica, None, 1.0))?;
         let id = JobId(self.next_id());
-        let work = self.usual.curve.work(self.span(&job, &best.held));
+        let work = self.usual.model.curve.work(self.span(&job, &best.held));
         let rank = self.rank(&job, work);
         let mine = best.open
             && (self.queue.len >= self.limits.max_queue || !self.exchange.outranked(now, &job, rank));
@@ -92,7 +93,7 @@ impl Scheduler {
             self.timers.remove(&(due, id));
             let Some(waiter) = self.waiters.get(&id) else { continue };
             let (job, rank) = (waiter.job.clone(), waiter.ticket.rank);
-            self.choose(now, &job);
+            self.choose(now, &job, false);
             // Its prefix may have arrived somewhere since the timer was set.
             let later = self.last_start(&job);
             if let Some(waiter) = self.waiters.get_mut(&id).filter(|_| later > self.now) {
@@ -151,7 +152,8 @@ impl Scheduler {
         let (mut speed, mut turnover, mut all_full) = (0.0, 0.0, true);
         for replica in self.offers.iter().map(|offer| &self.replicas[offer.at]) {
             let trusted = replica.model.calibrated();
-            speed += if trusted { self.usual.curve.unit() / replica.curve().unit() } else { f64::INFINITY };
+            speed +=
+                if trusted { self.usual.model.curve.unit() / replica.curve.unit() } else { f64::INFINITY };
             let cap = replica.cap(&self.limits).filter(|_| trusted && replica.hold_time > 0.0);
             turnover += cap.map_or(f64::INFINITY, |cap| f64::from(cap) / replica.hold_time);
             all_full &= self.is_full(replica);

@@ -77,7 +77,7 @@ impl Scheduler {
         };
         // A popular prefix is in memory once, however many jobs use it.
         let context_bytes = if offer.held.uses >= 2.0 { fresh as u64 } else { job.prompt.bytes() };
-        let mark = if watched { Default::default() } else { replica.backlog.mark(now, replica.curve()) };
+        let mark = if watched { Default::default() } else { replica.backlog.mark(now, &replica.curve) };
         if stage != Stage::Decode {
             replica.send(now, id.0, span, if watched { Sight::Watched } else { Sight::Unseen });
         }
@@ -119,7 +119,7 @@ impl Scheduler {
             let opens_in = if blocked { REVIEW.1 } else { replica.opens_in(now) };
             if opens_in == 0.0 {
                 replica.open_since.get_or_insert(now);
-                open.push(at);
+                open.extend(self.queue.wants(replica.id, &replica.facts.models).then_some(at));
             } else {
                 replica.open_since = None;
                 review = review.min(opens_in);
@@ -167,7 +167,7 @@ impl Scheduler {
             }
             weighed += 1;
             let job = waiter.job.clone();
-            let Some(best) = self.choose(now, &job) else { continue };
+            let Some(best) = self.choose(now, &job, queue.is_crowded_by(&job)) else { continue };
             let turn = self.replicas[best.at].open_since.unwrap_or(now) + YIELD - now;
             if best.open && turn > 0.0 && !best.too_late() && self.exchange.outranked(now, &job, rank) {
                 *review = review.min(turn);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::index::Belief;
 use super::pace::Stretch;
-use super::prefill::{Curve, Sample, Span};
+use super::prefill::{PrefillModel, Sample, Span};
 use super::{Finish, Job, JobId, ReplicaId, Scheduler, Stage, blend};
 
 #[derive(Debug)]
@@ -30,7 +30,7 @@ pub(super) struct Running {
 /// Running means over the whole pool.
 #[derive(Debug)]
 pub(super) struct Usual {
-    pub curve: Curve,
+    pub model: PrefillModel,
     /// The prefill in a job.
     pub span: Span,
     pub bytes_per_token: f64,
@@ -38,7 +38,8 @@ pub(super) struct Usual {
     tokens_per_event: f64,
     /// Recent sums of prompt bytes and of the tokens reported for them.
     text: (f64, f64),
-    curves: f64,
+    /// The same for output tokens and their events.
+    events: (f64, f64),
 }
 
 /// In fair shares, an output token counts as this many prompt tokens, and a request as this many.
@@ -52,13 +53,13 @@ const MAX_OUTPUT_TOKENS: u32 = 1 << 18;
 impl Default for Usual {
     fn default() -> Self {
         Self {
-            curve: Curve::default(),
+            model: PrefillModel::default(),
             span: Span::new(0.0, 4096.0),
             bytes_per_token: 4.0,
             output_tokens: 128.0,
             tokens_per_event: 1.0,
             text: (1024.0, 256.0),
-            curves: 0.0,
+            events: (0.0, 0.0),
         }
     }
 }
@@ -94,7 +95,10 @@ impl Usual {
         };
         let reported = finish.output_tokens.filter(|&tokens| tokens <= most).map(f64::from);
         if let Some(tokens) = reported.filter(|_| job.streamed && finish.completed && finish.events >= 4) {
-            blend(&mut self.tokens_per_event, (tokens / f64::from(finish.events)).max(0.5), 8.0);
+            // The first event has one token, however many the others have.
+            self.events =
+                (self.events.0 * 0.9 + tokens - 1.0, self.events.1 * 0.9 + f64::from(finish.events - 1));
+            self.tokens_per_event = (self.events.0 / self.events.1).max(0.5);
         }
         let tokens = reported.unwrap_or(match finish.events {
             _ if !job.streamed && !finish.rejected => self.expected_output(job),
@@ -133,9 +137,13 @@ impl Scheduler {
         let Some(at) = self.position(id) else { return };
         let replica = &mut self.replicas[at];
         let strained = replica.strained(now);
-        let tokens = f64::from(events - before) * self.usual.tokens_per_event;
-        let quiet = replica.backlog.quiet_since(since, now, replica.curve());
-        replica.pace.observe(now, Stretch { seconds: now - since, tokens, quiet }, replica.streams);
+        let (events, tokens_per_event) = (f64::from(events - before), self.usual.tokens_per_event);
+        let quiet = replica.backlog.quiet_since(since, now, &replica.curve);
+        replica.pace.observe(
+            now,
+            Stretch { seconds: now - since, events, tokens_per_event, quiet },
+            replica.streams,
+        );
         if strained && !replica.strained(now) {
             self.review_at = Duration::ZERO;
         }
@@ -180,14 +188,14 @@ impl Scheduler {
         } else if finish.completed && running.watched {
             self.learn_first_token(now, at, *id, belief, job.prompt.bytes());
         } else {
-            replica.backlog.remove(now, id.0, &replica.model.curve);
+            replica.backlog.remove(now, id.0, &replica.curve);
         }
     }
 
     fn learn_first_token(&mut self, now: f64, at: usize, job: JobId, belief: &Belief, bytes: u64) {
         self.tell_started(at, job);
         let replica = &mut self.replicas[at];
-        let curve = *replica.curve();
+        let curve = replica.curve;
         let Some(mut sample) = replica.backlog.first_token(now, job.0, &curve) else { return };
 
         // Where a hit and a miss would take very different times, the time says which it was.
@@ -206,17 +214,14 @@ impl Scheduler {
         self.learn(now, at, sample);
     }
 
-    fn learn(&mut self, now: f64, at: usize, sample: Sample) {
-        let replica = &mut self.replicas[at];
-        replica.learn(now, sample);
-
-        self.usual.curves = (self.usual.curves + 1.0).min(32.0);
-        self.usual.curve.blend(replica.curve(), self.usual.curves.sqrt().max(self.usual.curves - 16.0));
-        // An untried replica is presumed to be like the rest.
-        if self.usual.curves < 32.0 || replica.model.samples.is_multiple_of(16) {
-            for untried in self.replicas.iter_mut().filter(|replica| replica.model.samples == 0) {
-                untried.set_curve(self.usual.curve);
-            }
+    pub(super) fn learn(&mut self, now: f64, at: usize, sample: Sample) {
+        self.replicas[at].learn(now, sample);
+        let pool = &mut self.usual.model;
+        pool.learn(now, sample);
+        // Until a replica has samples enough of its own, it is presumed to be like the rest.
+        let all = pool.samples < 32 || pool.samples.is_multiple_of(16);
+        for replica in if all { &mut self.replicas[..] } else { &mut self.replicas[at..=at] } {
+            replica.presume(pool);
         }
     }
 
@@ -241,21 +246,25 @@ impl Scheduler {
         if let Some((_, answers)) = &mut replica.joined {
             *answers = answers.saturating_add(1);
         }
-        // All the prefill that the replica did meanwhile is part of a whole response's time. That is
-        // a rough measure, so it is used only where no first tokens are to be had.
-        let blind = replica.backlog.seen_at() == 0.0 || now - replica.backlog.seen_at() > 4.0 * held;
-        if !running.watched && blind && self.limits.stage == Stage::Mixed && finish.output_tokens.is_some() {
-            let span = replica.backlog.since(running.mark, now, replica.curve());
-            if output > 1.0 {
-                let seconds = (held - running.predicted).max(0.0);
-                let stretch = Stretch {
-                    seconds,
-                    tokens: output,
-                    quiet: replica.curve().work(span) < running.predicted + seconds / 4.0,
-                };
-                replica.pace.observe(now, stretch, replica.in_flight);
-            }
-            self.learn(now, at, Sample { span, seconds: held, from_dispatch: true, alone: false, output });
+        let seen_at = replica.backlog.seen_at();
+        let blind = !running.watched && (seen_at == 0.0 || now - seen_at > 4.0 * held);
+        if blind && self.limits.stage == Stage::Mixed && finish.output_tokens.is_some() {
+            self.learn_whole_response(now, at, running, output);
         }
+    }
+
+    /// All the prefill that the replica did meanwhile is part of a whole response's time. That is a
+    /// rough measure, for use only where no first tokens are to be had.
+    fn learn_whole_response(&mut self, now: f64, at: usize, running: &Running, output: f64) {
+        let (replica, held) = (&mut self.replicas[at], now - running.sent_at);
+        let span = replica.backlog.since(running.mark, now, &replica.curve);
+        if output > 1.0 {
+            let (seconds, tokens_per_event) =
+                ((held - running.predicted).max(0.0), self.usual.tokens_per_event);
+            let quiet = replica.curve.work(span) < running.predicted + seconds / 4.0;
+            let stretch = Stretch { seconds, events: output / tokens_per_event, tokens_per_event, quiet };
+            replica.pace.observe(now, stretch, replica.in_flight);
+        }
+        self.learn(now, at, Sample { span, seconds: held, from_dispatch: true, alone: false, output });
     }
 }

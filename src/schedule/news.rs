@@ -155,8 +155,9 @@ impl Scheduler {
             }
             Event::Started { replica, job } => {
                 let Some(replica) = named(replica) else { return };
-                if let Some(sample) = replica.backlog.first_token(now, key(job), &replica.model.curve) {
-                    replica.learn(now, sample);
+                let (id, sample) = (replica.id, replica.backlog.first_token(now, key(job), &replica.curve));
+                if let Some((at, sample)) = self.position(id).zip(sample) {
+                    self.learn(now, at, sample);
                 }
             }
             Event::Load { replica, load } => {

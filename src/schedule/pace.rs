@@ -8,8 +8,10 @@ pub(super) struct Pace {
     seconds: f64,
     tokens: f64,
     sampled_at: f64,
-    /// The shortest gap lately with no prefill under way: what holding work back could achieve.
+    /// The shortest gap lately, once there has been a spell with no prefill: what holding work back
+    /// could achieve. In seconds per event, because tokens per event may not be known yet.
     best: Option<f64>,
+    tokens_per_event: f64,
     /// The running streams' targets, with the number of streams for each.
     targets: BTreeMap<Duration, u32>,
     /// The tightest of them that the replica can meet at all.
@@ -23,7 +25,8 @@ pub(super) struct Pace {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stretch {
     pub seconds: f64,
-    pub tokens: f64,
+    pub events: f64,
+    pub tokens_per_event: f64,
     /// The replica did no prefill meanwhile.
     pub quiet: bool,
 }
@@ -38,11 +41,13 @@ const CRAWL: f64 = 8.0;
 /// The bounds of the debt, in tokens.
 const CREDIT: f64 = 0.5;
 const DEBT: f64 = 64.0;
+const FEW_STREAMS: f64 = 4.0;
 
 impl Pace {
     /// Takes in the progress of one of `streams` streams.
     pub fn observe(&mut self, now: f64, stretch: Stretch, streams: u32) {
-        let (Stretch { seconds, tokens, quiet }, streams) = (stretch, f64::from(streams.max(1)));
+        let Stretch { seconds, events, tokens_per_event, quiet } = stretch;
+        let (tokens, streams) = (events * tokens_per_event, f64::from(streams.max(1)));
         if self.gap(now).is_none() {
             (self.seconds, self.tokens, self.debt) = (0.0, 0.0, f64::MIN);
         }
@@ -50,16 +55,24 @@ impl Pace {
         self.seconds = self.seconds * (1.0 - share) + seconds;
         self.tokens = self.tokens * (1.0 - share) + tokens;
         self.sampled_at = now;
+        self.tokens_per_event = tokens_per_event;
         if quiet {
             // It creeps up, faster under light load, so that a replica that has become slower for
             // good is not idled for ever.
-            let crept = self.best.map_or(f64::MAX, |best| best * (1.0 + share / (4.0 * streams)));
-            self.best = Some(crept.min(seconds / tokens).max(1e-3));
-            self.choose_target();
+            let crept = self.best.map_or(f64::MAX, |best| best.max(1e-4) * (1.0 + share / (4.0 * streams)));
+            self.best = Some(crept.min(seconds / events));
         }
-        let guarded = self.target.map_or(CRAWL * self.best.unwrap_or(0.0), |target| GUARD * target);
+        self.best = self.best.map(|best| best.min(tokens_per_event * self.seconds / self.tokens));
+        self.choose_target();
+        let guarded = self.target.map_or(CRAWL * self.best_gap(), |target| GUARD * target);
         let (least, most) = (-CREDIT * guarded, DEBT * guarded.max(1e-3));
         self.debt = (self.debt.max(least) + (seconds - guarded * tokens) / streams).clamp(least, most);
+        // Slow with no prefill to blame, and with few streams or for long: the engine or its readers
+        // are just that slow, and holding other work back will not help.
+        if quiet && seconds > guarded * tokens && (streams <= FEW_STREAMS || self.debt == most) {
+            (self.best, self.debt) = (Some(seconds / events), least);
+            self.choose_target();
+        }
     }
 
     /// Seconds per token, unless no stream has reported lately.
@@ -97,8 +110,13 @@ impl Pace {
         self.choose_target();
     }
 
+    /// Zero until known. Gaps under a millisecond are beyond measuring.
+    fn best_gap(&self) -> f64 {
+        self.best.map_or(0.0, |best| (best / self.tokens_per_event).max(1e-3))
+    }
+
     fn choose_target(&mut self) {
-        let reachable = super::duration(self.best.unwrap_or(0.0) * 1.2 / GUARD);
+        let reachable = super::duration(self.best_gap() * 1.2 / GUARD);
         self.target = self.targets.range(reachable..).next().map(|(target, _)| target.as_secs_f64());
     }
 }

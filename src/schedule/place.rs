@@ -48,8 +48,8 @@ const CROWD: (f64, f64) = (3.0, 1.5);
 /// With no target stated, a pace this many times the mean counts as too slow.
 const PACE_SPREAD: f64 = 2.0;
 /// A prediction this much too short should still be on time.
-const MARGIN: f64 = 1.15;
-/// While others wait, a job must have time for this multiple of its prediction, and this many more
+const MARGIN: f64 = 1.1;
+/// While its tenant has others waiting, a job must have time for this multiple of its prediction, and this many more
 /// units of prefill: its last step is shared with whatever is sent after it.
 const CAUTION: f64 = 1.05;
 const SLACK: f64 = 3.0;
@@ -58,6 +58,9 @@ const DOUBT_AFTER: f64 = 30.0;
 
 /// An overdue first token counts against a replica up to this many times a short job's time.
 const STALL_PRICE: f64 = 16.0;
+
+/// Alternatives shown beside a placement.
+const OTHERS: usize = 4;
 
 impl Offer {
     pub fn first_token(&self) -> f64 {
@@ -74,8 +77,9 @@ impl Offer {
 }
 
 impl Scheduler {
-    /// Fills `self.offers` with every replica that may serve `job`, and returns the best.
-    pub(super) fn choose(&mut self, now: f64, job: &Job) -> Option<Offer> {
+    /// Fills `self.offers` with every replica that may serve `job`, and returns the best. With
+    /// `cautious`, a job that would only just make its deadline counts as too late.
+    pub(super) fn choose(&mut self, now: f64, job: &Job, cautious: bool) -> Option<Offer> {
         let mut offers = std::mem::take(&mut self.offers);
         offers.clear();
         let tokens = self.estimate_tokens(&job.prompt).saturating_add(job.max_output.unwrap_or(0));
@@ -92,26 +96,27 @@ impl Scheduler {
             fittest = unfit;
             let held = replica.index.find(&job.prompt, guess);
             guess = held.blocks;
-            offers.push(self.offer(now, job, at, held));
+            offers.push(self.offer(now, job, at, held, cautious));
         }
         self.price(now, job, &mut offers);
         self.offers = offers;
 
         let best = *self.offers.iter().min_by(|a, b| a.compare(b))?;
-        let open = self.offers.iter().filter(|offer| offer.open).min_by(|a, b| a.compare(b));
+        let open = || self.offers.iter().filter(|offer| offer.open);
         if best.open && now < self.rank(job, best.prefill) {
             let needed = self.reserve.needed(now, job, best.prefill, self.offers.len());
-            if needed > 1.0 && needed > self.offers.iter().filter(|offer| offer.open).count() as f64 {
+            if needed > 1.0 && needed > open().count() as f64 {
                 return Some(Offer { open: false, ..best });
             }
         }
         // A full replica frees a slot at no known time, so it is never worth leaving another idle.
         let full = self.is_full(&self.replicas[best.at]);
-        Some(open.filter(|open| full && !open.too_late()).map_or(best, |open| *open))
+        let free = full.then(|| open().filter(|offer| !offer.too_late()).min_by(|a, b| a.compare(b)));
+        Some(free.flatten().copied().unwrap_or(best))
     }
 
     /// Explains the choice that [`Scheduler::choose`] has just made.
-    pub(super) fn placement(&mut self, job: &Job, chosen: &Offer) -> Placement {
+    pub(super) fn placement(&self, job: &Job, chosen: &Offer) -> Placement {
         let held = self.offers.iter().map(|offer| offer.held.bytes);
         let (coldest, warmest) =
             held.fold((f64::MAX, 0.0), |(low, high), bytes| (bytes.min(low), bytes.max(high)));
@@ -124,12 +129,13 @@ impl Scheduler {
             Reason::LeastQueue
         };
 
-        self.offers.retain(|offer| offer.at != chosen.at);
-        if self.offers.len() > 4 {
-            self.offers.select_nth_unstable_by(4, Offer::compare);
-            self.offers.truncate(4);
+        let mut others: Vec<&Offer> = Vec::with_capacity(OTHERS + 1);
+        for offer in self.offers.iter().filter(|offer| offer.at != chosen.at) {
+            if others.get(OTHERS - 1).is_none_or(|last| offer.compare(last).is_lt()) {
+                others.insert(others.partition_point(|other| other.compare(offer).is_le()), offer);
+                others.truncate(OTHERS);
+            }
         }
-        self.offers.sort_unstable_by(Offer::compare);
         let estimate = |offer: &Offer| Estimate {
             replica: self.replicas[offer.at].id,
             cached_tokens: (offer.held.bytes / self.usual.bytes_per_token) as u32,
@@ -141,7 +147,7 @@ impl Scheduler {
             reason,
             prompt_tokens: self.estimate_tokens(&job.prompt),
             calibrated: self.replicas[chosen.at].model.calibrated(),
-            others: self.offers.iter().map(estimate).collect(),
+            others: others.into_iter().map(estimate).collect(),
         }
     }
 
@@ -149,22 +155,21 @@ impl Scheduler {
         replica.cap(&self.limits).is_some_and(|cap| replica.in_flight >= cap)
     }
 
-    fn offer(&self, now: f64, job: &Job, at: usize, held: Match) -> Offer {
+    fn offer(&self, now: f64, job: &Job, at: usize, held: Match, cautious: bool) -> Offer {
         let replica = &self.replicas[at];
         let span = self.span(job, &held);
-        let curve = replica.curve();
+        let curve = &replica.curve;
         let queued = replica.backlog.wait(now, curve);
         let blocked = replica.blocked(now, &self.limits, self.usual.bytes_per_token);
 
         let mut prefill = curve.latency + curve.work(span);
         if replica.in_flight == 0 && now - replica.model.sampled_at > DOUBT_AFTER {
-            prefill = prefill.min(self.usual.curve.latency + self.usual.curve.work(span));
+            prefill = prefill.min(self.usual.model.curve.latency + self.usual.model.curve.work(span));
         }
         let trusted = replica.model.calibrated();
         let least_prefill = prefill * replica.model.support(span);
-        // While others wait, a job that would only just make it is a bad bet.
-        let (caution, slack) =
-            if self.waiters.len() > 1 { (CAUTION, SLACK * curve.unit()) } else { (1.0, 0.0) };
+
+        let (caution, slack) = if cautious { (CAUTION, SLACK * curve.unit()) } else { (1.0, 0.0) };
         let least = if trusted { caution * (queued + least_prefill) + slack } else { 0.0 };
 
         let doubt = replica.backlog.overdue(now, curve).min(STALL_PRICE * (replica.window() + curve.latency));
@@ -189,7 +194,7 @@ impl Scheduler {
     /// Sets each offer's cost: the job's own time to a first token, and what it does to everyone else.
     fn price(&mut self, now: f64, job: &Job, offers: &mut [Offer]) {
         let field = Field::new(now, offers, &self.replicas);
-        let (usual, warmest) = (&self.usual.curve, field.warmest);
+        let (usual, warmest) = (&self.usual.model.curve, field.warmest);
         let bytes = (job.prompt.bytes() as f64).max(1.0);
         // On an engine whose time is all latency, prefixes and load still have to count.
         let unit = usual.unit().max(usual.latency).max(Curve::default().unit());
@@ -216,7 +221,7 @@ impl Scheduler {
             if replica.pace.too_slow_for(now, target) {
                 units += 1.0 + fresh;
             }
-            let shared = (1.0 - own_share) * replica.curve().work(Span::new(offer.held.bytes, warmest.bytes));
+            let shared = (1.0 - own_share) * replica.curve.work(Span::new(offer.held.bytes, warmest.bytes));
             let warmth = replica.warmth(now);
             let shunned = warmest.uses >= CROWD.0 && load + 1.0 > CROWD.0.max(CROWD.1 * field.load)
                 || warmth < 1.0 && load > warmth * field.load

@@ -4,8 +4,6 @@
 //! that they do one after another. The work grows with the uncached text and, because of attention,
 //! with how deep in the prompt that text lies.
 
-use super::blend;
-
 /// The part of a prompt that has to be computed, in the units of a [`Curve`].
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Span {
@@ -57,13 +55,6 @@ impl Curve {
     /// The work of [`UNIT_BYTES`] a few thousand tokens into a prompt: the measure of this engine's speed.
     pub fn unit(&self) -> f64 {
         self.work(Span::new(4.0 * UNIT_BYTES, 5.0 * UNIT_BYTES))
-    }
-
-    pub fn blend(&mut self, other: &Self, memory: f64) {
-        blend(&mut self.latency, other.latency, memory);
-        blend(&mut self.overlap, other.overlap, memory);
-        blend(&mut self.linear, other.linear, memory);
-        blend(&mut self.attention, other.attention, memory);
     }
 }
 

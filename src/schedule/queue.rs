@@ -9,12 +9,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
-use super::{Job, JobId};
+use super::{Job, JobId, ReplicaId, blend};
 
 /// Holds a class or a flow only while it has a job waiting or running.
 #[derive(Debug, Default)]
 pub(super) struct Queue {
     classes: BTreeMap<Reverse<i32>, Class>,
+    /// How many waiters want each model, or each particular replica.
+    wanted: FxHashMap<Want, usize>,
     pub len: usize,
     pub bytes: u64,
 }
@@ -36,6 +38,12 @@ pub(super) struct Ahead {
     pub work: f64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Want {
+    Model(u64),
+    Replica(ReplicaId),
+}
+
 #[derive(Debug, Default)]
 struct Class {
     clock: f64,
@@ -53,14 +61,18 @@ struct Flow {
     weight: f64,
     /// Waiting or running.
     jobs: usize,
+    /// The mean charge for a job; zero until one is served.
+    usual_work: f64,
     waiting: BTreeMap<(u64, JobId), f64>,
     work: f64,
     bytes: u64,
 }
 
+/// A tenant that is using less than its share may save up for this many of its usual jobs.
+const BURST: f64 = 16.0;
 /// A body of this size takes as much of the default queue as a place in it does.
 const PLACE_BYTES: f64 = 256.0 * 1024.0;
-/// Estimates look at this many flows or jobs. What they miss makes them optimistic.
+/// Estimates look at this many jobs, and fewer flows. What they miss makes them optimistic.
 const LOOK_AHEAD: usize = 64;
 
 impl Queue {
@@ -72,7 +84,7 @@ impl Queue {
         class.change(job.tenant, |flow| {
             flow.weight = weight(job);
             if flow.waiting.is_empty() {
-                flow.tag = flow.tag.max(clock);
+                flow.tag = flow.tag.max(clock - BURST * flow.usual_work / flow.weight);
             }
         });
     }
@@ -96,6 +108,7 @@ impl Queue {
             flow.bytes += job.body_bytes;
         });
         class.total = Ahead { jobs: class.total.jobs + 1.0, work: class.total.work + ticket.work };
+        *self.wanted.entry(want(job)).or_default() += 1;
         self.len += 1;
         self.bytes += job.body_bytes;
     }
@@ -108,14 +121,21 @@ impl Queue {
             flow.bytes -= job.body_bytes;
         });
         class.total = Ahead { jobs: class.total.jobs - 1.0, work: class.total.work - ticket.work };
+        match self.wanted.get_mut(&want(job)) {
+            Some(waiters) if *waiters > 1 => *waiters -= 1,
+            _ => drop(self.wanted.remove(&want(job))),
+        }
         self.len -= 1;
         self.bytes -= job.body_bytes;
     }
 
     /// Charges a job's expected work as it is dispatched.
     pub fn serve(&mut self, job: &Job, work: f64) {
-        if let Some(class) = self.classes.get_mut(&Reverse(job.priority)) {
-            class.clock = class.flows.get(&job.tenant).map_or(0.0, |flow| flow.tag).max(class.clock);
+        if let Some(class) = self.classes.get_mut(&Reverse(job.priority))
+            && let Some(flow) = class.flows.get_mut(&job.tenant)
+        {
+            class.clock = class.clock.max(flow.tag);
+            blend(&mut flow.usual_work, work, 16.0);
         }
         self.charge(job, work);
     }
@@ -125,6 +145,19 @@ impl Queue {
         if let Some(class) = self.classes.get_mut(&Reverse(job.priority)) {
             class.change(job.tenant, |flow| flow.tag = (flow.tag + work / flow.weight).max(0.0));
         }
+    }
+
+    /// Whether the job's tenant has half or more of an equal share of a queue in which several wait.
+    pub fn is_crowded_by(&self, job: &Job) -> bool {
+        let Some(class) = self.classes.get(&Reverse(job.priority)) else { return false };
+        let own = class.flows.get(&job.tenant).map_or(0, |flow| flow.waiting.len());
+        self.len > 1 && (2 * own * class.by_tag.len()) as f64 >= class.total.jobs.max(1.0)
+    }
+
+    /// Whether any waiter could use this replica. One that none can is no reason to go through them.
+    pub fn wants(&self, replica: ReplicaId, models: &[u64]) -> bool {
+        let mut offered = models.iter().map(|&model| Want::Model(model)).chain([Want::Replica(replica)]);
+        models.is_empty() || offered.any(|want| self.wanted.contains_key(&want))
     }
 
     /// The waiters in order of service, as long as none is served.
@@ -147,7 +180,7 @@ impl Queue {
             add(own.jobs, own.work);
             // Meanwhile every other tenant is served in proportion to its weight.
             let others = class.by_tag.iter().filter(|(_, tenant)| *tenant != job.tenant && own.jobs > 0.0);
-            for flow in others.take(LOOK_AHEAD).filter_map(|(_, tenant)| class.flows.get(tenant)) {
+            for flow in others.take(LOOK_AHEAD / 8).filter_map(|(_, tenant)| class.flows.get(tenant)) {
                 let share = (own.work * flow.weight / weight(job) / flow.work.max(1e-9)).min(1.0);
                 add(share * flow.waiting.len() as f64, share * flow.work);
             }
@@ -169,7 +202,7 @@ impl Queue {
 
     #[cfg(test)]
     pub fn is_clear(&self) -> bool {
-        self.classes.is_empty() && self.len == 0 && self.bytes == 0
+        self.classes.is_empty() && self.wanted.is_empty() && self.len == 0 && self.bytes == 0
     }
 }
 
@@ -205,6 +238,10 @@ impl Flow {
             self.waiting.range(..split).take(LOOK_AHEAD).fold(Ahead::default(), sum)
         }
     }
+}
+
+fn want(job: &Job) -> Want {
+    job.only.map_or(Want::Model(job.model), Want::Replica)
 }
 
 fn weight(job: &Job) -> f64 {

@@ -14,6 +14,9 @@ pub(super) struct Replica {
     pub available: bool,
     pub index: Index,
     pub model: PrefillModel,
+    /// Its model's once that is calibrated. Until then the pool's if `presumed`, or else a guess.
+    pub curve: Curve,
+    presumed: bool,
     pub backlog: Backlog,
     pub pace: Pace,
     pub peers: Peers,
@@ -55,7 +58,8 @@ const WINDOW: f64 = 1.0;
 /// In seconds: timers and sockets are no finer than this.
 const MIN_WINDOW: f64 = 0.01;
 /// While its speed is unknown, more than any engine takes in a step.
-const UNKNOWN_WINDOW: f64 = 64.0;
+const UNKNOWN_WINDOWS: f64 = 64.0;
+const PRESUMED_WINDOWS: f64 = 8.0;
 /// Seconds for which a scrape is believed.
 const REPORT_LIFE: f64 = 3.0;
 /// The longest rest, as a share of the prefill before it and in thousands of tokens.
@@ -78,6 +82,8 @@ impl Replica {
             available: false,
             index: Index::default(),
             model: PrefillModel::default(),
+            curve: Curve::default(),
+            presumed: false,
             backlog: Backlog::default(),
             pace: Pace::default(),
             peers: Peers::default(),
@@ -104,26 +110,29 @@ impl Replica {
             }
     }
 
-    pub fn curve(&self) -> &Curve {
-        &self.model.curve
-    }
-
-    pub fn set_curve(&mut self, curve: Curve) {
-        self.model.curve = curve;
-        self.backlog.reprice(&curve);
+    /// Takes the pool's curve, unless it has a trusted one of its own.
+    pub fn presume(&mut self, pool: &PrefillModel) {
+        if !self.model.calibrated() {
+            self.presumed = pool.calibrated();
+            self.curve = if self.presumed { pool.curve } else { Curve::default() };
+            self.backlog.reprice(&self.curve);
+        }
     }
 
     pub fn send(&mut self, now: f64, key: u64, span: Span, sight: Sight) {
-        self.backlog.push(now, key, span, sight, &self.model.curve);
+        self.backlog.push(now, key, span, sight, &self.curve);
         self.open_since = self.open_since.filter(|_| self.opens_in(now) == 0.0);
-        let work = self.curve().work(span);
-        let limit = now + self.backlog.left(now, self.curve()) + REST_LIMIT * self.curve().unit();
+        let work = self.curve.work(span);
+        let limit = now + self.backlog.left(now, &self.curve) + REST_LIMIT * self.curve.unit();
         self.rest_until = (self.rest_until.max(now) + (1.0 + REST) * work).min(limit);
     }
 
     pub fn learn(&mut self, now: f64, sample: Sample) {
         self.model.learn(now, sample);
-        self.backlog.reprice(&self.model.curve);
+        if self.model.calibrated() {
+            self.curve = self.model.curve;
+            self.backlog.reprice(&self.curve);
+        }
     }
 
     /// Whether more prefill would slow its streams too much. With no target to go by, it gets a
@@ -158,7 +167,7 @@ impl Replica {
     }
 
     pub fn window(&self) -> f64 {
-        (WINDOW * self.curve().unit()).max(MIN_WINDOW)
+        (WINDOW * self.curve.unit()).max(MIN_WINDOW)
     }
 
     /// Whether it can take no job until one of its own ends or speeds up, whatever its backlog.
@@ -173,24 +182,22 @@ impl Replica {
     }
 
     pub fn short_of_memory(&self, now: f64, bytes_per_token: f64) -> bool {
-        match self.report(now) {
-            Some(report) if report.short_of_memory => true,
-            // Slots have their memory set aside.
-            _ if self.facts.slots.is_some() => false,
-            _ => self.facts.cache_tokens.is_some_and(|tokens| {
-                let used = self.context_bytes as f64 + self.peers.context_bytes(now);
-                tokens > 0 && used > MEMORY_FULL * tokens as f64 * bytes_per_token
-            }),
-        }
+        let used = || self.context_bytes as f64 + self.peers.context_bytes(now);
+        let full = |tokens: u64| tokens > 0 && used() > MEMORY_FULL * tokens as f64 * bytes_per_token;
+        // Slots have their memory set aside.
+        self.facts.slots.is_none()
+            && (self.report(now).is_some_and(|report| report.short_of_memory)
+                || self.facts.cache_tokens.is_some_and(full))
     }
 
     /// Seconds until its backlog is short enough for another job. A replica of unknown speed is fed
     /// as fast as any could go, first tokens or not.
     pub fn opens_in(&self, now: f64) -> f64 {
         if self.model.calibrated() {
-            (self.backlog.wait(now, self.curve()) - self.window()).max(0.0)
+            (self.backlog.wait(now, &self.curve) - self.window()).max(0.0)
         } else {
-            (self.backlog.left(now, self.curve()) - UNKNOWN_WINDOW * self.window()).max(0.0)
+            let windows = if self.presumed { PRESUMED_WINDOWS } else { UNKNOWN_WINDOWS };
+            (self.backlog.left(now, &self.curve) - windows * self.window()).max(0.0)
         }
     }
 
@@ -211,7 +218,7 @@ impl Replica {
 
     /// A scrape is stale, so it only ever adds to the gateway's own exact counts.
     pub fn take_report(&mut self, now: f64, load: EngineLoad, usual: Span) {
-        self.backlog.settle(now, &self.model.curve);
+        self.backlog.settle(now, &self.curve);
         let count = |count: Option<u32>| f64::from(count.unwrap_or(0).min(100_000));
         let known = f64::from(self.in_flight) + self.peers.in_flight(now);
         let unknown = (count(load.running) + count(load.waiting) - known).max(0.0);
@@ -221,7 +228,7 @@ impl Replica {
             .min(f64::from(self.in_flight - self.streams) - self.backlog.len() as f64)
             .max(0.0);
         if own > 0.0 {
-            self.backlog.resume(now, usual.times(own), &self.model.curve);
+            self.backlog.resume(now, usual.times(own), &self.curve);
         }
         let waiting = waiting - own;
         let preempted =
@@ -242,8 +249,8 @@ impl Replica {
             id: self.id,
             in_flight: self.in_flight,
             prefilling: (self.in_flight - self.streams).min(self.backlog.len() as u32),
-            backlog: duration(self.backlog.wait(now, self.curve())),
-            prefill_tokens_per_second: self.model.calibrated().then(|| unit_tokens / self.curve().unit()),
+            backlog: duration(self.backlog.wait(now, &self.curve)),
+            prefill_tokens_per_second: self.model.calibrated().then(|| unit_tokens / self.curve.unit()),
             token_gap: self.pace.last_gap().map(duration),
             hit_rate: (self.hits.1 > 0.0).then(|| self.hits.0 / self.hits.1),
             indexed_tokens: (self.index.held_bytes() / bytes_per_token) as u64,

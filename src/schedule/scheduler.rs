@@ -93,15 +93,13 @@ impl Scheduler {
     pub fn set_available(&mut self, now: Duration, id: ReplicaId, available: bool) {
         let now = self.advance(now);
         let working = self.replicas.iter().any(|replica| replica.available && replica.model.calibrated());
-        let usual = self.usual.curve;
+
         let Some(replica) = self.replica(id).filter(|replica| replica.available != available) else { return };
         replica.available = available;
         if available && working && replica.index.held_bytes() == 0.0 {
             replica.joined = Some((now, 0));
         }
-        if replica.model.samples == 0 {
-            replica.set_curve(usual);
-        }
+
         self.fleet_changed();
     }
 
@@ -167,6 +165,7 @@ impl Scheduler {
     fn fleet_changed(&mut self) {
         let budget = self.limits.index_bytes / self.replicas.len().max(1) as u64;
         for replica in &mut self.replicas {
+            replica.presume(&self.usual.model);
             replica.index.set_budget(budget);
             replica.size_index(self.usual.bytes_per_token);
         }

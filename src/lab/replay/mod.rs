@@ -29,6 +29,8 @@ struct Setup {
     /// Whether requests state the yardstick's targets.
     deadlines: bool,
     streamed: bool,
+    /// After the first, which has one.
+    tokens_per_event: u32,
     /// Whether engines report their cache size, load and cached tokens.
     reports: bool,
     /// Every message takes a random time up to this, as on real sockets.
@@ -54,6 +56,7 @@ impl Default for Setup {
             yardstick: Yardstick::default(),
             deadlines: true,
             streamed: true,
+            tokens_per_event: 1,
             reports: true,
             jitter: Duration::from_millis(4),
             seed: 1,

@@ -75,6 +75,7 @@ fn the_policy_holds_with_less_to_go_on() {
         Setup { deadlines: false, ..fleet() },
         Setup { streamed: false, ..fleet() },
         Setup { reports: false, ..fleet() },
+        Setup { tokens_per_event: 16, ..fleet() },
         Setup { gateways: 2, ..fleet() },
     ];
     let informed = score(&fleet(), &requests);

@@ -205,7 +205,8 @@ impl<'a> World<'a> {
         if let Some(first) = token.first.filter(|_| role != Role::Decode) {
             flight.outcome.cached_tokens = first.cached_tokens;
         }
-        if token.first.is_some() || token.last || token.at >= flight.heard + PROGRESS {
+        let ends_event = (flight.tokens - 1).is_multiple_of(self.setup.tokens_per_event);
+        if token.first.is_some() || token.last || ends_event && token.at >= flight.heard + PROGRESS {
             let (tokens, heard) = (flight.tokens, flight.heard);
             let at = heard.max(token.at + self.delay());
             self.flights[index].heard = at;
@@ -221,9 +222,10 @@ impl<'a> World<'a> {
         }
         let router = &mut self.routers[flight.router];
         let streamed = self.setup.streamed && role != Role::Prefill;
+        let events = 1 + (tokens - 1).div_ceil(self.setup.tokens_per_event);
         match flight.job.filter(|_| streamed) {
             Some(job) if tokens == 1 => router.scheduler.first_token(now, job),
-            Some(job) if !last => router.scheduler.progress(now, job, tokens),
+            Some(job) if !last => router.scheduler.progress(now, job, events),
             _ => {}
         }
         if role != Role::Prefill {
@@ -237,7 +239,7 @@ impl<'a> World<'a> {
             prompt_tokens: Some(request.prompt_tokens()),
             cached_tokens: self.setup.reports.then_some(flight.outcome.cached_tokens),
             output_tokens: Some(tokens),
-            events: if streamed { tokens } else { 0 },
+            events: if streamed { events } else { 0 },
             rejected: false,
         };
         router.finish(now, flight.job.take(), flight.engine.take(), finish);

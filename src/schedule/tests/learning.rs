@@ -109,7 +109,7 @@ fn an_event_may_carry_several_tokens() {
             rig.pass(ms(100));
             rig.scheduler.progress(rig.now, job, events);
         }
-        rig.finish(job, Finish { output_tokens: Some(40), events: 10, ..DONE });
+        rig.finish(job, Finish { output_tokens: Some(37), events: 10, ..DONE });
     }
     assert!((ms(24)..ms(27)).contains(&rig.snapshot().replicas[0].token_gap.unwrap()));
 }

@@ -170,12 +170,24 @@ fn streaming(tpot: Duration) -> (Rig, JobId) {
 fn new_work_waits_until_slowed_streams_have_caught_up() {
     let ((mut rig, running), mut events) = (streaming(ms(100)), 1);
     stream(&mut rig, running, &mut events, 10, ms(10));
+    let long = rig.submit_fresh(33 * K);
     stream(&mut rig, running, &mut events, 5, ms(200));
+    rig.first_token(long);
+    rig.finish(long, DONE);
     let next = rig.submit_fresh(K);
     stream(&mut rig, running, &mut events, 4, ms(10));
     assert_eq!(rig.replica_of(next), None);
     stream(&mut rig, running, &mut events, 6, ms(10));
     assert_eq!(rig.replica_of(next), Some(0));
+}
+
+#[test]
+fn a_slow_reader_holds_nobody_back() {
+    let ((mut rig, running), mut events) = (streaming(ms(100)), 1);
+    stream(&mut rig, running, &mut events, 10, ms(10));
+    stream(&mut rig, running, &mut events, 3, ms(900));
+    let job = rig.fresh(K);
+    rig.visit(job);
 }
 
 #[test]
