@@ -22,6 +22,9 @@ struct Pending {
     reopen: bool,
 }
 
+/// Of the format. It changes when a field goes or changes its meaning, not when one is added.
+const VERSION: u32 = 1;
+
 const MAX_PENDING: usize = 4 << 20;
 
 /// Lines are written in batches, since waking a thread for each would cost more than making it.
@@ -33,12 +36,16 @@ impl AccessLog {
             return Ok(None);
         }
         let output = open(target).with_context(|| format!("cannot open the access log {target}"))?;
+        Self::start(target, output).map(Some)
+    }
+
+    fn start(target: &str, output: Box<dyn Write + Send>) -> anyhow::Result<Self> {
         let log = Self(Arc::default());
         let (pending, target) = (Arc::downgrade(&log.0), target.to_owned());
         std::thread::Builder::new()
             .name("access-log".into())
             .spawn(move || drain(&pending, &target, output))?;
-        Ok(Some(log))
+        Ok(log)
     }
 
     /// Returns whether there was room.
@@ -107,6 +114,7 @@ impl Line {
     fn record(&mut self, record: &Record) {
         let arrived = SystemTime::UNIX_EPOCH + Duration::from_micros(record.timeline.epoch);
         let _ = write!(self.0, r#"{{"time":"{}""#, humantime::format_rfc3339_millis(arrived));
+        self.field("version", Some(VERSION));
         self.field("id", Some(&record.id));
         self.field("trace", std::str::from_utf8(&record.trace.header()[3..35]).ok());
         self.field("client", record.address);
@@ -130,8 +138,9 @@ impl Line {
         let failed: Vec<_> = record.failed.iter().map(|attempt| [&*attempt.replica, attempt.cause]).collect();
         self.field("failed_attempts", Some(failed).filter(|failed| !failed.is_empty()));
         self.0.extend_from_slice(br#","ms":{"#);
-        let mut separator: &[u8] = b"\"";
+        let (mut separator, mut notes): (&[u8], _) = (b"\"", Self(Vec::new()));
         record.entries(|entry| {
+            notes.field(entry.name, entry.description);
             if let Some(duration) = entry.duration {
                 self.0.extend_from_slice(std::mem::replace(&mut separator, b",\""));
                 self.0.extend_from_slice(entry.name.as_bytes());
@@ -139,6 +148,10 @@ impl Line {
                 write_millis(&mut self.0, duration.as_micros() as u64);
             }
         });
+        if let Some(notes) = notes.0.strip_prefix(b",") {
+            self.0.extend_from_slice(br#"},"notes":{"#);
+            self.0.extend_from_slice(notes);
+        }
         self.0.extend_from_slice(b"}}\n");
     }
 
@@ -149,5 +162,44 @@ impl Line {
         self.0.extend_from_slice(b"\":");
         // Plain values written to memory cannot fail.
         let _ = serde_json::to_writer(&mut self.0, &value);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::observe::tests::{seeded, served};
+
+    #[test]
+    fn a_blocked_pipe_drops_whole_lines_and_the_log_goes_on_when_it_clears() {
+        let (reader, writer) = io::pipe().unwrap();
+        let (log, record) = (AccessLog::start("pipe", Box::new(writer)).unwrap(), served());
+        // Nobody reads yet, so a write that waited would hang here.
+        let accepted = (0..100_000).take_while(|_| log.write(&record)).count();
+        assert!(accepted < 100_000 && log.0.lock().lines.len() <= MAX_PENDING);
+        let mut lines = BufReader::new(reader).lines().map(Result::unwrap);
+        assert!(
+            lines.by_ref().take(accepted).all(|line| line.starts_with("{\"time\"") && line.ends_with("}}"))
+        );
+        assert!(log.write(&Record { id: "after".into(), ..record }));
+        assert!(lines.next().unwrap().contains(r#""id":"after""#));
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn any_id_stays_inside_one_line_of_json_and_estimates_are_marked(id in "(?s).{0,40}") {
+            let mut line = Line(Vec::new());
+            line.record(&Record { id: id.clone(), ..served() });
+            prop_assert_eq!(memchr::memchr(b'\n', &line.0), Some(line.0.len() - 1));
+            let line: Value = serde_json::from_slice(&line.0).unwrap();
+            prop_assert_eq!((&line["id"], &line["notes"]["engine-prefill"]), (&json!(id), &json!("estimate")));
+        }
     }
 }

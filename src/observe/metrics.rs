@@ -1,8 +1,11 @@
 //! Prometheus counters and histograms. Label values come from the config or from fixed lists,
 //! never from a client. Gauges are read from their owners when `/metrics` is scraped.
 
-use prometheus::{CounterVec, Histogram, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry};
+use prometheus::{
+    CounterVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry,
+};
 
+use super::estimate::ENGINE_PHASES;
 use super::{CacheResult, Phase, Record};
 
 pub struct Metrics {
@@ -18,6 +21,13 @@ pub struct Metrics {
     cache: IntCounterVec,
     cache_age: HistogramVec,
     phases: Vec<Histogram>,
+    /// For each of the engine's phases, as it reported it and as estimated.
+    engine: [[Histogram; 2]; 3],
+    stall: Histogram,
+    blocked: Histogram,
+    /// For each of `LINKS`.
+    rtt: [Histogram; 2],
+    retransmits: [IntCounter; 2],
     first_token: HistogramVec,
     token_gap: HistogramVec,
     total: HistogramVec,
@@ -30,6 +40,7 @@ const SECONDS: &[f64] = &[
     0.0001, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0,
     300.0,
 ];
+const LINKS: [&str; 2] = ["client", "replica"];
 const RATIOS: &[f64] = &[0.25, 0.5, 0.67, 0.8, 0.9, 1.0, 1.1, 1.2, 1.5, 2.0, 4.0];
 
 impl Metrics {
@@ -50,8 +61,26 @@ impl Metrics {
         registry.register(Box::new(predicted_seconds.clone()))?;
         let phases =
             histogram("phase_seconds", &["phase"], SECONDS, "Time in each phase before the first token.")?;
+        let help = "Time in each of the engine's phases, as it reports it or as estimated.";
+        let engine = histogram("engine_seconds", &["phase", "source"], SECONDS, help)?;
+        let rtt = histogram("round_trip_seconds", &["link"], SECONDS, "The kernel's round-trip time.")?;
+        let retransmits =
+            counter("retransmits_total", &["link"], "TCP segments that the gateway sent again.")?;
+        let plain =
+            |name, help| histogram(name, &[], SECONDS, help).map(|all| all.with_label_values::<&str>(&[]));
         let by_class = &["pool", "class"];
         Ok(Self {
+            engine: ENGINE_PHASES.map(|phase| {
+                let phase = phase.trim_start_matches("engine-");
+                ["engine", "estimate"].map(|source| engine.with_label_values(&[phase, source]))
+            }),
+            stall: plain("stall_seconds", "Each stream's longest wait for the replica between two tokens.")?,
+            blocked: plain(
+                "blocked_seconds",
+                "Each answer's wait for a client that was not reading, if any.",
+            )?,
+            rtt: LINKS.map(|link| rtt.with_label_values(&[link])),
+            retransmits: LINKS.map(|link| retransmits.with_label_values(&[link])),
             dropped: counter(
                 "dropped_total",
                 &["kind"],
@@ -116,7 +145,19 @@ impl Metrics {
         })
     }
 
-    pub(super) fn observe(&self, record: &Record) {
+    /// Makes the series that alerts watch exist from zero, since `rate` cannot see the step that creates one.
+    pub fn expect<'a>(&self, classes: impl Iterator<Item = &'a String>) {
+        for class in classes {
+            ["true", "false"]
+                .into_iter()
+                .for_each(|met| self.on_time.with_label_values(&[class, met]).inc_by(0));
+        }
+        ["access_log", "trace"]
+            .into_iter()
+            .for_each(|kind| self.dropped.with_label_values(&[kind]).inc_by(0));
+    }
+
+    pub(super) fn observe(&self, record: &Record, on_time: Option<bool>) {
         let (pool, class) = (record.pool.as_deref().unwrap_or(""), record.class.as_deref().unwrap_or(""));
         let endpoint = record.endpoint.map_or("other", |endpoint| endpoint.name());
         let mut status = itoa::Buffer::new();
@@ -135,7 +176,7 @@ impl Metrics {
         ] {
             time.inspect(|time| histogram.with_label_values(&[pool, class]).observe(time.as_secs_f64()));
         }
-        if let Some(on_time) = record.on_time() {
+        if let Some(on_time) = on_time {
             self.on_time.with_label_values(&[class, if on_time { "true" } else { "false" }]).inc();
         }
         for attempt in &record.failed {
@@ -147,7 +188,27 @@ impl Metrics {
                 self.cache_age.with_label_values::<&str>(&[]).observe(age.as_secs_f64());
             }
         }
+        self.observe_hops(record);
         self.observe_route(record, pool);
+    }
+
+    fn observe_hops(&self, record: &Record) {
+        for (time, by_source) in record.engine_times().into_iter().zip(&self.engine) {
+            time.inspect(|time| by_source[usize::from(time.estimate)].observe(time.time.as_secs_f64()));
+        }
+        for (histogram, time) in [
+            (&self.stall, record.stall),
+            (&self.blocked, record.blocked.filter(|blocked| !blocked.is_zero())),
+            (&self.rtt[0], record.client_link.rtt),
+            (&self.rtt[1], record.replica_link.rtt),
+        ] {
+            time.inspect(|time| histogram.observe(time.as_secs_f64()));
+        }
+        for (link, counter) in [record.client_link, record.replica_link].into_iter().zip(&self.retransmits) {
+            if link.retransmits > 0 {
+                counter.inc_by(link.retransmits.into());
+            }
+        }
     }
 
     fn observe_route(&self, record: &Record, pool: &str) {

@@ -191,6 +191,11 @@ impl Record {
         }
     }
 
+    /// How long it waited for its first token, or for its end if it got none.
+    pub fn wait(&self) -> Duration {
+        self.timeline.first_token.or(self.timeline.total).unwrap_or_default()
+    }
+
     /// The mean time per token after the first. One event may carry several tokens.
     pub fn tpot(&self) -> Option<Duration> {
         let later = self.usage.output.unwrap_or(self.events).checked_sub(1).filter(|_| self.events > 1)?;

@@ -114,6 +114,15 @@ impl Timeline {
         self.total.get_or_insert(total);
     }
 
+    /// A finished timeline with these phases, and `rest` after its first token.
+    #[cfg(test)]
+    pub fn of(phases: &[(Phase, Duration)], rest: Duration) -> Self {
+        let mut timeline = Self::default();
+        phases.iter().for_each(|(phase, time)| timeline.spent[*phase as usize] = Some(*time));
+        let first_token = timeline.spent.iter().flatten().sum();
+        Self { first_token: Some(first_token), total: Some(first_token + rest), ..timeline }
+    }
+
     /// `None` for a phase that did not happen.
     pub fn spent(&self, phase: Phase) -> Option<Duration> {
         self.spent[phase as usize]

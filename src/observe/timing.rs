@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::estimate::ENGINE_PHASES;
 use super::{Phase, Record};
 
 /// One entry of `server-timing`.
@@ -16,6 +17,16 @@ const MAX_INBOUND: Duration = Duration::from_secs(60);
 
 /// What is kept of an upstream's timing headers. Proxies in front refuse heads of a few KiB.
 const MAX_UPSTREAM_BYTES: usize = 1024;
+
+/// A replica counts as cold for this long after it starts, and as slow at this ratio to its siblings.
+pub const COLD_FOR: Duration = Duration::from_secs(120);
+pub const SLOW_RATIO: f32 = 1.5;
+
+/// A KV cache that is this full may force preemption.
+const KV_PRESSURE: f32 = 0.8;
+
+/// After this long at a replica, it is worth saying even that its queue was empty.
+const LONG_WAIT: Duration = Duration::from_millis(100);
 
 impl Record {
     /// Visits everything that was measured so far: first the phases, which sum to `ttft`.
@@ -42,9 +53,9 @@ impl Record {
             timed("prefill-hop", Some(hop.took), Some(&hop.replica));
             timed("decode-hop", decode, Some(&route.chosen.replica));
         }
-        timed("engine-queue", self.engine.queue, None);
-        timed("engine-prefill", self.engine.prefill, None);
-        timed("engine-decode", self.engine.decode, None);
+        for (name, time) in ENGINE_PHASES.into_iter().zip(self.engine_times()) {
+            time.inspect(|time| timed(name, Some(time.time), time.estimate.then_some("estimate")));
+        }
         timed("total", self.timeline.total, None);
         timed("tpot", self.tpot(), None);
         timed("stall", self.stall, None);
@@ -54,6 +65,42 @@ impl Record {
         {
             if link.retransmits > 0 {
                 visit(Entry { name, duration: None, description: Some(&link.retransmits.to_string()) });
+            }
+        }
+        self.condition_entries(visit);
+    }
+
+    /// Only what is out of the ordinary, so that a healthy request's header stays short.
+    fn condition_entries(&self, mut visit: impl FnMut(Entry<'_>)) {
+        let (conditions, start) = (&self.conditions, self.timeline.start);
+        let age = conditions.started_at.map(|started| start.saturating_duration_since(started));
+        if let Some(age) = age.filter(|age| *age < COLD_FOR) {
+            visit(Entry { name: "replica-age", duration: Some(age), description: None });
+        }
+        let mut note = |name: &str, value: Option<String>| {
+            value.inspect(|value| visit(Entry { name, duration: None, description: Some(value) }));
+        };
+        let is_long = self.timeline.spent(Phase::Replica) >= Some(LONG_WAIT);
+        note(
+            "replica-waiting",
+            conditions.waiting.filter(|count| *count > 0 || is_long).map(|count| count.to_string()),
+        );
+        note(
+            "replica-kv",
+            conditions.kv_usage.filter(|usage| *usage >= KV_PRESSURE).map(|usage| format!("{usage:.2}")),
+        );
+        note("replica-preempted", conditions.preempted_at.filter(|at| *at >= start).map(|_| "yes".into()));
+        note(
+            "replica-slow",
+            conditions.slowness.filter(|ratio| *ratio >= SLOW_RATIO).map(|ratio| format!("{ratio:.1}")),
+        );
+    }
+
+    /// Cuts what the replica sent down to what is shown of it, before the record is kept.
+    pub(super) fn trim(&mut self) {
+        for list in [&mut self.upstream_timing, &mut self.upstream_stamps] {
+            if list.capacity() > 2 * MAX_UPSTREAM_BYTES {
+                *list = members(list, MAX_UPSTREAM_BYTES).collect::<Vec<_>>().join(",");
             }
         }
     }
@@ -74,7 +121,7 @@ impl Record {
                 out.push(b'"');
             }
         });
-        for entry in members(&self.upstream_timing) {
+        for entry in members(&self.upstream_timing, MAX_UPSTREAM_BYTES) {
             out.extend_from_slice(b", up-");
             out.extend_from_slice(entry.as_bytes());
         }
@@ -82,7 +129,7 @@ impl Record {
 
     /// Appends the value of `x-hopwise-timestamps`: the hops in `earlier`, this gateway, then those behind it.
     pub fn write_stamps(&self, earlier: &str, name: &str, out: &mut Vec<u8>) {
-        for hop in members(earlier) {
+        for hop in members(earlier, MAX_UPSTREAM_BYTES) {
             out.extend_from_slice(hop.as_bytes());
             out.extend_from_slice(b", ");
         }
@@ -101,7 +148,7 @@ impl Record {
                 write_millis(out, stamp);
             }
         }
-        for hop in members(&self.upstream_stamps) {
+        for hop in members(&self.upstream_stamps, MAX_UPSTREAM_BYTES) {
             out.extend_from_slice(b", ");
             out.extend_from_slice(hop.as_bytes());
         }
@@ -138,8 +185,9 @@ pub(super) fn write_millis(out: &mut Vec<u8>, micros: u64) {
 }
 
 /// The well-formed members of someone else's comma-separated list: a token, then parameters.
-fn members(list: &str) -> impl Iterator<Item = &str> {
-    let (mut quoted, mut escaped, mut room) = (false, false, MAX_UPSTREAM_BYTES);
+/// They end when they have filled `room` bytes.
+pub(super) fn members(list: &str, mut room: usize) -> impl Iterator<Item = &str> {
+    let (mut quoted, mut escaped) = (false, false);
     let split = list.split(move |next: char| {
         quoted ^= next == '"' && !escaped;
         escaped = quoted && next == '\\' && !escaped;

@@ -1,0 +1,186 @@
+//! Traces to an OTLP/HTTP collector. A request only puts its record in a queue: a thread of its own
+//! encodes and sends, so a slow or dead collector costs requests nothing.
+
+mod proto;
+mod spans;
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, USER_AGENT};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::{Client, connect::HttpConnector};
+use hyper_util::rt::TokioExecutor;
+use parking_lot::Mutex;
+use prometheus::IntCounter;
+use rustls::crypto::CryptoProvider;
+use rustls::{ClientConfig, RootCertStore};
+use tokio::time::{sleep, timeout};
+
+use super::Record;
+use crate::config::Tracing;
+
+pub(super) struct Exporter {
+    queue: Arc<Mutex<Queue>>,
+    dropped: IntCounter,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// At most `MAX_QUEUED`, about 10 MB. Later ones are dropped and counted.
+    records: Vec<Arc<Record>>,
+    sending: bool,
+}
+
+const MAX_QUEUED: usize = 8192;
+
+/// About half a megabyte.
+const BATCH: usize = 256;
+const INTERVAL: Duration = Duration::from_millis(200);
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The pauses before a batch is sent again. After the last, it is dropped and counted.
+const RETRIES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
+
+impl Exporter {
+    pub fn start(config: &Tracing, service: &str, dropped: IntCounter) -> anyhow::Result<Self> {
+        let collector = Collector::new(config).context("[tracing]")?;
+        let exporter = Self { queue: Arc::default(), dropped: dropped.clone() };
+        let (queue, service) = (Arc::downgrade(&exporter.queue), service.to_owned());
+        std::thread::Builder::new().name("traces".into()).spawn(move || {
+            match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+                Ok(runtime) => runtime.block_on(drain(&queue, &collector, &service, &dropped)),
+                Err(error) => tracing::error!("cannot export traces: {error}"),
+            }
+        })?;
+        Ok(exporter)
+    }
+
+    pub fn offer(&self, record: &Arc<Record>) {
+        match &mut self.queue.lock().records {
+            records if records.len() < MAX_QUEUED => records.push(record.clone()),
+            _ => self.dropped.inc(),
+        }
+    }
+
+    /// Waits a second at most.
+    pub async fn flush(&self) {
+        let is_done = |queue: &Queue| queue.records.is_empty() && !queue.sending;
+        for _ in 0..50 {
+            if is_done(&self.queue.lock()) {
+                return;
+            }
+            sleep(Duration::from_millis(20)).await;
+        }
+    }
+}
+
+async fn drain(queue: &Weak<Mutex<Queue>>, collector: &Collector, service: &str, dropped: &IntCounter) {
+    let mut failing = false;
+    while let Some(queue) = queue.upgrade() {
+        let batch: Vec<_> = {
+            let mut queue = queue.lock();
+            let count = queue.records.len().min(BATCH);
+            queue.sending = count > 0;
+            queue.records.drain(..count).collect()
+        };
+        if !batch.is_empty() {
+            let sent = collector.deliver(spans::encode(service, &batch).into()).await;
+            if let Err(error) = &sent {
+                dropped.inc_by(batch.len() as u64);
+                if !failing {
+                    tracing::warn!("cannot export traces, so they are dropped: {error:#}");
+                }
+            }
+            failing = sent.is_err();
+            queue.lock().sending = false;
+        }
+        if batch.len() < BATCH {
+            sleep(INTERVAL).await;
+        }
+    }
+}
+
+struct Collector {
+    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    uri: Uri,
+    headers: HeaderMap,
+}
+
+impl Collector {
+    fn new(config: &Tracing) -> anyhow::Result<Self> {
+        let base = config.endpoint.trim_end_matches('/').trim_end_matches("/v1/traces");
+        let uri: Uri = format!("{base}/v1/traces").parse().context("the endpoint is not a URL")?;
+        let mut headers = HeaderMap::from_iter([
+            (CONTENT_TYPE, HeaderValue::from_static("application/x-protobuf")),
+            (USER_AGENT, HeaderValue::from_static(concat!("hopwise/", env!("CARGO_PKG_VERSION")))),
+        ]);
+        for (name, value) in &config.headers {
+            let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value.expose()).ok());
+            headers.extend([header.with_context(|| format!("{name:?} is not a valid header"))?]);
+        }
+        pingora_core::tls::install_default_crypto_provider();
+        let crypto = CryptoProvider::get_default().cloned().context("TLS is not available")?;
+        let builder = match uri.scheme_str() {
+            Some("https") => HttpsConnectorBuilder::new().with_provider_and_native_roots(crypto)?,
+            // A plain collector must work on a machine that has no certificates.
+            _ => {
+                let tls =
+                    ClientConfig::builder_with_provider(crypto).with_safe_default_protocol_versions()?;
+                let tls = tls.with_root_certificates(RootCertStore::empty()).with_no_client_auth();
+                HttpsConnectorBuilder::new().with_tls_config(tls)
+            }
+        };
+        let client =
+            Client::builder(TokioExecutor::new()).build(builder.https_or_http().enable_http1().build());
+        Ok(Self { client, uri, headers })
+    }
+
+    /// Tries again where OTLP allows it.
+    async fn deliver(&self, body: Bytes) -> anyhow::Result<()> {
+        let mut pauses = RETRIES.into_iter();
+        loop {
+            let error = match timeout(PATIENCE, self.post(body.clone())).await.context("no answer").flatten()
+            {
+                Ok(200..300) => return Ok(()),
+                Ok(status @ (429 | 502..=504)) => anyhow::anyhow!("the collector answered {status}"),
+                Ok(status) => bail!("the collector answered {status}"),
+                Err(error) => error,
+            };
+            sleep(pauses.next().ok_or(error)?).await;
+        }
+    }
+
+    async fn post(&self, body: Bytes) -> anyhow::Result<u16> {
+        let mut request = http::Request::new(Full::new(body));
+        (*request.method_mut(), *request.uri_mut()) = (Method::POST, self.uri.clone());
+        *request.headers_mut() = self.headers.clone();
+        let (head, body) = self.client.request(request).await?.into_parts();
+        // Only a connection that was read to its end is used again.
+        let _ = Limited::new(body, 64 << 10).collect().await;
+        Ok(head.status.as_u16())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::observe::tests::served;
+
+    #[test]
+    fn a_collector_that_never_answers_fills_a_bounded_queue_and_the_rest_is_counted() {
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}", silent.local_addr().unwrap());
+        let dropped = IntCounter::new("dropped", "dropped").unwrap();
+        let config = Tracing { endpoint, sample: None, headers: Default::default() };
+        let exporter = Exporter::start(&config, "test", dropped.clone()).unwrap();
+        let record = Arc::new(served());
+        (0..3 * MAX_QUEUED).for_each(|_| exporter.offer(&record));
+        assert!(exporter.queue.lock().records.len() <= MAX_QUEUED);
+        assert!(dropped.get() as usize >= MAX_QUEUED);
+    }
+}

@@ -1,0 +1,265 @@
+//! The finished requests that can still be looked up, and the recent past in figures.
+//!
+//! Keeping a record is a few stores under one lock. All sorting and summing waits until someone asks.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hdrhistogram::Histogram;
+use parking_lot::Mutex;
+
+use super::Record;
+
+/// With about 1.2 KB a record, these hold 9 MB at most. The oldest make room.
+const RECENT: usize = 4096;
+const TROUBLED: usize = 1024;
+const SLOWEST_A_MINUTE: usize = 32;
+const MINUTES: u64 = 60;
+
+/// Percentiles are kept for this many steps, at about 30 KB a step that had requests.
+pub const STEP: Duration = Duration::from_secs(5);
+pub const STEPS: u64 = 60;
+
+/// Longer times count as this, in microseconds.
+const LONGEST: u64 = 3_600_000_000;
+
+pub struct History {
+    began: Instant,
+    kept: Mutex<Kept>,
+}
+
+#[derive(Default)]
+struct Kept {
+    recent: VecDeque<Arc<Record>>,
+    /// Those that were late or did not end well, so that a flood of good ones does not push them out.
+    troubled: VecDeque<Arc<Record>>,
+    /// Each with its number since `began`. One in which nothing ended is left out.
+    minutes: VecDeque<(u64, Minute)>,
+    steps: VecDeque<(u64, Step)>,
+}
+
+#[derive(Default)]
+struct Minute {
+    /// Slowest first.
+    slowest: Vec<(Duration, Arc<Record>)>,
+    /// One for each class, and those come from the config.
+    scores: Vec<Score>,
+}
+
+/// The requests of a class that had a target. Those with no class have an empty name.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Score {
+    pub class: String,
+    pub judged: u64,
+    pub late: u64,
+}
+
+/// The requests that ended in one [`STEP`].
+#[derive(Clone, Default)]
+pub struct Step {
+    pub requests: u64,
+    pub failed: u64,
+    pub first_token: Times,
+    pub token_gap: Times,
+}
+
+/// Times, to two digits.
+#[derive(Clone, Default)]
+pub struct Times(Option<Histogram<u32>>);
+
+impl Default for History {
+    fn default() -> Self {
+        Self { began: Instant::now(), kept: Mutex::default() }
+    }
+}
+
+impl History {
+    pub(super) fn keep(&self, record: Arc<Record>, on_time: Option<bool>) {
+        // Its own end tells the time, which spares reading the clock.
+        let ended = record.timeline.start + record.timeline.total.unwrap_or_default();
+        let (age, wait) = (ended.saturating_duration_since(self.began).as_secs(), record.wait());
+        let mut kept = self.kept.lock();
+        if let Some(step) = latest(&mut kept.steps, age / STEP.as_secs(), STEPS + 1) {
+            step.requests += 1;
+            step.failed += u64::from(record.outcome.is_failure());
+            step.first_token.add(record.timeline.first_token.filter(|_| record.streamed));
+            step.token_gap.add(record.tpot());
+        }
+        if let Some(minute) = latest(&mut kept.minutes, age / 60, MINUTES) {
+            if let Some(on_time) = on_time {
+                add_score(&mut minute.scores, record.class.as_deref().unwrap_or(""), 1, u64::from(!on_time));
+            }
+            if minute.slowest.get(SLOWEST_A_MINUTE - 1).is_none_or(|(least, _)| wait > *least) {
+                minute.slowest.truncate(SLOWEST_A_MINUTE - 1);
+                let place = minute.slowest.partition_point(|(other, _)| *other >= wait);
+                minute.slowest.insert(place, (wait, record.clone()));
+            }
+        }
+        let is_troubled = on_time == Some(false) || !record.outcome.is_ok();
+        let old = is_troubled.then(|| push(&mut kept.troubled, record.clone(), TROUBLED));
+        let old = (old, push(&mut kept.recent, record, RECENT));
+        // Freeing them is the dearest part, and needs no lock.
+        drop(kept);
+        drop(old);
+    }
+
+    /// Newest first, as are the troubled.
+    pub fn recent(&self) -> Vec<Arc<Record>> {
+        self.kept.lock().recent.iter().rev().cloned().collect()
+    }
+
+    pub fn troubled(&self) -> Vec<Arc<Record>> {
+        self.kept.lock().troubled.iter().rev().cloned().collect()
+    }
+
+    /// Each minute's slowest over the last hour, slowest first.
+    pub fn slowest(&self, now: Instant) -> Vec<Arc<Record>> {
+        let mut all = Vec::new();
+        self.each_minute(now, MINUTES, |minute| all.extend_from_slice(&minute.slowest));
+        all.sort_by_key(|(wait, _)| std::cmp::Reverse(*wait));
+        all.into_iter().map(|(_, record)| record).collect()
+    }
+
+    /// The newest request with this id or trace id. Clients choose ids, so several may have it.
+    pub fn find(&self, id: &str, now: Instant) -> Option<Arc<Record>> {
+        let mut trace = [0; 16];
+        let trace = hex::decode_to_slice(id, &mut trace).ok().map(|()| trace);
+        let all = [self.recent(), self.troubled(), self.slowest(now)].into_iter().flatten();
+        all.filter(|record| record.id == id || Some(record.trace.trace) == trace)
+            .max_by_key(|record| record.timeline.start)
+    }
+
+    /// Each class's score over the current minute and those before it, `minutes` in all.
+    pub fn scores(&self, now: Instant, minutes: u64) -> Vec<Score> {
+        let mut sums = Vec::new();
+        self.each_minute(now, minutes, |minute| {
+            minute
+                .scores
+                .iter()
+                .for_each(|score| add_score(&mut sums, &score.class, score.judged, score.late));
+        });
+        sums
+    }
+
+    /// The last [`STEPS`] steps, or as many as there have been, oldest first. The last is still
+    /// running, and has lasted for the time that is also returned.
+    pub fn steps(&self, now: Instant) -> (Vec<Step>, Duration) {
+        let age = now.saturating_duration_since(self.began);
+        let current = age.as_secs() / STEP.as_secs();
+        // One at a time, so that no request waits for all of them to be copied.
+        let step = |number| {
+            let kept = self.kept.lock();
+            kept.steps.iter().find(|(at, _)| *at == number).map(|(_, step)| step.clone()).unwrap_or_default()
+        };
+        let steps = (current.saturating_sub(STEPS - 1)..=current).map(step).collect();
+        (steps, age - Duration::from_secs(current * STEP.as_secs()))
+    }
+
+    fn each_minute(&self, now: Instant, count: u64, mut visit: impl FnMut(&Minute)) {
+        let current = now.saturating_duration_since(self.began).as_secs() / 60;
+        let kept = self.kept.lock();
+        kept.minutes.iter().filter(|(at, _)| at + count > current).for_each(|(_, minute)| visit(minute));
+    }
+}
+
+impl Step {
+    pub fn merge(&mut self, other: &Self) {
+        self.requests += other.requests;
+        self.failed += other.failed;
+        for (mine, theirs) in
+            [(&mut self.first_token, &other.first_token), (&mut self.token_gap, &other.token_gap)]
+        {
+            match (&mut mine.0, &theirs.0) {
+                // Both have the same bounds, so this cannot fail.
+                (Some(mine), Some(theirs)) => drop(mine.add(theirs)),
+                (mine @ None, theirs) => mine.clone_from(theirs),
+                (Some(_), None) => (),
+            }
+        }
+    }
+}
+
+impl Times {
+    fn add(&mut self, time: Option<Duration>) {
+        let Some(time) = time else { return };
+        self.0 = self.0.take().or_else(|| Histogram::new_with_max(LONGEST, 2).ok());
+        self.0.iter_mut().for_each(|times| times.saturating_record(time.as_micros() as u64));
+    }
+
+    pub fn quantile(&self, quantile: f64) -> Option<Duration> {
+        self.0.as_ref().map(|times| Duration::from_micros(times.value_at_quantile(quantile)))
+    }
+}
+
+/// The slot for `number`, which is begun if it is new. A record that is overtaken by a later one joins that one's.
+fn latest<T: Default>(slots: &mut VecDeque<(u64, T)>, number: u64, keep: u64) -> Option<&mut T> {
+    if slots.back().is_none_or(|(last, _)| *last < number) {
+        slots.retain(|(at, _)| at + keep > number);
+        slots.push_back((number, T::default()));
+    }
+    slots.back_mut().map(|(_, slot)| slot)
+}
+
+/// Returns the one that made room.
+fn push<T>(ring: &mut VecDeque<T>, item: T, bound: usize) -> Option<T> {
+    let old = if ring.len() < bound { None } else { ring.pop_front() };
+    ring.push_back(item);
+    old
+}
+
+fn add_score(scores: &mut Vec<Score>, class: &str, judged: u64, late: u64) {
+    match scores.iter_mut().find(|score| score.class == class) {
+        Some(score) => (score.judged, score.late) = (score.judged + judged, score.late + late),
+        None => scores.push(Score { class: class.to_owned(), judged, late }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::observe::tests::{ms, served};
+
+    /// Keeps a request that ends `seconds` after the history began.
+    fn keep(history: &History, id: &str, seconds: u64, wait: u64, on_time: Option<bool>) {
+        let mut record = Record { id: id.into(), class: Some("c".into()), ..served() };
+        record.timeline.start = history.began + Duration::from_secs(seconds);
+        (record.timeline.first_token, record.timeline.total) = (Some(ms(wait)), Some(Duration::ZERO));
+        history.keep(Arc::new(record), on_time);
+    }
+
+    #[test]
+    fn a_flood_pushes_out_neither_the_slowest_nor_the_late_and_stays_bounded() {
+        let history = History::default();
+        keep(&history, "slow", 0, 900, None);
+        (0..SLOWEST_A_MINUTE).for_each(|_| keep(&history, "middling", 0, 50, None));
+        keep(&history, "late", 0, 5, Some(false));
+        keep(&history, "plain", 0, 5, None);
+        (0..RECENT).for_each(|_| keep(&history, "flood", 1, 10, Some(true)));
+        let found = ["slow", "late", "plain"].map(|id| history.find(id, history.began).is_some());
+        assert_eq!(found, [true, true, false]);
+        let slowest = history.slowest(history.began);
+        assert_eq!(
+            (history.recent().len(), slowest.len(), &*slowest[0].id),
+            (RECENT, SLOWEST_A_MINUTE, "slow")
+        );
+    }
+
+    #[test]
+    fn figures_age_out_even_if_nothing_more_comes() {
+        let history = History::default();
+        keep(&history, "a", 0, 100, Some(false));
+        keep(&history, "b", 600, 200, Some(true));
+        let at = |seconds| history.began + Duration::from_secs(seconds);
+        let score = |judged, late| vec![Score { class: "c".into(), judged, late }];
+        assert_eq!((history.scores(at(601), 5), history.scores(at(601), 60)), (score(1, 0), score(2, 1)));
+        let (steps, running) = history.steps(at(606));
+        let median = steps[steps.len() - 2].first_token.quantile(0.5).unwrap();
+        assert!(median.abs_diff(ms(200)) < ms(2) && running == Duration::from_secs(1));
+        assert_eq!((steps.len() as u64, steps.iter().map(|step| step.requests).sum()), (STEPS, 1u64));
+        assert!(history.slowest(at(4300)).is_empty() && history.scores(at(4300), 60).is_empty());
+        (0..2000).for_each(|step| keep(&history, "c", 601 + 5 * step, 1, None));
+        let kept = history.kept.lock();
+        assert_eq!((kept.minutes.len() as u64, kept.steps.len() as u64), (MINUTES, STEPS + 1));
+    }
+}
