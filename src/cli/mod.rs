@@ -35,6 +35,8 @@ enum Command {
     Keygen(keygen::Args),
     /// Make certificates for development
     Certs(certs::Args),
+    /// Send a few requests, and draw where their time went
+    Probe(Box<lab::probe::Args>),
     /// Load-test any OpenAI-style endpoint with open-loop arrivals
     Bench(Box<lab::bench::Args>),
     /// Run a workload against the scheduler and simulated replicas, on a virtual clock
@@ -52,6 +54,7 @@ pub fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Keygen(args) => keygen::run(&args),
         Command::Certs(args) => certs::run(&args),
+        Command::Probe(args) => lab::probe::run(&args),
         Command::Bench(args) => lab::bench::run(*args),
         Command::Replay(args) => lab::replay::run(*args),
         Command::Sim(args) => lab::sim::run(*args),

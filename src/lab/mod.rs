@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod client;
+pub mod probe;
 pub mod replay;
 pub mod sim;
 pub mod workload;
