@@ -18,6 +18,7 @@ pub(super) async fn metrics(
 ) -> Result<([(HeaderName, &'static str); 1], String), Problem> {
     let render = move || {
         let mut sheet = Sheet::default();
+        admin.observer.metrics.expect(admin.config.load().classes.keys());
         process(&admin, &mut sheet)?;
         replicas::view(&admin).iter().try_for_each(|pool| self::pool(pool, &mut sheet))?;
         tenants(&admin, &mut sheet)?;
@@ -134,6 +135,11 @@ fn pool(PoolView { pool, queue, replicas }: &PoolView, sheet: &mut Sheet) -> Wri
             "replica_token_gap_seconds",
             "Its recent time between tokens.",
             learned.token_gap.map(|gap| gap.as_secs_f64()),
+        )?;
+        put(
+            "replica_slowness_ratio",
+            "Its siblings' median prefill speed over its own.",
+            replica.conditions().slowness.map(Into::into),
         )?;
         put("replica_hit_ratio", "Its recent share of cached prompt tokens.", learned.hit_rate)?;
         put(

@@ -1,8 +1,11 @@
-//! The admin port: health, metrics, and the API that shows and steers the fleet.
+//! The admin port: health, metrics, the dashboard, and the API that shows and steers the fleet.
 
+mod dashboard;
 mod gauges;
 mod guard;
+mod overview;
 mod replicas;
+mod requests;
 mod spending;
 
 use std::sync::Arc;
@@ -55,11 +58,15 @@ const LIFETIME: Duration = Duration::from_secs(600);
 /// The admin port as a Pingora service at `address`, so that its socket too is handed over in an upgrade.
 pub fn service(admin: Admin, address: &str) -> Service<App> {
     let admin = Arc::new(admin);
-    let router = Router::new()
+    let router = dashboard::routes()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
         .route("/metrics", get(gauges::metrics))
         .route("/api/status", get(status))
+        .route("/api/overview", get(overview::overview))
+        .route("/api/requests", get(requests::list))
+        .route("/api/requests/{*id}", get(requests::one))
+        .route("/api/phases", get(requests::phases))
         .route("/api/replicas", get(replicas::list).post(replicas::add))
         .route("/api/replicas/{name}", axum::routing::delete(replicas::remove))
         .route("/api/replicas/{name}/drain", post(replicas::drain).delete(replicas::undrain))

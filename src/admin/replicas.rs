@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::{Admin, Answer, Problem, Shared, millis, parse};
 use crate::config::ReplicaUrl;
 use crate::fleet::{Pool, Replica, Role};
+use crate::observe::{COLD_FOR, Conditions, SLOW_RATIO};
 use crate::schedule::{ReplicaSnapshot, Snapshot};
 
 /// A pool at one moment: its queue, and each replica with what the scheduler knows of it.
@@ -58,6 +59,7 @@ pub(super) async fn list(State(admin): Shared) -> Json<Value> {
 
 fn describe(replica: &Replica, learned: &ReplicaSnapshot) -> Value {
     let (profile, state, scrape) = (replica.profile(), replica.state(), replica.scrape());
+    let Conditions { started_at, slowness, .. } = replica.conditions();
     json!({
         "name": replica.name,
         "role": if replica.role == Role::Prefill { "prefill" } else { "main" },
@@ -66,6 +68,9 @@ fn describe(replica: &Replica, learned: &ReplicaSnapshot) -> Value {
         "available": replica.is_available(),
         "draining": replica.is_draining(),
         "warming": learned.warming,
+        "cold": started_at.is_some_and(|started| started.elapsed() < COLD_FOR),
+        "slow": slowness.is_some_and(|ratio| ratio >= SLOW_RATIO),
+        "slowness": slowness,
         "up_seconds": replica.up_since().map(|since| since.elapsed().as_secs()),
         "engine": profile.dialect.name,
         "models": profile.models.as_ref().map(|_| profile.names().collect::<Vec<_>>()),
