@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, ensure};
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
@@ -23,9 +24,14 @@ pub struct Args {
     force: bool,
 }
 
+const DAY: Duration = Duration::from_secs(86_400);
+
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let now = rcgen::date_time_ymd(1970, 1, 1) + UNIX_EPOCH.elapsed()?;
     let named = |names: &[String], common: &str| {
         let mut params = CertificateParams::new(names)?;
+        // Some systems refuse a certificate that lives much longer. The day before allows for a slow clock.
+        (params.not_before, params.not_after) = (now - DAY, now + 365 * DAY);
         params.distinguished_name.push(DnType::CommonName, format!("hopwise development {common}"));
         anyhow::Ok((params, KeyPair::generate()?))
     };
@@ -52,7 +58,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         .with_context(|| format!("cannot make {}", args.folder.display()))?;
     for (name, text) in files {
         let (path, mode) = (args.folder.join(&name), if name.ends_with("-key.pem") { 0o600 } else { 0o644 });
-        let file = File::options().write(true).create(true).truncate(true).mode(mode).open(&path);
+        // A file that is written over would keep its mode.
+        let _ = std::fs::remove_file(&path);
+        let file = File::options().write(true).create_new(true).mode(mode).open(&path);
         file.and_then(|mut file| file.write_all(text.as_bytes()))
             .with_context(|| format!("cannot write {}", path.display()))?;
         println!("{}", path.display());

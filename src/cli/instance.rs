@@ -38,7 +38,7 @@ pub struct Instance {
     _tasks: JoinSet<()>,
 }
 
-/// Replicas get this long to be found before the first request is taken. It waits in the backlog meanwhile.
+/// Replicas and the store get this long to be found before the first request is taken. It waits in the backlog meanwhile.
 const DISCOVERY_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Descriptors kept back for probes, the admin port, logs and connections that are being turned away.
@@ -80,7 +80,12 @@ impl Instance {
         if let Some(messages) = messages {
             tasks.spawn(listen_to_others(gateway.clone(), messages));
         }
-        gateway.fleet.settle(DISCOVERY_PATIENCE).await;
+        let connected = async {
+            if let Some(store) = &store {
+                store.tried(DISCOVERY_PATIENCE).await;
+            }
+        };
+        tokio::join!(gateway.fleet.settle(DISCOVERY_PATIENCE), connected);
 
         let admin = Admin {
             config: gateway.config.clone(),
@@ -91,7 +96,7 @@ impl Instance {
             store,
         };
         let services: [Box<dyn Service>; 2] = [
-            Box::new(proxy::service(gateway.clone(), &address.to_string(), identity.clone())?),
+            Box::new(proxy::service(gateway.clone(), &address.to_string(), identity.clone())),
             Box::new(admin::service(admin, &admin_address.to_string())),
         ];
         let sockets = Arc::new(Mutex::new(sockets));
@@ -164,7 +169,8 @@ impl Instance {
     }
 
     /// Idle connections get `linger` to send one more request, which is then told to close: cutting
-    /// them at once could cross with a request on its way.
+    /// them at once could cross with a request on its way. It counts from the last answer, because one
+    /// whose head left before the drain has promised to keep its connection.
     async fn finish(&self, linger: Duration) {
         let (status, start) = (&self.gateway.observer.status, Instant::now());
         let limit = self.config().server.drain_timeout.0;
@@ -176,7 +182,7 @@ impl Instance {
             if status.busy.get() > 0 {
                 last_busy = Instant::now();
             } else if last_busy.elapsed() > 5 * POLL
-                && (status.connections.get() == 0 || start.elapsed() > linger)
+                && (status.connections.get() == 0 || last_busy.elapsed() > linger)
             {
                 // The pause lets HTTP/2 flush its last frames.
                 break;

@@ -19,7 +19,7 @@ enum Message {
     Flush(SyncSender<()>),
 }
 
-/// `HOPWISE_LOG` sets the level: `error`, `warn` or `info`.
+/// `HOPWISE_LOG` sets the level: `error`, `warn`, `info` or `debug`.
 pub fn start() -> Log {
     let (lines, pending) = mpsc::sync_channel(MAX_PENDING);
     std::thread::spawn(move || {

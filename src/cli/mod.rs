@@ -7,6 +7,7 @@ mod instance;
 mod keygen;
 mod logging;
 mod serve;
+mod supervisor;
 mod upgrade;
 
 use std::process::ExitCode;

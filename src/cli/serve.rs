@@ -8,10 +8,12 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
+use futures_util::FutureExt;
+use futures_util::future::{Fuse, FusedFuture};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Instance, logging, upgrade};
+use super::{Instance, logging, supervisor, upgrade};
 use crate::config::{Config, Secret};
 
 #[derive(clap::Args)]
@@ -103,10 +105,11 @@ pub fn runtime(threads: Option<NonZeroUsize>) -> std::io::Result<Runtime> {
 async fn serve(args: &Args, config: Config) -> anyhow::Result<()> {
     let (mut hangup, mut terminate, mut interrupt) =
         (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut files = config.files.clone();
-    let (mut loaded, mut last_seen) = (stamps(&files), None);
+    let mut replace = signal(SignalKind::user_defined2())?;
+    let mut watch = Watch::new(&config);
     let instance =
         if args.upgrade { upgrade::take_over(config).await? } else { Instance::start(config).await? };
+    supervisor::announce();
     let scheme = if instance.config().tls.is_some() { "https" } else { "http" };
     tracing::info!(
         "serving {scheme}://{}/v1, with the admin port at http://{}",
@@ -115,31 +118,28 @@ async fn serve(args: &Args, config: Config) -> anyhow::Result<()> {
     );
 
     let mut succeeded = Box::pin(upgrade::await_successor(&instance));
-    let mut watch = tokio::time::interval(WATCH_INTERVAL);
-    watch.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let mut successor = std::pin::pin!(Fuse::terminated());
+    let mut tick = tokio::time::interval(WATCH_INTERVAL);
+    tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let has_successor = loop {
         tokio::select! {
             _ = terminate.recv() => break false,
             _ = interrupt.recv() => break false,
             () = &mut succeeded => break true,
-            _ = hangup.recv() => instance.gateway.observer.reopen(),
-            _ = watch.tick() => {
-                let seen = stamps(&files);
-                if last_seen.replace(seen.clone()).as_ref() != Some(&seen) || seen == loaded {
-                    continue;
-                }
+            _ = replace.recv() => if successor.is_terminated() {
+                successor.set(supervisor::run_successor().fuse());
+            },
+            () = &mut successor, if !successor.is_terminated() => (),
+            _ = hangup.recv() => {
+                instance.gateway.observer.reopen();
+                watch.reload(args, &instance, true).await;
             }
+            _ = tick.tick() => match watch.has_changed() {
+                Some(true) => watch.reload(args, &instance, true).await,
+                Some(false) if watch.unloadable => watch.reload(args, &instance, false).await,
+                _ => (),
+            },
         }
-        loaded = stamps(&files);
-        let source = args.source.clone();
-        let config =
-            tokio::task::spawn_blocking(move || source.load()).await?.map(|config| args.overlay(config));
-        if let Some(config) = config.as_ref().ok().filter(|config| config.files != files) {
-            files = config.files.clone();
-            loaded = stamps(&files);
-        }
-        // It reports its own failure, and the gateway carries on.
-        let _ = instance.reload(config);
     };
     drop(succeeded);
     tracing::info!(
@@ -153,8 +153,48 @@ async fn serve(args: &Args, config: Config) -> anyhow::Result<()> {
     }
 }
 
-/// What tells one version of each file from another. Links are followed, as Kubernetes swaps one.
-fn stamps(files: &[PathBuf]) -> Vec<Option<(u64, u64, SystemTime)>> {
+/// The files that the config came from, and how they have looked.
+struct Watch {
+    files: Vec<PathBuf>,
+    loaded: Stamps,
+    last_seen: Stamps,
+    /// The config does not load. It may name a file that is not there yet, and so is not watched.
+    unloadable: bool,
+}
+
+/// What tells one version of each file from another.
+type Stamps = Vec<Option<(u64, u64, SystemTime)>>;
+
+impl Watch {
+    fn new(config: &Config) -> Self {
+        let files = config.files.clone();
+        Self { loaded: stamps(&files), last_seen: stamps(&files), files, unloadable: false }
+    }
+
+    /// `None` while a file is still changing.
+    fn has_changed(&mut self) -> Option<bool> {
+        let before = std::mem::replace(&mut self.last_seen, stamps(&self.files));
+        (before == self.last_seen).then(|| self.last_seen != self.loaded)
+    }
+
+    /// Unless it was `asked` for, a config that still does not load is not reported again.
+    async fn reload(&mut self, args: &Args, instance: &Instance, asked: bool) {
+        self.loaded = stamps(&self.files);
+        let source = args.source.clone();
+        let config = tokio::task::spawn_blocking(move || source.load()).await.map_err(Into::into).flatten();
+        if let Some(config) = config.as_ref().ok().filter(|config| config.files != self.files) {
+            *self = Self::new(config);
+        }
+        self.unloadable = config.is_err();
+        if asked || config.is_ok() {
+            // It reports its own failure, and the gateway carries on.
+            let _ = instance.reload(config.map(|config| args.overlay(config)));
+        }
+    }
+}
+
+/// Links are followed, as Kubernetes swaps one.
+fn stamps(files: &[PathBuf]) -> Stamps {
     let stamp = |path| {
         std::fs::metadata(path).ok().and_then(|file| Some((file.ino(), file.len(), file.modified().ok()?)))
     };

@@ -2,7 +2,8 @@
 //! one says that it is serving, so a successor that fails to start changes nothing.
 //!
 //! The two speak over a Unix socket named after the gateway's address: the successor sends `ASK`,
-//! gets the sockets by Pingora's transfer, and sends `SERVING`.
+//! gets the sockets by Pingora's transfer, and sends `SERVING`. If that comes too late it is told
+//! `STAYING`, and goes.
 
 use std::fs::DirBuilder;
 use std::net::SocketAddr;
@@ -17,12 +18,13 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::Instance;
+use super::{Instance, supervisor};
 use crate::config::Config;
 
 /// These also name the version of the exchange.
 const ASK: u8 = 1;
 const SERVING: u8 = 2;
+const STAYING: u8 = 3;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -39,9 +41,14 @@ pub async fn take_over(config: Config) -> anyhow::Result<Instance> {
     });
     control.write_u8(ASK).await?;
     let instance = Instance::start_on(config, received.await?.context("the sockets did not come")?).await?;
+    // Before the old process can exit, which a service manager would take for the end of the service.
+    supervisor::announce();
     // If it has died meanwhile, there is nobody left to tell.
     let _ = control.write_u8(SERVING).await;
-    let _ = timeout(PATIENCE, control.read_u8()).await;
+    if let Ok(Ok(STAYING)) = timeout(PATIENCE, control.read_u8()).await {
+        instance.retire().await;
+        anyhow::bail!("the running gateway gave up waiting for this one, and carries on");
+    }
     Ok(instance)
 }
 
@@ -71,7 +78,10 @@ pub async fn await_successor(instance: &Instance) {
         {
             // The path goes first: the successor binds it as soon as `control` closes.
             Ok(()) => return drop(path),
-            Err(error) => tracing::warn!("a successor did not start, so this process carries on: {error:#}"),
+            Err(error) => {
+                tracing::warn!("a successor did not start, so this process carries on: {error:#}");
+                let _ = control.write_u8(STAYING).await;
+            }
         }
     }
 }

@@ -7,12 +7,18 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_util::future::join_all;
+use tokio::io::AsyncReadExt;
+
 use super::replica::Member;
 use super::{Pool, Role};
 use crate::config::{self, ReplicaUrl};
 
 /// Any more in one pool are ignored, with a warning.
 const MAX_REPLICAS: usize = 1024;
+
+/// A longer file is refused.
+const MAX_FILE: u64 = 1 << 20;
 
 const FILE_INTERVAL: Duration = Duration::from_millis(400);
 const READS_PER_LOOKUP: u32 = 5;
@@ -108,12 +114,14 @@ pub(super) async fn run(pool: Weak<Pool>) {
         let names = names(&pool.sources.lock(), &settings.config);
         pool.sources.lock().addresses.retain(|host, _| names.contains(host));
         failing.retain(|host| names.contains(host));
-        for host in names {
+        let is_new =
+            |host: &String| !failing.contains(host) && !pool.sources.lock().addresses.contains_key(host);
+        let due: Vec<_> = names.into_iter().filter(|host| round == 0 || is_new(host)).collect();
+        // Together, so that one name that hangs does not keep the others waiting in turn.
+        let answers = join_all(due.iter().map(|host| lookup(host))).await;
+        for (host, answer) in due.into_iter().zip(answers) {
             let known = pool.sources.lock().addresses.get(&host).cloned();
-            if round > 0 && (known.is_some() || failing.contains(&host)) {
-                continue;
-            }
-            match lookup(&host).await {
+            match answer {
                 Ok(found) if failing.remove(&host) || known.as_ref() != Some(&found) => {
                     pool.change(|sources| drop(sources.addresses.insert(host, found)));
                 }
@@ -135,7 +143,16 @@ pub(super) fn names(sources: &Sources, config: &config::Pool) -> BTreeSet<String
 }
 
 pub(super) async fn read_file(path: &Path) -> Result<Vec<ReplicaUrl>, String> {
-    let text = tokio::fs::read_to_string(path).await.map_err(|error| error.to_string());
+    let read = async {
+        let mut text = String::new();
+        let length = tokio::fs::File::open(path).await?.take(MAX_FILE + 1).read_to_string(&mut text).await?;
+        if length as u64 > MAX_FILE {
+            Err(std::io::Error::other("it is longer than 1 MiB"))
+        } else {
+            Ok(text)
+        }
+    };
+    let text = read.await.map_err(|error| error.to_string());
     let urls = text.and_then(|text| ReplicaUrl::parse_list(&text));
     let urls =
         urls.and_then(|urls| if urls.is_empty() { Err("it lists no replica".into()) } else { Ok(urls) });

@@ -17,6 +17,7 @@ use tokio::time::timeout;
 
 use super::client::Client;
 use super::exchange::Exchange;
+use super::tls::Entrance;
 use super::{Gateway, Identity, path};
 use crate::api::{ApiError, Code};
 use crate::config::Config;
@@ -27,8 +28,11 @@ const MAX_HEAD: usize = 64 << 10;
 /// A usual request, head and body, comes in one read of this size.
 const FIRST_READ: usize = 4 << 10;
 
-/// Connections over the limit are told so. Beyond this many more they are just closed.
-const MAX_TURNED_AWAY: usize = 32;
+/// This many connections over the limit get `REFUSAL_PATIENCE` to send their request, so that its
+/// refusal has the shape of its API. Any more are refused at once, or with TLS just closed.
+pub(super) const MAX_TURNED_AWAY: usize = 32;
+
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct App {
     gateway: Arc<Gateway>,
@@ -36,21 +40,15 @@ pub struct App {
 }
 
 /// The gateway as a Pingora service at `address`.
-pub fn service(
-    gateway: Arc<Gateway>,
-    address: &str,
-    identity: Option<Arc<Identity>>,
-) -> anyhow::Result<Service<App>> {
+pub fn service(gateway: Arc<Gateway>, address: &str, identity: Option<Arc<Identity>>) -> Service<Entrance> {
     // Requests are read in large pieces and events written whole, so a buffer would only hold memory.
-    let mut listener = ListenerConfig::tcp(address).l4_buffer(L4BufferSettings::unbuffered());
-    if let Some(identity) = identity {
-        listener = listener.tls(identity.settings()?);
-    }
+    let listener = ListenerConfig::tcp(address).l4_buffer(L4BufferSettings::unbuffered());
     let mut options = HttpServerOptions::default();
     options.h2_idle_timeout = Some(gateway.config.load().server.idle_timeout.0);
-    let mut service = Service::new("gateway".into(), App { gateway, options });
+    let app = Arc::new(App { gateway: gateway.clone(), options });
+    let mut service = Service::new("gateway".into(), Entrance { app, gateway, identity });
     service.add_listener(listener);
-    Ok(service)
+    service
 }
 
 #[async_trait]
@@ -64,9 +62,8 @@ impl HttpServerApp for App {
         let _open = status.connections.hold(1);
         let limit = gateway.config.load().server.max_connections.map_or(gateway.max_connections, Into::into);
         let excess = status.connections.get().saturating_sub(limit);
-        if excess > MAX_TURNED_AWAY {
-            return None;
-        }
+        let refuse_after =
+            (excess > 0).then_some(if excess > MAX_TURNED_AWAY { Duration::ZERO } else { REFUSAL_PATIENCE });
         let (mut client, is_http2) = Client::new(session);
         client.turned_away = excess > 0;
         let mut first = true;
@@ -74,7 +71,7 @@ impl HttpServerApp for App {
             let head = if is_http2 {
                 Some((Instant::now(), Ok(())))
             } else {
-                next_request(&mut client, gateway, first).await
+                next_request(&mut client, gateway, first, refuse_after).await
             };
             let (start, head) = head?;
             let busy = status.busy.hold(1);
@@ -112,14 +109,17 @@ async fn next_request(
     client: &mut Client,
     gateway: &Gateway,
     first: bool,
+    refuse_after: Option<Duration>,
 ) -> Option<(Instant, Result<(), ApiError>)> {
     let (mut stream, mut input) = client.take_stream()?;
     let config = gateway.config.load_full();
-    let patience = match (client.turned_away, first) {
-        (true, _) => Duration::from_secs(1),
-        (false, true) => config.server.header_timeout.0,
-        (false, false) => config.server.idle_timeout.0,
-    };
+    if let Some(patience) = refuse_after {
+        let start = Instant::now();
+        let head = timeout(patience, Box::pin(read_head(&mut stream, &mut input, &config))).await;
+        let head = head.unwrap_or_else(|_| Some(Err(no_room())))?;
+        return Some((start, Box::pin(client.begin_request(stream, input, head)).await));
+    }
+    let patience = if first { config.server.header_timeout.0 } else { config.server.idle_timeout.0 };
     let await_start = async {
         loop {
             // Some clients follow a body with an empty line.
@@ -137,6 +137,11 @@ async fn next_request(
     Some((start, client.begin_request(stream, input, head).await))
 }
 
+fn no_room() -> ApiError {
+    Code::QueueFull
+        .because("The gateway has all the connections that max_connections allows. Try again shortly.")
+}
+
 async fn read_head(
     stream: &mut Stream,
     input: &mut BytesMut,
@@ -149,7 +154,7 @@ async fn read_head(
     let read = async {
         let mut searched = 0;
         while !is_whole(&input[searched..]) {
-            if !input[0].is_ascii_alphabetic() {
+            if input.first().is_some_and(|byte| !byte.is_ascii_alphabetic()) {
                 return Some(Err(
                     Code::InvalidRequest.because("This is not HTTP. This port has no TLS: use http://.")
                 ));

@@ -1,31 +1,43 @@
-//! The certificates that the gateway shows, and the check of its clients'. Both can be replaced
-//! while it runs.
+//! TLS towards clients, with certificates that can be replaced while the gateway runs.
+//!
+//! The handshake is made here and not by Pingora's listener, so that it counts as a connection and
+//! has a time limit of ours, and so that new credentials forget the sessions that the old ones let in.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
-use pingora_core::listeners::tls::TlsSettings;
-use rustls::client::danger::HandshakeSignatureValid;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject};
-use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use async_trait::async_trait;
+use pingora_core::apps::{HttpServerApp, HttpServerOptions, ReusedHttpStream, ServerApp};
+use pingora_core::listeners::tls::Acceptor;
+use pingora_core::protocols::http::ServerSession;
+use pingora_core::protocols::http::v2::server::H2Options;
+use pingora_core::protocols::{ALPN, Ssl, Stream, l4};
+use pingora_core::server::ShutdownWatch;
+use rustls::ServerConfig;
+use rustls::pki_types::{PrivateKeyDer, ServerName, pem::PemObject};
 use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
-use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
+use tokio::time::{sleep, timeout};
 
+use super::Gateway;
+use super::server::{App, MAX_TURNED_AWAY};
 use crate::config;
 use crate::fleet::trust::{crypto, read_certificates, roots};
 
 /// The files of a `[tls]` table, read and found to fit together.
-#[derive(Debug)]
-pub struct Credentials {
-    certificates: Vec<Arc<CertifiedKey>>,
-    verifier: Arc<dyn ClientCertVerifier>,
-}
+pub struct Credentials(Acceptor);
 
 /// The credentials that new connections get.
-#[derive(Debug)]
 pub struct Identity(ArcSwap<Credentials>);
+
+/// Hands connections to the app, after a handshake if there is an identity.
+pub struct Entrance {
+    pub(super) app: Arc<App>,
+    pub(super) gateway: Arc<Gateway>,
+    pub(super) identity: Option<Arc<Identity>>,
+}
 
 impl Credentials {
     pub fn load(tls: &config::Tls) -> anyhow::Result<Self> {
@@ -42,12 +54,17 @@ impl Credentials {
         let mut verifier = WebPkiClientVerifier::no_client_auth();
         if let Some(path) = &tls.client_ca {
             let roots = roots(Some(path)).context("tls.client_ca")?;
-            let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), provider);
+            let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
             verifier = if tls.allow_anonymous { builder.allow_unauthenticated() } else { builder }
                 .build()
                 .context("tls.client_ca")?;
         }
-        Ok(Self { certificates, verifier })
+        let mut config = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(verifier)
+            .with_cert_resolver(Arc::new(ByName(certificates)));
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        Ok(Self(Acceptor::from_server_config(config.into())))
     }
 }
 
@@ -59,21 +76,87 @@ impl Identity {
     pub fn replace(&self, credentials: Credentials) {
         self.0.store(Arc::new(credentials));
     }
+}
 
-    pub(super) fn settings(self: Arc<Self>) -> anyhow::Result<TlsSettings> {
-        let mut settings = TlsSettings::intermediate("", "")?;
-        settings.set_cert_resolver(self.clone());
-        settings.set_client_cert_verifier(self);
-        settings.enable_h2();
-        Ok(settings)
-    }
-
-    fn verifier(&self) -> Arc<dyn ClientCertVerifier> {
-        self.0.load().verifier.clone()
+#[async_trait]
+impl ServerApp for Entrance {
+    async fn process_new(self: &Arc<Self>, stream: Stream, shutdown: &ShutdownWatch) -> Option<Stream> {
+        match &self.identity {
+            Some(identity) => Box::pin(self.secure(identity, stream, shutdown)).await,
+            None => self.app.process_new(stream, shutdown).await,
+        }
     }
 }
 
-impl ResolvesServerCert for Identity {
+impl Entrance {
+    async fn secure(&self, identity: &Identity, stream: Stream, shutdown: &ShutdownWatch) -> Option<Stream> {
+        let (gateway, connections) = (&self.gateway, &self.gateway.observer.status.connections);
+        let open = connections.hold(1);
+        let (limit, header_timeout, idle_timeout) = {
+            let server = &gateway.config.load().server;
+            let limit = server.max_connections.map_or(gateway.max_connections, Into::into);
+            (limit, server.header_timeout.0, server.idle_timeout.0)
+        };
+        if connections.get().saturating_sub(limit) > MAX_TURNED_AWAY {
+            return None;
+        }
+        let socket = *stream.into_any().downcast::<l4::stream::Stream>().ok()?;
+        let credentials = identity.0.load_full();
+        let handshake = timeout(header_timeout, Box::pin(credentials.0.tls_handshake(socket))).await.ok()?;
+        // Scanners and TCP health checks fail here all day, so it is no warning.
+        let stream = Box::new(handshake.inspect_err(|error| tracing::debug!("{error}")).ok()?);
+        drop(credentials);
+        if stream.selected_alpn_proto() != Some(ALPN::H2) {
+            // From here on the app counts it.
+            drop(open);
+            return self.app.process_new(stream, shutdown).await;
+        }
+        // Pingora's idle timer starts only once the client has sent its preface.
+        let connection = Arc::new(Http2 { app: self.app.clone(), used: AtomicBool::new(false) });
+        let unused = async {
+            sleep(idle_timeout).await;
+            if connection.used.load(Relaxed) {
+                std::future::pending().await
+            }
+        };
+        tokio::select! {
+            stream = connection.process_new(stream, shutdown) => stream,
+            () = unused => None,
+        }
+    }
+}
+
+/// The app, noting whether one HTTP/2 connection has had a request.
+struct Http2 {
+    app: Arc<App>,
+    used: AtomicBool,
+}
+
+#[async_trait]
+impl HttpServerApp for Http2 {
+    async fn process_new_http(
+        self: &Arc<Self>,
+        session: ServerSession,
+        shutdown: &ShutdownWatch,
+    ) -> Option<ReusedHttpStream> {
+        self.used.store(true, Relaxed);
+        self.app.process_new_http(session, shutdown).await
+    }
+
+    fn h2_options(&self) -> Option<H2Options> {
+        self.app.h2_options()
+    }
+
+    fn server_options(&self) -> Option<&HttpServerOptions> {
+        self.app.server_options()
+    }
+}
+
+/// Picks the first certificate that is valid for the name asked for, or else the first of all.
+#[derive(Debug)]
+struct ByName(Vec<Arc<CertifiedKey>>);
+
+impl ResolvesServerCert for ByName {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let name = hello.server_name().and_then(|name| ServerName::try_from(name).ok());
         let covers = |pair: &&Arc<CertifiedKey>| {
@@ -81,57 +164,6 @@ impl ResolvesServerCert for Identity {
             leaf.zip(name.as_ref())
                 .is_some_and(|(leaf, name)| rustls::client::verify_server_name(&leaf, name).is_ok())
         };
-        let certificates = &self.0.load().certificates;
-        certificates.iter().find(covers).or(certificates.first()).cloned()
-    }
-}
-
-type Signed = Result<HandshakeSignatureValid, Error>;
-
-impl ClientCertVerifier for Identity {
-    fn offer_client_auth(&self) -> bool {
-        self.verifier().offer_client_auth()
-    }
-
-    fn client_auth_mandatory(&self) -> bool {
-        self.verifier().client_auth_mandatory()
-    }
-
-    /// With no hints, a client offers whatever certificate it has.
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        &[]
-    }
-
-    fn verify_client_cert(
-        &self,
-        leaf: &CertificateDer<'_>,
-        chain: &[CertificateDer<'_>],
-        now: UnixTime,
-    ) -> Result<ClientCertVerified, Error> {
-        self.verifier().verify_client_cert(leaf, chain, now)
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Signed {
-        self.verifier().verify_tls12_signature(message, leaf, signed)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Signed {
-        self.verifier().verify_tls13_signature(message, leaf, signed)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        crypto()
-            .map(|provider| provider.signature_verification_algorithms.supported_schemes())
-            .unwrap_or_default()
+        self.0.iter().find(covers).or(self.0.first()).cloned()
     }
 }

@@ -2,18 +2,20 @@
 //! notices of what each has placed where. The store only ever adds to what a gateway does alone:
 //! when it is slow or down, nothing waits for it.
 
+mod journal;
 mod worker;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{config, schedule};
+use journal::Purges;
 
 /// Part of every key and channel name. Gateways with different formats share nothing.
 const FORMAT: &str = "v1";
@@ -32,18 +34,21 @@ struct Shared {
     prefix: String,
     timeout: Duration,
     up: AtomicBool,
+    /// The first attempt to connect is over.
+    tried: AtomicBool,
     fallbacks: AtomicU64,
     next_lease: AtomicU64,
-    /// The tenant of each lease that is held, to renew it. One for each request in flight.
+    /// The tenant of each lease that was claimed, to renew it. At most one for each request in flight.
     leases: Mutex<HashMap<Lease, Arc<str>>>,
-    /// Purges not yet written. They outlast an outage; many collapse into one of everything.
-    purges: Mutex<Vec<Purge>>,
+    purges: Mutex<Purges>,
 }
 
 enum Command {
     Admit(Lease, Arc<str>, Claim, oneshot::Sender<Verdict>),
     Settle(Lease, Arc<str>, Rate),
     Publish(Vec<u8>),
+    /// Publishes, and keeps it for gateways that come later.
+    Record(Vec<u8>),
 }
 
 /// One admitted request's entry in the store. It lapses if its gateway dies.
@@ -118,12 +123,16 @@ pub struct Message {
 impl Store {
     /// Starts connecting, and returns the store with the messages from other gateways.
     pub fn start(config: &config::Store) -> anyhow::Result<(Self, mpsc::Receiver<Message>)> {
-        let client = redis::Client::open(config.url.expose())?;
+        // A claim must not wait behind an unacknowledged notice.
+        let tcp = redis::io::tcp::TcpSettings::default().set_nodelay(true);
+        let target = redis::IntoConnectionInfo::into_connection_info(config.url.expose())?;
+        let client = redis::Client::open(target.set_tcp_settings(tcp))?;
         let shared = Arc::new(Shared {
             gateway: getrandom(),
             prefix: format!("{}:{FORMAT}", config.namespace),
             timeout: config.timeout.0,
             up: AtomicBool::new(false),
+            tried: AtomicBool::new(false),
             fallbacks: AtomicU64::new(0),
             next_lease: AtomicU64::new(0),
             leases: Mutex::default(),
@@ -133,6 +142,11 @@ impl Store {
         let (inbox, messages) = mpsc::channel(MAX_WAITING);
         tokio::spawn(worker::run(client, shared.clone(), queued, inbox));
         Ok((Self { commands, shared }, messages))
+    }
+
+    /// Waits, at most `patience`, for the first attempt to connect.
+    pub async fn tried(&self, patience: Duration) {
+        until(patience, || self.shared.tried.load(Relaxed)).await;
     }
 
     pub fn is_up(&self) -> bool {
@@ -147,14 +161,22 @@ impl Store {
     /// Names a request. The lease must be given to [`Self::settle`], whatever becomes of its claim.
     pub fn lease(&self, tenant: &Arc<str>) -> Lease {
         let lease = Lease(self.shared.next_lease.fetch_add(1, Relaxed));
-        self.shared.leases.lock().insert(lease, tenant.clone());
+        if self.is_up() {
+            self.shared.leases.lock().insert(lease, tenant.clone());
+        }
         lease
     }
 
     /// Takes all of `claim` or none. `None` if the store did not answer in time.
     pub async fn admit(&self, lease: Lease, tenant: &Arc<str>, claim: Claim) -> Option<Verdict> {
         let (reply, verdict) = oneshot::channel();
-        self.send(Command::Admit(lease, tenant.clone(), claim, reply));
+        let command = Command::Admit(lease, tenant.clone(), claim, reply);
+        // Either way a command that is not sent is dropped, which ends the wait.
+        if self.shared.leases.lock().contains_key(&lease) {
+            self.send(command)
+        } else {
+            drop(command)
+        }
         let verdict = tokio::time::timeout(self.shared.timeout, verdict).await.ok().and_then(Result::ok);
         self.shared.fallbacks.fetch_add(u64::from(verdict.is_none()), Relaxed);
         verdict
@@ -163,31 +185,50 @@ impl Store {
     /// Ends a lease, and takes `tokens.cost` more than it claimed; less, if that is negative.
     pub fn settle(&self, lease: Lease, tokens: Rate) {
         let tenant = self.shared.leases.lock().remove(&lease);
-        tenant.into_iter().for_each(|tenant| self.send(Command::Settle(lease, tenant, tokens)));
+        // It waits out an outage, or the tenant would come back to slots that nobody holds.
+        tenant
+            .into_iter()
+            .for_each(|tenant| _ = self.commands.try_send(Command::Settle(lease, tenant, tokens)));
     }
 
-    /// Tells the gateways that are listening now.
+    /// Tells the gateways that are listening now. Those that come later hear of stored responses too.
     pub fn publish(&self, notice: Notice) {
-        if let Ok(message) = serde_json::to_vec(&Message { from: self.shared.gateway, notice }) {
-            self.send(Command::Publish(message));
+        let lasts = matches!(notice, Notice::Stored { .. });
+        match serde_json::to_vec(&Message { from: self.shared.gateway, notice }) {
+            Ok(message) if lasts => drop(self.commands.try_send(Command::Record(message))),
+            Ok(message) => self.send(Command::Publish(message)),
+            Err(_) => (),
         }
     }
 
     /// Has every other gateway purge too, one that is cut off as soon as it is back.
     /// Returns once those in touch have had time to, and says whether the store took it.
     pub async fn purge(&self, purge: Purge) -> bool {
-        {
-            let mut purges = self.shared.purges.lock();
-            if purges.len() < 100 { purges.push(purge) } else { *purges = vec![Purge::default()] }
-        }
-        tokio::time::sleep(3 * worker::TICK).await;
-        self.is_up() && self.shared.purges.lock().is_empty()
+        let number = self.shared.purges.lock().add(purge);
+        let is_written = || self.shared.purges.lock().written >= number;
+        until(worker::TICK + 2 * self.shared.outage(), || is_written() || !self.is_up()).await;
+        tokio::time::sleep(2 * worker::TICK).await;
+        is_written()
     }
 
     fn send(&self, command: Command) {
         if self.is_up() {
             let _ = self.commands.try_send(command);
         }
+    }
+}
+
+impl Shared {
+    /// A request gives up on the store sooner than this; the connection is given up only for a real outage.
+    fn outage(&self) -> Duration {
+        4 * self.timeout
+    }
+}
+
+async fn until(patience: Duration, is_done: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !is_done() && start.elapsed() < patience {
+        tokio::time::sleep(Duration::from_millis(5)).await;
     }
 }
 

@@ -8,19 +8,32 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use futures_util::StreamExt;
 use redis::aio::MultiplexedConnection;
-use redis::{Client, FromRedisValue, Pipeline, Value};
+use redis::{AsyncConnectionConfig, Client, FromRedisValue, Pipeline, Value};
 use tokio::sync::mpsc::{Receiver, Sender};
 use tokio::time::{MissedTickBehavior, timeout};
 
+use super::journal::Journal;
 use super::{Claim, Command, Lease, Limit, Message, Notice, Shared, Verdict};
 
-/// How often purges are exchanged, which also shows that the store is alive.
+/// How often the journals are read, which also shows that the store is alive.
 pub const TICK: Duration = Duration::from_millis(100);
 const RECONNECT: Duration = Duration::from_millis(500);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const LEASE_LIFETIME: Duration = Duration::from_secs(10);
 const MAX_BATCH: usize = 256;
 const KEPT_PURGES: usize = 1000;
+/// About 15 MB in the store.
+const KEPT_OWNERS: usize = 100_000;
+
+/// What outlasts a connection.
+struct Worker {
+    shared: Arc<Shared>,
+    inbox: Sender<Message>,
+    purges: Journal,
+    owners: Journal,
+    /// The commands in hand. After a failure, those that may safely be sent again.
+    batch: Vec<Command>,
+}
 
 /// Runs until the store is dropped.
 pub async fn run(
@@ -29,12 +42,15 @@ pub async fn run(
     mut commands: Receiver<Command>,
     inbox: Sender<Message>,
 ) {
-    let mut last_purge = None;
-    let mut reported = false;
-    while let Err(error) = session(&client, &shared, &mut commands, &inbox, &mut last_purge).await {
-        if shared.up.swap(false, Relaxed) || !std::mem::replace(&mut reported, true) {
+    let purges = Journal::new(format!("{}:purges", shared.prefix), KEPT_PURGES);
+    let owners = Journal::new(format!("{}:owners", shared.prefix), KEPT_OWNERS);
+    let mut worker = Worker { shared: shared.clone(), inbox, purges, owners, batch: Vec::new() };
+    while let Err(error) = worker.converse(&client, &mut commands).await {
+        let (was_up, is_first) = (shared.up.swap(false, Relaxed), !shared.tried.swap(true, Relaxed));
+        if was_up || is_first {
             tracing::warn!("the store is not answering, so limits are local until it does: {error:#}");
         }
+        worker.batch.retain(|command| matches!(command, Command::Settle(..) | Command::Record(_)));
         tokio::time::sleep(RECONNECT).await;
         if commands.is_closed() {
             return;
@@ -42,85 +58,81 @@ pub async fn run(
     }
 }
 
-async fn session(
-    client: &Client,
-    shared: &Shared,
-    commands: &mut Receiver<Command>,
-    inbox: &Sender<Message>,
-    last_purge: &mut Option<String>,
-) -> Result<()> {
-    let channel = format!("{}:notices", shared.prefix);
-    let connect = async {
-        let mut connection = client.get_multiplexed_async_connection().await?;
-        let script = redis::cmd("SCRIPT")
-            .arg("LOAD")
-            .arg(include_str!("limits.lua"))
-            .query_async(&mut connection)
-            .await?;
-        let mut notices = client.get_async_pubsub().await?;
-        notices.subscribe(&channel).await?;
-        anyhow::Ok((Session { shared, connection, script, channel: &channel }, notices.into_on_message()))
-    };
-    let (mut session, mut notices) = timeout(CONNECT_TIMEOUT, connect).await.context("connecting")??;
-    session.exchange_purges(last_purge, inbox).await?;
-    shared.up.store(true, Relaxed);
-    tracing::info!("connected to the store");
-    let mut tick = tokio::time::interval(TICK);
-    tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (mut batch, mut renewed) = (Vec::new(), Instant::now());
-    loop {
-        tokio::select! {
-            count = commands.recv_many(&mut batch, MAX_BATCH) => match count {
-                0 => return Ok(()),
-                _ => session.execute(std::mem::take(&mut batch)).await?,
-            },
-            notice = notices.next() => {
-                let message = serde_json::from_slice::<Message>(notice.context("the subscription ended")?.get_payload_bytes());
-                if let Some(message) = message.ok().filter(|message| message.from != shared.gateway) {
-                    let _ = inbox.try_send(message);
+impl Worker {
+    async fn converse(&mut self, client: &Client, commands: &mut Receiver<Command>) -> Result<()> {
+        let shared = &*self.shared.clone();
+        let channel = format!("{}:notices", shared.prefix);
+        let connect = async {
+            // The timers are ours, so that they follow `store.timeout`.
+            let untimed =
+                AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+            let mut connection = client.get_multiplexed_async_connection_with_config(&untimed).await?;
+            let script = redis::cmd("SCRIPT")
+                .arg("LOAD")
+                .arg(include_str!("limits.lua"))
+                .query_async(&mut connection)
+                .await?;
+            let mut notices = client.get_async_pubsub().await?;
+            notices.subscribe(&channel).await?;
+            anyhow::Ok((Session { shared, connection, script, channel: &channel }, notices.split()))
+        };
+        let (mut session, (mut subscription, mut notices)) =
+            timeout(CONNECT_TIMEOUT.max(shared.outage()), connect).await.context("connecting")??;
+        self.execute(&mut session).await?;
+        while self.follow_journals(&mut session).await? {}
+        shared.up.store(true, Relaxed);
+        shared.tried.store(true, Relaxed);
+        tracing::info!("connected to the store");
+        let mut tick = tokio::time::interval(TICK);
+        tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut renewed = Instant::now();
+        loop {
+            tokio::select! {
+                count = commands.recv_many(&mut self.batch, MAX_BATCH) => match count {
+                    0 => return Ok(()),
+                    _ => self.execute(&mut session).await?,
+                },
+                notice = notices.next() => {
+                    let notice = notice.context("the subscription ended")?;
+                    let message = serde_json::from_slice::<Message>(notice.get_payload_bytes()).ok();
+                    if let Some(message) = message.filter(|message| message.from != shared.gateway) {
+                        let _ = self.inbox.try_send(message);
+                    }
                 }
-            }
-            _ = tick.tick() => {
-                session.exchange_purges(last_purge, inbox).await?;
-                if renewed.elapsed() > LEASE_LIFETIME / 3 {
-                    renewed = Instant::now();
-                    session.renew().await?;
+                _ = tick.tick() => {
+                    self.follow_journals(&mut session).await?;
+                    if renewed.elapsed() > LEASE_LIFETIME / 3 {
+                        renewed = Instant::now();
+                        session.renew().await?;
+                        // A firewall may drop a quiet subscription without a word.
+                        timeout(shared.outage(), subscription.ping::<Value>()).await.context("too slow")??;
+                    }
                 }
             }
         }
     }
-}
 
-struct Session<'a> {
-    shared: &'a Shared,
-    connection: MultiplexedConnection,
-    script: String,
-    channel: &'a str,
-}
-
-impl Session<'_> {
-    async fn execute(&mut self, mut batch: Vec<Command>) -> Result<()> {
+    async fn execute(&mut self, session: &mut Session<'_>) -> Result<()> {
         // A claim that nobody waits for any more was already judged locally.
-        batch.retain(|command| !matches!(command, Command::Admit(.., reply) if reply.is_closed()));
+        self.batch.retain(|command| !matches!(command, Command::Admit(.., reply) if reply.is_closed()));
         let mut pipeline = redis::pipe();
-        for command in &batch {
+        for command in &self.batch {
             match command {
                 Command::Admit(lease, tenant, claim, _) => {
-                    self.limits(&mut pipeline, "admit", *lease, tenant, claim)
+                    session.limits(&mut pipeline, "admit", *lease, tenant, claim)
                 }
                 Command::Settle(lease, tenant, tokens) => {
-                    self.limits(
-                        &mut pipeline,
-                        "settle",
-                        *lease,
-                        tenant,
-                        &Claim { tokens: *tokens, ..Claim::default() },
-                    );
+                    let claim = Claim { tokens: *tokens, ..Claim::default() };
+                    session.limits(&mut pipeline, "settle", *lease, tenant, &claim);
                 }
-                Command::Publish(message) => drop(pipeline.publish(self.channel, message)),
+                Command::Publish(message) => drop(pipeline.publish(session.channel, message)),
+                Command::Record(message) => {
+                    self.owners.append(pipeline.publish(session.channel, message), message)
+                }
             }
         }
-        for (command, value) in batch.into_iter().zip(self.query(&pipeline).await?) {
+        let values = session.query(&pipeline).await?;
+        for (command, value) in self.batch.drain(..).zip(values) {
             if let Command::Admit(.., reply) = command {
                 let (refused, requests, tokens) = <(usize, i64, i64)>::from_redis_value(value)?;
                 let refused = [Limit::Requests, Limit::Tokens, Limit::Concurrency]
@@ -133,6 +145,40 @@ impl Session<'_> {
         Ok(())
     }
 
+    /// Writes this gateway's purges, and reads a page of each journal. Returns whether there may be more.
+    async fn follow_journals(&mut self, session: &mut Session<'_>) -> Result<bool> {
+        let (from, mut pipeline) = (self.shared.gateway, redis::pipe());
+        let pending = self.shared.purges.lock().pending.clone();
+        for (_, purge) in &pending {
+            let message = Message { from, notice: Notice::Purged(purge.clone()) };
+            self.purges.append(&mut pipeline, &serde_json::to_vec(&message)?);
+        }
+        self.purges.ask(&mut pipeline);
+        self.owners.ask(&mut pipeline);
+        let pages = session.query(&pipeline).await?;
+        if let Some((last, _)) = pending.back() {
+            self.shared.purges.lock().confirm(*last);
+        }
+        let mut has_more = false;
+        for (journal, page) in [&mut self.purges, &mut self.owners].into_iter().zip(pages) {
+            let (messages, is_full) = journal.read(page)?;
+            has_more |= is_full;
+            for message in messages.into_iter().filter(|message| message.from != from) {
+                self.inbox.send(message).await.ok();
+            }
+        }
+        Ok(has_more)
+    }
+}
+
+struct Session<'a> {
+    shared: &'a Shared,
+    connection: MultiplexedConnection,
+    script: String,
+    channel: &'a str,
+}
+
+impl Session<'_> {
     async fn renew(&mut self) -> Result<()> {
         let leases: Vec<_> =
             self.shared.leases.lock().iter().map(|(lease, tenant)| (*lease, tenant.clone())).collect();
@@ -142,48 +188,6 @@ impl Session<'_> {
                 self.limits(&mut pipeline, "renew", *lease, tenant, &Claim::default());
             }
             self.query(&pipeline).await?;
-        }
-        Ok(())
-    }
-
-    /// Appends this gateway's purges to the shared log, and reads those after `last`.
-    async fn exchange_purges(&mut self, last: &mut Option<String>, inbox: &Sender<Message>) -> Result<()> {
-        let log = format!("{}:purges", self.shared.prefix);
-        let purges = self.shared.purges.lock().clone();
-        let mut pipeline = redis::pipe();
-        for purge in &purges {
-            let message = serde_json::to_vec(&Message {
-                from: self.shared.gateway,
-                notice: Notice::Purged(purge.clone()),
-            })?;
-            pipeline
-                .cmd("XADD")
-                .arg(&log)
-                .arg("MAXLEN")
-                .arg(KEPT_PURGES)
-                .arg("*")
-                .arg("message")
-                .arg(message)
-                .ignore();
-        }
-        let from = last.as_ref().map_or("-".to_owned(), |id| format!("({id}"));
-        pipeline.cmd("XRANGE").arg(&log).arg(from).arg("+");
-        let entries = self.query(&pipeline).await?.pop().unwrap_or(Value::Nil);
-        {
-            let mut pending = self.shared.purges.lock();
-            // A shorter list has collapsed meanwhile, and is sent next time.
-            if pending.len() >= purges.len() {
-                pending.drain(..purges.len());
-            }
-        }
-        for entry in Vec::<Value>::from_redis_value(entries)? {
-            let (id, (_, message)) = <(String, (String, Vec<u8>))>::from_redis_value(entry)?;
-            if let Some(message) =
-                serde_json::from_slice::<Message>(&message).ok().filter(|m| m.from != self.shared.gateway)
-            {
-                inbox.send(message).await.ok();
-            }
-            *last = Some(id);
         }
         Ok(())
     }
@@ -204,12 +208,11 @@ impl Session<'_> {
         }
     }
 
-    /// A request gives up on the store sooner than this; the connection is given up only for a real outage.
     async fn query(&mut self, pipeline: &Pipeline) -> Result<Vec<Value>> {
         if pipeline.is_empty() {
             return Ok(Vec::new());
         }
-        Ok(timeout(4 * self.shared.timeout, pipeline.query_async(&mut self.connection))
+        Ok(timeout(self.shared.outage(), pipeline.query_async(&mut self.connection))
             .await
             .context("too slow")??)
     }
