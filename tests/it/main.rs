@@ -5,4 +5,5 @@
 mod support;
 
 mod layers;
+mod ops;
 mod passthrough;
