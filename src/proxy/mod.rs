@@ -1,6 +1,5 @@
 //! The data plane, on Pingora. `path` is the way of a request from top to bottom; start there.
 
-mod alarm;
 mod asked;
 mod attempt;
 mod body;

@@ -1,0 +1,119 @@
+//! Strings, which are nearly all of a request's bytes.
+
+use std::borrow::Cow;
+
+use super::{Reader, Result};
+
+impl<'a> Reader<'a> {
+    /// Reads a string and hands it to `piece` in one spelling, however it was written: decoded, but
+    /// for the escapes that every encoder writes alike. Leaving those in keeps the pieces long.
+    pub fn string(&mut self, mut piece: impl FnMut(&[u8])) -> Result {
+        self.expect(b'"', "expected a string")?;
+        let mut start = self.at;
+        loop {
+            if !self.rest().starts_with(b"\\") {
+                self.at += memchr::memchr2(b'"', b'\\', self.rest()).unwrap_or(self.rest().len());
+            }
+            if let [b'\\', b'n' | b't' | b'r' | b'"' | b'\\', rest @ ..] = self.rest() {
+                self.at += 2 + plain_blocks(rest);
+                continue;
+            }
+            let run = &self.bytes[start..self.at];
+            if self.check_controls && has_controls(run) {
+                return self.error("a control character in the string");
+            }
+            if !run.is_empty() {
+                piece(run);
+            }
+            if !self.eat(b"\\") {
+                return self.expect(b'"', "unterminated string");
+            }
+            match self.escape()? {
+                '\n' => piece(b"\\n"),
+                '\t' => piece(b"\\t"),
+                '\r' => piece(b"\\r"),
+                escaped @ ('"' | '\\') => piece(&[b'\\', escaped as u8]),
+                other => piece(other.encode_utf8(&mut [0; 4]).as_bytes()),
+            }
+            start = self.at;
+        }
+    }
+
+    /// Reads a string and decodes it, copying it only if it has escapes.
+    pub(super) fn text(&mut self) -> Result<Cow<'a, [u8]>> {
+        self.peek();
+        let start = self.at;
+        self.string(|_| ())?;
+        let written = &self.bytes[start + 1..self.at - 1];
+        if !written.contains(&b'\\') {
+            return Ok(Cow::Borrowed(written));
+        }
+        let (mut reader, mut text) = (Reader::new(written), Vec::new());
+        while let Some(&byte) = reader.rest().first() {
+            reader.at += 1;
+            match byte {
+                b'\\' => text.extend_from_slice(reader.escape()?.encode_utf8(&mut [0; 4]).as_bytes()),
+                _ => text.push(byte),
+            }
+        }
+        Ok(Cow::Owned(text))
+    }
+
+    fn escape(&mut self) -> Result<char> {
+        let plain = match self.rest().first() {
+            Some(b'n') => '\n',
+            Some(b't') => '\t',
+            Some(b'r') => '\r',
+            Some(b'b') => '\u{8}',
+            Some(b'f') => '\u{c}',
+            Some(&same @ (b'"' | b'\\' | b'/')) => char::from(same),
+            Some(b'u') => return self.unicode(),
+            _ => return self.error("invalid escape"),
+        };
+        self.at += 1;
+        Ok(plain)
+    }
+
+    /// A lone surrogate is read as U+FFFD: Python engines accept one, so the gateway must.
+    fn unicode(&mut self) -> Result<char> {
+        let unit = |text: &[u8]| {
+            text.get(..4)?.iter().try_fold(0, |sum, &digit| Some(sum * 16 + char::from(digit).to_digit(16)?))
+        };
+        let Some(mut code) = unit(&self.rest()[1..]) else {
+            return self.error("invalid escape");
+        };
+        self.at += 5;
+        if (0xD800..0xDC00).contains(&code)
+            && let Some(low @ 0xDC00..0xE000) = self.rest().strip_prefix(b"\\u").and_then(unit)
+        {
+            code = 0x10000 + ((code - 0xD800) << 10) + (low - 0xDC00);
+            self.at += 6;
+        }
+        Ok(char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER))
+    }
+}
+
+/// The length of the blocks at the start of `text` in which nothing needs a closer look: no closing
+/// quote, and only the commonest escapes. It never ends inside an escape.
+fn plain_blocks(text: &[u8]) -> usize {
+    const BLOCK: usize = 32;
+    let is_plain = |block: &[u8; BLOCK + 1]| {
+        let odd = (0..BLOCK).fold(false, |odd, at| {
+            let (escaped, next) = (block[at] == b'\\', block[at + 1]);
+            let is_common = (next == b'n') | (next == b't') | (next == b'r') | (next == b'"');
+            odd | (escaped & !is_common) | (!escaped & (next == b'"'))
+        });
+        !odd
+    };
+    let mut length = 0;
+    while !text.starts_with(b"\"") && text[length..].first_chunk().is_some_and(is_plain) {
+        length += BLOCK;
+    }
+    // Blocks overlap by a byte, which has been checked and may be the second of an escape.
+    length + usize::from(length > 0 && text[length] != b'\\')
+}
+
+/// Has no early exit, so that the compiler turns it into vector instructions.
+pub(super) fn has_controls(bytes: &[u8]) -> bool {
+    bytes.iter().fold(u8::MAX, |least, &byte| least.min(byte)) < 0x20
+}
