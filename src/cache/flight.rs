@@ -7,11 +7,12 @@ use std::time::Instant;
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::sync::{Notify, watch};
 
-use super::{Cache, End, Entry, Head, Key, Label};
+use super::{Cache, End, Entry, Head, Key, Label, Terms};
 
 pub(super) struct Flight {
     pub label: Label,
-    priority: i32,
+    /// Those of the request that made the call.
+    terms: Terms,
     /// How much of the answer is kept. A longer one is not stored and cannot be joined; it runs at
     /// its fastest reader's pace, and a reader that falls this far behind is cut off.
     room: usize,
@@ -37,17 +38,15 @@ struct State {
 const MAX_READ: usize = 64 << 10;
 
 impl Flight {
-    pub fn new(label: Label, priority: i32, room: usize) -> (Arc<Self>, Follower) {
+    pub fn new(label: Label, terms: Terms, room: usize) -> (Arc<Self>, Follower) {
         let (state, updates) = watch::channel(State::default());
-        let flight = Arc::new(Self { label, priority, room, state, taken: Notify::new() });
+        let flight = Arc::new(Self { label, terms, room, state, taken: Notify::new() });
         (flight.clone(), Follower { flight, updates, position: 0 })
     }
 
-    pub fn join(self: &Arc<Self>, priority: i32) -> Option<Follower> {
+    pub fn join(self: &Arc<Self>, terms: &Terms) -> Option<Follower> {
         let state = self.state.borrow();
-        let open = state.dropped == 0
-            && !self.state.is_closed()
-            && (state.head.is_some() || self.priority >= priority);
+        let open = state.dropped == 0 && !self.state.is_closed() && terms.can_wait_for(&self.terms);
         open.then(|| Follower { flight: self.clone(), updates: self.state.subscribe(), position: 0 })
     }
 }

@@ -4,7 +4,7 @@ mod flight;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
@@ -77,12 +77,24 @@ pub struct Entry {
 }
 
 /// How a request may use the cache.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Terms {
     /// The oldest answer that it takes. Zero asks for a fresh call.
     pub max_age: Option<Duration>,
-    /// It does not wait on a call that is queued at a lower priority.
     pub priority: i32,
+    pub deadline: Option<Instant>,
+    /// Set once its own call, if it makes one, has left the queue.
+    pub placed: Arc<AtomicBool>,
+}
+
+impl Terms {
+    /// A call that is still queued is no good to a request that would be served or refused before it.
+    fn can_wait_for(&self, leader: &Self) -> bool {
+        let in_time = self
+            .deadline
+            .is_none_or(|own| leader.deadline.is_some_and(|theirs| theirs <= own + SAME_DEADLINE));
+        leader.placed.load(Relaxed) || (leader.priority >= self.priority && in_time)
+    }
 }
 
 pub enum Lookup {
@@ -99,6 +111,9 @@ pub struct Stats {
     pub flights: usize,
     pub evictions: [(&'static str, u64); 3],
 }
+
+/// Requests of one burst may reach the cache in another order than they arrived.
+const SAME_DEADLINE: Duration = Duration::from_millis(100);
 
 /// What an entry costs beside its text.
 const ENTRY_OVERHEAD: usize = 512;
@@ -131,12 +146,12 @@ impl Cache {
     }
 
     /// A stored answer that is fresh enough.
-    pub fn get(&self, key: &Key, terms: Terms) -> Option<Arc<Entry>> {
+    pub fn get(&self, key: &Key, terms: &Terms) -> Option<Arc<Entry>> {
         let entry = self.shelf.load().as_ref()?.entries.get(key)?;
         terms.max_age.is_none_or(|most| entry.stored.elapsed() < most).then_some(entry)
     }
 
-    pub fn lookup(self: &Arc<Self>, key: Key, label: &Label, terms: Terms) -> Lookup {
+    pub fn lookup(self: &Arc<Self>, key: Key, label: &Label, terms: &Terms) -> Lookup {
         if let Some(entry) = self.get(&key, terms) {
             return Lookup::Hit(entry);
         }
@@ -146,11 +161,11 @@ impl Cache {
             return Lookup::Hit(entry);
         }
         let shared = flights.get(&key).filter(|_| terms.max_age != Some(Duration::ZERO));
-        if let Some(follower) = shared.and_then(|flight| flight.join(terms.priority)) {
+        if let Some(follower) = shared.and_then(|flight| flight.join(terms)) {
             return Lookup::Join(follower);
         }
         let room = self.shelf.load().as_ref().map_or(1, |shelf| shelf.config.max_entry.0 as usize);
-        let (flight, follower) = Flight::new(label.clone(), terms.priority, room);
+        let (flight, follower) = Flight::new(label.clone(), terms.clone(), room);
         flights.insert(key, flight.clone());
         Lookup::Lead(Leader::new(self.clone(), key, flight), follower)
     }

@@ -14,18 +14,20 @@ fn cache(max_entry: u64) -> Arc<Cache> {
     cache
 }
 
-fn lookup(cache: &Arc<Cache>, key: u8, priority: i32) -> Lookup {
+fn lookup(cache: &Arc<Cache>, key: u8, terms: &Terms) -> Lookup {
     let label = Label { tenant: format!("t{key}").into(), models: ["alias".into(), "real".into()] };
-    cache.lookup([key; 32], &label, Terms { max_age: None, priority })
+    cache.lookup([key; 32], &label, terms)
 }
 
 fn lead(cache: &Arc<Cache>, key: u8) -> (Leader, Follower) {
-    let Lookup::Lead(leader, follower) = lookup(cache, key, 0) else { panic!("it did not lead") };
+    let Lookup::Lead(leader, follower) = lookup(cache, key, &Terms::default()) else {
+        panic!("it did not lead")
+    };
     (leader, follower)
 }
 
 fn join(cache: &Arc<Cache>, key: u8) -> Follower {
-    let Lookup::Join(follower) = lookup(cache, key, 0) else { panic!("it did not join") };
+    let Lookup::Join(follower) = lookup(cache, key, &Terms::default()) else { panic!("it did not join") };
     follower
 }
 
@@ -44,7 +46,7 @@ fn read(follower: &mut Follower) -> Result<(String, bool), Lost> {
 }
 
 fn stored(cache: &Cache, key: u8) -> Option<Bytes> {
-    cache.get(&[key; 32], Terms::default()).map(|entry| entry.body.clone())
+    cache.get(&[key; 32], &Terms::default()).map(|entry| entry.body.clone())
 }
 
 #[test]
@@ -74,10 +76,17 @@ fn a_leader_that_gives_up_frees_its_followers_and_its_key() {
 }
 
 #[test]
-fn an_urgent_request_does_not_wait_on_a_queued_batch_call() {
-    let cache = cache(100);
-    let _batch = lead(&cache, 1);
-    assert!(matches!(lookup(&cache, 1, 5), Lookup::Lead(..)));
+fn an_urgent_request_waits_only_on_a_call_that_has_left_the_queue() {
+    for urgent in [
+        Terms { priority: 5, ..Terms::default() },
+        Terms { deadline: Some(Instant::now()), ..Terms::default() },
+    ] {
+        for placed in [false, true] {
+            let cache = cache(100);
+            let _batch = lookup(&cache, 1, &Terms { placed: Arc::new(placed.into()), ..Terms::default() });
+            assert_eq!(matches!(lookup(&cache, 1, &urgent), Lookup::Join(_)), placed);
+        }
+    }
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::cell::LazyCell;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
@@ -32,6 +33,8 @@ pub(super) struct Call {
     pub need: Need,
     /// `None` if the answer is not to be cached.
     pub cache_key: Option<cache::Key>,
+    /// It has left the queue.
+    pub placed: Arc<AtomicBool>,
     prompt: Prompt,
     scope: [u8; 32],
     /// Those that do not depend on the replica.
@@ -121,6 +124,7 @@ impl Call {
             route,
             need,
             cache_key: None,
+            placed: Arc::default(),
             prompt,
             scope,
             edits,

@@ -1,6 +1,7 @@
 //! From the queue to a first token: place the call, attempt it, and move on when a replica fails.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::attempt::{self, Blame, Fault, Upstream};
@@ -79,6 +80,7 @@ impl Journey<'_> {
         adjust(&mut job);
         self.call.notes.lock().timeline.enter(Phase::Queue);
         let (grant, mut placed) = self.route.pool.place(role, job).await.map_err(Setback::Refused)?;
+        self.call.placed.store(true, Relaxed);
         // A client that leaves from here on has cost its prompt.
         self.charge(placed.prompt_tokens);
         let mut record = self.call.notes.lock();

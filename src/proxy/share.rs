@@ -29,13 +29,18 @@ pub(super) async fn answer(
         tenant: call.tenant.name.clone(),
         models: [call.need.model.clone(), call.route.model.clone()],
     };
-    let mut terms = Terms { max_age: call.asked.max_age, priority: call.asked.priority };
+    let mut terms = Terms {
+        max_age: call.asked.max_age,
+        priority: call.asked.priority,
+        deadline: call.asked.ttft.map(|ttft| call.arrived + ttft),
+        placed: call.placed.clone(),
+    };
     let mut joins = 0;
     loop {
         let need = Need { counts: joins == 0, spends_tokens: false, ..call.need.clone() };
         let lookup = match call.asked.only_if_cached {
-            true => Lookup::Hit(cache.get(&key, terms).ok_or_else(not_cached)?),
-            false => cache.lookup(key, &label, terms),
+            true => Lookup::Hit(cache.get(&key, &terms).ok_or_else(not_cached)?),
+            false => cache.lookup(key, &label, &terms),
         };
         exchange.permit = None;
         match lookup {
