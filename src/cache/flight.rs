@@ -2,6 +2,7 @@
 //! call goes on for as long as any of them stays.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use bytes::{Buf, Bytes, BytesMut};
@@ -127,6 +128,11 @@ pub struct Follower {
 pub struct Lost;
 
 impl Follower {
+    /// Set once the call has left the queue.
+    pub fn placed(&self) -> Arc<AtomicBool> {
+        self.flight.terms.placed.clone()
+    }
+
     /// `None` if the leader gave up before the answer began.
     pub async fn head(&mut self) -> Option<Head> {
         self.updates.wait_for(|state| state.head.is_some() || state.closed).await.ok()?.head.clone()

@@ -84,7 +84,7 @@ pub struct Model {
     pub pool: Option<String>,
     /// Part of the cache key: change it when the weights change.
     pub version: String,
-    pub price: Price,
+    pub price: Option<Price>,
     pub canary: Option<Canary>,
 }
 

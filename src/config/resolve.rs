@@ -196,7 +196,8 @@ fn routing(config: &Config) -> Checked {
     }
     for (name, model) in &config.models {
         refers(model.pool.as_ref(), &config.pools, format!("models.{name}.pool"))?;
-        let prices = [model.price.prompt, model.price.cached.unwrap_or(0.0), model.price.output];
+        let price = model.price.unwrap_or_default();
+        let prices = [price.prompt, price.cached.unwrap_or(0.0), price.output];
         require(
             prices.iter().all(|price| (0.0..1e12).contains(price)),
             format!("models.{name}.price"),

@@ -23,13 +23,6 @@ struct Listing {
     entry: Option<Value>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Serves {
-    Yes,
-    Perhaps,
-    No,
-}
-
 impl Catalog {
     pub(super) fn add(&mut self, profile: &Profile, available: bool) {
         let Some(models) = &profile.models else {
@@ -43,12 +36,12 @@ impl Catalog {
         }
     }
 
-    pub fn serves(&self, model: &str) -> Serves {
-        match (self.models.contains_key(model), self.unlisted.0) {
-            (true, _) => Serves::Yes,
-            (false, 0) => Serves::No,
-            (false, _) => Serves::Perhaps,
-        }
+    pub fn lists(&self, model: &str) -> bool {
+        self.models.contains_key(model)
+    }
+
+    pub fn takes_any_model(&self) -> bool {
+        self.unlisted.0 > 0
     }
 
     /// How many replicas could take a request for `model` now.

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::catalog::Serves;
 use super::{Fleet, Layout, Pool, Replica, Side};
 use crate::api::{ApiError, Code};
 use crate::config::{self, Target};
@@ -107,23 +106,15 @@ impl Fleet {
 impl Layout {
     /// The named pool, or else one of those that serve `model`, by their share of its replicas.
     fn find(&self, named: Option<&str>, model: &str, conversation: &dyn Fn() -> u64) -> Option<Route> {
-        let mut candidates = Vec::new();
-        for pool in self.pools.values().filter(|pool| named.is_none_or(|name| *name == *pool.name)) {
+        let pools = self.pools.values().filter(|pool| named.is_none_or(|name| *name == *pool.name));
+        let candidates = pools.filter_map(|pool| {
             let catalog = pool.catalog();
-            let listed = match catalog.serves(model) {
-                Serves::No => continue,
-                serves => serves == Serves::Yes,
-            };
-            let replicas = catalog.replicas(model);
+            let (listed, replicas) = (catalog.lists(model), catalog.replicas(model));
             // A pool that is kept for canaries or overflow gets nothing else that another pool serves.
-            candidates.push((
-                (!pool.settings().reserved || !listed, listed, replicas > 0),
-                replicas.max(1),
-                pool,
-            ));
-        }
-        let has_listed = candidates.iter().any(|((_, listed, _), ..)| *listed);
-        candidates.retain(|((_, listed, _), ..)| *listed == has_listed);
+            let rank = (listed, !pool.settings().reserved, replicas > 0);
+            (listed || catalog.takes_any_model()).then_some((rank, replicas.max(1), pool))
+        });
+        let mut candidates: Vec<_> = candidates.collect();
         let best = candidates.iter().map(|(rank, ..)| *rank).max()?;
         candidates.retain(|(rank, ..)| *rank == best);
         let total: u64 = candidates.iter().map(|(_, replicas, _)| u64::from(*replicas)).sum();

@@ -242,6 +242,12 @@ impl Attempt<'_> {
             )
         };
         match head.status {
+            // The caller's key never reached it, so the caller must not be told that this is wrong.
+            401 if !self.call.tenant.anonymous || self.settings.config.api_key.is_some() => Err(self.fault(
+                "unauthorized",
+                "it refused the pool's api_key; tell the operator.".into(),
+                Blame::Replica,
+            )),
             // A 501 is about the request: any replica of this kind would say the same.
             ..=499 | 501 => Ok(false),
             status if [503, 529, self.replica.dialect().overload].contains(&status) => {

@@ -96,12 +96,8 @@ impl Call {
         let cap = tenant.config.max_output_tokens.map(u32::from);
         cap.into_iter().for_each(|cap| edits.cap_output(&scan, cap));
         let need = Need {
-            price: config
-                .models
-                .get(&*model)
-                .or(config.models.get(&*route.model))
-                .map(|model| model.price)
-                .unwrap_or_default(),
+            price: config.price(&model),
+            unlisted: !route.pool.catalog().lists(&route.model),
             counts: true,
             spends_tokens: true,
             prompt_bytes: prompt.bytes(),

@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -29,6 +29,8 @@ pub(super) struct Exchange<'a> {
     pub hide_timing: bool,
     /// For a request that makes no call of its own.
     pub permit: Option<Permit>,
+    /// While it shares another request's call: whether that has left the queue.
+    pub joined: Option<Arc<AtomicBool>>,
     /// Once the answer has begun as events: whether the last write ended in the middle of one.
     pub inside_event: Option<bool>,
     limit_lines: Vec<u8>,
@@ -73,6 +75,7 @@ impl<'a> Exchange<'a> {
             cors_allowed,
             hide_timing: false,
             permit: None,
+            joined: None,
             inside_event: None,
             limit_lines: Vec::new(),
             side: None,
@@ -159,15 +162,21 @@ impl<'a> Exchange<'a> {
             {
                 return done;
             }
-            let is_queued = self.notes.lock().timeline.phase() == Phase::Queue;
+            let is_queued = !self.is_dispatched();
             due = Instant::now()
                 + silence.min(if is_queued { Duration::from_secs(1) } else { KEEPALIVE_INTERVAL });
-            if self.client.begun || !is_queued {
+            if !is_queued {
                 let head = (!self.client.begun)
                     .then(|| self.head(200, None, b"content-type: text/event-stream\r\n", true, false));
                 self.client.send(head, b": waiting for the first token\n\n", false).await?;
             }
         }
+    }
+
+    fn is_dispatched(&self) -> bool {
+        let waits =
+            matches!(self.notes.lock().timeline.phase(), Phase::Upload | Phase::Gateway | Phase::Queue);
+        self.client.begun || self.joined.as_ref().map_or(!waits, |placed| placed.load(Relaxed))
     }
 
     /// The head of the answer, with the `passed` lines of a replica's.
@@ -251,14 +260,10 @@ impl<'a> Exchange<'a> {
 
     /// Ends the request short of a whole answer, and tells the client why if it is still there.
     pub async fn fail(&mut self, ending: Ending) {
-        let (endpoint, is_dispatched) = {
-            let record = self.notes.lock();
-            let waits = matches!(record.timeline.phase(), Phase::Upload | Phase::Gateway | Phase::Queue);
-            (record.endpoint.unwrap_or_default(), !waits || self.client.begun)
-        };
+        let endpoint = self.notes.lock().endpoint.unwrap_or_default();
         let error = match ending {
             Ending::Error(error) => error,
-            Ending::TimedOut if is_dispatched => Code::Timeout
+            Ending::TimedOut if self.is_dispatched() => Code::Timeout
                 .because("The request's own timeout passed (x-hopwise-timeout-ms, or its class's timeout)."),
             Ending::TimedOut => Code::DeadlineUnreachable
                 .because("The request's timeout passed before a replica had room for it."),

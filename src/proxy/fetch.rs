@@ -172,6 +172,11 @@ impl Journey<'_> {
             return false;
         };
         (record.overflowed, record.pool) = (true, Some(route.pool.name.clone()));
+        if let Some(permit) = self.permit.as_mut().filter(|_| route.model != self.route.model) {
+            let name =
+                target.and_then(|target| target.model.as_deref()).map_or(route.model.clone(), Into::into);
+            permit.rebook(name.clone(), self.call.gateway.config.load().price(&name));
+        }
         self.route = route;
         self.faults.clear();
         // A deadline that has passed cannot be met anywhere, so the fallback gets as long again.

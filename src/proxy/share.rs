@@ -42,7 +42,7 @@ pub(super) async fn answer(
             true => Lookup::Hit(cache.get(&key, &terms).ok_or_else(not_cached)?),
             false => cache.lookup(key, &label, &terms),
         };
-        exchange.permit = None;
+        (exchange.permit, exchange.joined) = (None, None);
         match lookup {
             Lookup::Hit(entry) => {
                 exchange.permit = Some(exchange.admit(&call.tenant, need).await?);
@@ -57,6 +57,7 @@ pub(super) async fn answer(
                 exchange.permit = Some(exchange.admit(&call.tenant, need).await?);
                 exchange.notes.lock().cache = Some(CacheResult::Joined);
                 exchange.notes.lock().timeline.enter(Phase::Replica);
+                exchange.joined = Some(follower.placed());
                 if let Some(reply) = exchange.await_first_token(follow(follower)).await? {
                     return Ok(reply);
                 }

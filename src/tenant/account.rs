@@ -85,11 +85,12 @@ impl Account {
         }
     }
 
-    pub fn book(&mut self, model: &Arc<str>, requests: u64, used: Used, price: Price) {
+    pub fn book(&mut self, model: Option<&Arc<str>>, requests: u64, used: Used, price: Price) {
         let place =
             |ledger: &[(Arc<str>, Totals)], model: &str| ledger.iter().position(|(name, _)| **name == *model);
-        let found = place(&self.ledger, model).unwrap_or_else(|| {
-            let name = if self.ledger.len() < MAX_MODELS { model.clone() } else { "other".into() };
+        let found = model.and_then(|model| place(&self.ledger, model)).unwrap_or_else(|| {
+            let name =
+                model.filter(|_| self.ledger.len() < MAX_MODELS).cloned().unwrap_or_else(|| "other".into());
             place(&self.ledger, &name).unwrap_or_else(|| {
                 self.ledger.push((name, Totals::default()));
                 self.ledger.len() - 1

@@ -15,6 +15,8 @@ use crate::store::{Claim, Lease, Limit, Verdict};
 pub struct Need {
     pub model: Arc<str>,
     pub price: Price,
+    /// No replica lists the model, so its name may be anything that a client made up.
+    pub unlisted: bool,
     /// False if this request was already counted, and only now needs tokens.
     pub counts: bool,
     /// False if the answer comes from the cache or from another request's call.
@@ -161,6 +163,11 @@ impl Tenant {
 }
 
 impl Permit {
+    /// Books the request under the model that serves it instead.
+    pub fn rebook(&mut self, model: Arc<str>, price: Price) {
+        self.need = Need { model, price, unlisted: false, ..self.need.clone() };
+    }
+
     /// The most output that the request can have had.
     pub fn max_output(&self) -> u32 {
         self.need.max_output.map_or(u32::MAX, |each| each.saturating_mul(self.need.sequences))
@@ -194,7 +201,13 @@ impl Drop for Permit {
         account.tokens.iter_mut().for_each(|tokens| tokens.take(beyond_reserved, Instant::now()));
         if self.admitted {
             account.learn(&self.need, self.used);
-            account.book(&self.need.model, self.need.counts.into(), self.used, self.need.price);
+            let made_up = self.need.unlisted && self.used.prompt == 0;
+            account.book(
+                Some(&self.need.model).filter(|_| !made_up),
+                self.need.counts.into(),
+                self.used,
+                self.need.price,
+            );
         }
         if let (Some(store), Some(lease)) = (&self.tenant.store, self.lease) {
             store.settle(

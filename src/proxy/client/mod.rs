@@ -121,6 +121,8 @@ impl Client {
         (self.deadline, self.blocked, self.begun) = (None, Duration::ZERO, false);
         (self.keep_alive, self.chunked, self.head_only, self.unread) = (false, false, false, true);
         let mut session = Box::new(ServerSession::new_http1(stream));
+        // It would take a 100 Continue for an answer that came before the body, and close.
+        session.set_close_on_response_before_downstream_finish(false);
         session.set_pipelining_enabled(true);
         session.set_pipelined_prefix(input);
         let malformed = || Code::InvalidRequest.because("The request is not well-formed HTTP/1.1.");
