@@ -75,8 +75,7 @@ impl Scheduler {
             Stage::Decode => Default::default(),
             _ => replica.index.insert(&job.prompt, offer.held.blocks),
         };
-        // A popular prefix is in memory once, however many jobs use it.
-        let context_bytes = if offer.held.uses >= 2.0 { fresh as u64 } else { job.prompt.bytes() };
+        let context_bytes = job.prompt.bytes() - belief.popular;
         let mark = if watched { Default::default() } else { replica.backlog.mark(now, &replica.curve) };
         if stage != Stage::Decode {
             replica.send(now, id.0, span, if watched { Sight::Watched } else { Sight::Unseen });

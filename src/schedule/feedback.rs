@@ -143,6 +143,7 @@ impl Scheduler {
             now,
             Stretch { seconds: now - since, events, tokens_per_event, quiet },
             replica.streams,
+            replica.curve.unit(),
         );
         if strained && !replica.strained(now) {
             self.review_at = Duration::ZERO;
@@ -263,7 +264,7 @@ impl Scheduler {
                 ((held - running.predicted).max(0.0), self.usual.tokens_per_event);
             let quiet = replica.curve.work(span) < running.predicted + seconds / 4.0;
             let stretch = Stretch { seconds, events: output / tokens_per_event, tokens_per_event, quiet };
-            replica.pace.observe(now, stretch, replica.in_flight);
+            replica.pace.observe(now, stretch, replica.in_flight, replica.curve.unit());
         }
         self.learn(now, at, Sample { span, seconds: held, from_dispatch: true, alone: false, output });
     }

@@ -38,6 +38,8 @@ pub(super) struct Match {
 pub(super) struct Belief {
     pub held: Match,
     remembered: Match,
+    /// The bytes that several recent prompts share, which are in memory once however many use them.
+    pub popular: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -99,7 +101,7 @@ impl Index {
         if self.blocks.len() + hashes.len() > self.sweep_at {
             self.sweep();
         }
-        let (clock, horizon) = (self.clock, self.horizon);
+        let (clock, horizon, mut popular) = (self.clock, self.horizon, 0);
         for (at, &hash) in hashes.iter().enumerate() {
             // A prompt that ends here is likely to be continued. One that goes on may be left anywhere.
             let (end, last) = (covered(at + 1), at + 1 == prompt.blocks().len());
@@ -111,8 +113,9 @@ impl Index {
                 false => block.uses * (1.0 - 2.0 * (clock - block.stamp) / horizon).max(0.0) as f32 + 1.0,
             };
             *block = Block { stamp: clock, uses, beyond };
+            popular = if uses >= 3.0 { end } else { popular };
         }
-        Belief { held, remembered }
+        Belief { held, remembered, popular }
     }
 
     /// Takes back a placement that the replica never acted on.
@@ -129,7 +132,7 @@ impl Index {
 
     /// Moves the horizon towards the age at which the engine really evicts.
     pub fn correct(&mut self, belief: &Belief, cached_bytes: f64) {
-        let Belief { held, remembered } = belief;
+        let Belief { held, remembered, .. } = belief;
         let towards = |age: f64| (age.max(1.0) / self.horizon).ln();
         let step = if held.bytes >= TELLING_BYTES && cached_bytes < held.bytes / 2.0 {
             (towards(held.age) / 3.0).clamp(-0.4, 0.0)

@@ -8,9 +8,10 @@ pub(super) struct Pace {
     seconds: f64,
     tokens: f64,
     sampled_at: f64,
-    /// The shortest gap lately, once there has been a spell with no prefill: what holding work back
-    /// could achieve. In seconds per event, because tokens per event may not be known yet.
+    /// The shortest mean gap lately, and the shortest with no prefill under way, which is all that
+    /// holding work back could achieve. In seconds per event: tokens per event may not be known yet.
     best: Option<f64>,
+    rested: Option<f64>,
     tokens_per_event: f64,
     /// The running streams' targets, with the number of streams for each.
     targets: BTreeMap<Duration, u32>,
@@ -35,17 +36,18 @@ pub(super) struct Stretch {
 const MEMORY_TOKENS: f64 = 12.0;
 /// The guarded pace, as a share of the target. A short stream may see only the slow steps.
 const GUARD: f64 = 0.8;
-/// The guarded pace with no target, as a multiple of the best. An engine's fixed cost per step is by
-/// then a small share of its time, so slowing its streams further buys next to no throughput.
-const CRAWL: f64 = 8.0;
+/// The guarded pace with no target: this multiple of the best, or this much prefill for each token if
+/// that is more. Steps are efficient by then, so slowing streams further buys next to no throughput.
+const CRAWL: f64 = 4.0;
+const CRAWL_UNITS: f64 = 2.1;
 /// The bounds of the debt, in tokens.
 const CREDIT: f64 = 0.5;
 const DEBT: f64 = 64.0;
 const FEW_STREAMS: f64 = 4.0;
 
 impl Pace {
-    /// Takes in the progress of one of `streams` streams.
-    pub fn observe(&mut self, now: f64, stretch: Stretch, streams: u32) {
+    /// Takes in the progress of one of `streams` streams. A thousand tokens of prefill take `unit`.
+    pub fn observe(&mut self, now: f64, stretch: Stretch, streams: u32, unit: f64) {
         let Stretch { seconds, events, tokens_per_event, quiet } = stretch;
         let (tokens, streams) = (events * tokens_per_event, f64::from(streams.max(1)));
         if self.gap(now).is_none() {
@@ -56,21 +58,23 @@ impl Pace {
         self.tokens = self.tokens * (1.0 - share) + tokens;
         self.sampled_at = now;
         self.tokens_per_event = tokens_per_event;
+        // Both creep up, faster under light load, to follow a replica that has become slower for good.
+        let creep = if quiet { 1.0 + share / streams.powi(2) } else { 1.0 };
+        let lower =
+            |least: Option<f64>, gap: f64| Some(least.map_or(gap, |least| gap.min(least.max(1e-4) * creep)));
+        self.best = lower(self.best, tokens_per_event * self.seconds / self.tokens);
         if quiet {
-            // It creeps up, faster under light load, so that a replica that has become slower for
-            // good is not idled for ever.
-            let crept = self.best.map_or(f64::MAX, |best| best.max(1e-4) * (1.0 + share / (4.0 * streams)));
-            self.best = Some(crept.min(seconds / events));
+            self.rested = lower(self.rested, seconds / events);
         }
-        self.best = self.best.map(|best| best.min(tokens_per_event * self.seconds / self.tokens));
         self.choose_target();
-        let guarded = self.target.map_or(CRAWL * self.best_gap(), |target| GUARD * target);
+        let crawl = (CRAWL * self.per_token(self.best)).max(CRAWL_UNITS * unit);
+        let guarded = self.target.map_or(crawl, |target| GUARD * target);
         let (least, most) = (-CREDIT * guarded, DEBT * guarded.max(1e-3));
         self.debt = (self.debt.max(least) + (seconds - guarded * tokens) / streams).clamp(least, most);
         // Slow with no prefill to blame, and with few streams or for long: the engine or its readers
         // are just that slow, and holding other work back will not help.
         if quiet && seconds > guarded * tokens && (streams <= FEW_STREAMS || self.debt == most) {
-            (self.best, self.debt) = (Some(seconds / events), least);
+            (self.best, self.rested, self.debt) = (Some(seconds / events), Some(seconds / events), least);
             self.choose_target();
         }
     }
@@ -111,12 +115,12 @@ impl Pace {
     }
 
     /// Zero until known. Gaps under a millisecond are beyond measuring.
-    fn best_gap(&self) -> f64 {
-        self.best.map_or(0.0, |best| (best / self.tokens_per_event).max(1e-3))
+    fn per_token(&self, per_event: Option<f64>) -> f64 {
+        per_event.map_or(0.0, |gap| (gap / self.tokens_per_event).max(1e-3))
     }
 
     fn choose_target(&mut self) {
-        let reachable = super::duration(self.best_gap() * 1.2 / GUARD);
+        let reachable = super::duration(self.per_token(self.rested) * 1.2 / GUARD);
         self.target = self.targets.range(reachable..).next().map(|(target, _)| target.as_secs_f64());
     }
 }

@@ -174,9 +174,9 @@ impl Scheduler {
 
         let doubt = replica.backlog.overdue(now, curve).min(STALL_PRICE * (replica.window() + curve.latency));
         let backlog = queued + doubt + replica.unknown_waiting(now) * curve.work(self.usual.span);
-        // Nothing says when a blocked replica will recover: the longer the wait so far, the longer to go.
+        // Nothing says when a blocked replica will recover: the longer so far, the longer to go.
         let recovery =
-            if blocked { (2.0 * replica.window()).max((now - job.arrived.as_secs_f64()) / 2.0) } else { 0.0 };
+            if blocked { (2.0 * replica.window()).max((now - replica.last_sent()) / 2.0) } else { 0.0 };
         let wait = backlog + recovery + replica.claimed;
         let left = job.first_token_by.map_or(f64::MAX, |by| by.as_secs_f64() - now);
         let risk = if least > left { 2 } else { u8::from(trusted && MARGIN * (wait + prefill) > left) };

@@ -48,7 +48,8 @@ struct Report {
     valid_until: f64,
     waiting: f64,
     running: f64,
-    short_of_memory: bool,
+    /// None if the engine does not say.
+    short_of_memory: Option<bool>,
     preemptions: Option<u64>,
 }
 
@@ -64,9 +65,9 @@ const PRESUMED_WINDOWS: f64 = 8.0;
 const REPORT_LIFE: f64 = 3.0;
 /// The longest rest, as a share of the prefill before it and in thousands of tokens.
 const REST: f64 = 0.5;
-const REST_LIMIT: f64 = 32.0;
+const REST_LIMIT: f64 = 100.0;
 
-const MEMORY_FULL: f64 = 0.95;
+const MEMORY_FULL: f64 = 0.9;
 /// A new replica has its full share after this many seconds or this many answers.
 const WARM_UP: (f64, f64) = (30.0, 64.0);
 /// Seconds over which new text is spread evenly.
@@ -184,10 +185,9 @@ impl Replica {
     pub fn short_of_memory(&self, now: f64, bytes_per_token: f64) -> bool {
         let used = || self.context_bytes as f64 + self.peers.context_bytes(now);
         let full = |tokens: u64| tokens > 0 && used() > MEMORY_FULL * tokens as f64 * bytes_per_token;
+        let reported = self.report(now).and_then(|report| report.short_of_memory);
         // Slots have their memory set aside.
-        self.facts.slots.is_none()
-            && (self.report(now).is_some_and(|report| report.short_of_memory)
-                || self.facts.cache_tokens.is_some_and(full))
+        self.facts.slots.is_none() && reported.unwrap_or_else(|| self.facts.cache_tokens.is_some_and(full))
     }
 
     /// Seconds until its backlog is short enough for another job. A replica of unknown speed is fed
@@ -212,6 +212,10 @@ impl Replica {
         self.written / (1.0 + (now - self.written_at) / WRITTEN_MEMORY)
     }
 
+    pub fn last_sent(&self) -> f64 {
+        self.written_at
+    }
+
     pub fn write(&mut self, now: f64, bytes: f64) {
         (self.written, self.written_at) = (self.written(now) + bytes, now);
     }
@@ -233,12 +237,15 @@ impl Replica {
         let waiting = waiting - own;
         let preempted =
             load.preemptions.zip(self.report.preemptions).is_some_and(|(now, before)| now > before);
-        let full = load.kv_usage.is_some_and(|usage| (MEMORY_FULL..=1.0).contains(&f64::from(usage)));
+        let full = load
+            .kv_usage
+            .filter(|usage| (0.0..=1.0).contains(usage))
+            .map(|usage| f64::from(usage) >= MEMORY_FULL);
         self.report = Report {
             valid_until: now + REPORT_LIFE,
             waiting,
             running: (unknown - waiting).max(0.0),
-            short_of_memory: preempted || full,
+            short_of_memory: preempted.then_some(true).or(full),
             preemptions: load.preemptions,
         };
     }
