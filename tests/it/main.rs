@@ -4,6 +4,27 @@
 
 mod support;
 
+mod apis;
+mod bad_input;
+mod cache;
+mod commands;
+mod dialects;
+mod disaggregated;
+mod endings;
+mod failover;
+mod headers;
+mod health;
+mod identity;
+mod isolation;
 mod layers;
+mod limits;
+mod logs;
+mod models;
 mod ops;
 mod passthrough;
+mod prefixes;
+mod queue;
+mod rollouts;
+mod routing;
+mod single_flight;
+mod streaming;

@@ -1,4 +1,4 @@
-//! A replica gets the bytes that the client sent, apart from documented edits.
+//! A replica gets the bytes that the client sent, apart from documented edits, and the other way round.
 
 use crate::support::*;
 
@@ -9,22 +9,143 @@ const ODD: &str = r#"{ "model":"m", "cache_salt":"a", "x_new":{"k":[1]}, "top_p"
 async fn unknown_fields_and_spelling_reach_the_replica_unchanged() {
     let replica = Mock::start();
     let gateway = Gateway::start(&[&replica], "").await;
-    let response = gateway.send(&Request::chat_body(ODD)).await.ok();
-    assert_eq!(response.content(), "Hello");
+    assert_eq!(gateway.send(&Request::chat_body(ODD)).await.ok().content(), "Hello");
     assert_eq!(replica.last().text(), ODD);
     gateway.assert_idle().await;
 }
 
 #[tokio::test]
-async fn the_binary_streams_an_answer() {
+async fn key_order_is_kept_on_the_path_that_edits_the_body() {
     let replica = Mock::start();
-    let gateway = Served::start(&pool("main", &[&replica])).await;
-    gateway.await_all_up().await;
-    let response = gateway.send(&Request::stream("Hi")).await.ok();
-    assert_eq!(response.relayed(), token("Hello") + &finish() + DONE);
-    response.timing().assert_sums_to_ttft();
-    replica.kill().await;
-    gateway.await_available(&replica, false).await;
-    replica.revive();
-    gateway.await_available(&replica, true).await;
+    let gateway = Gateway::start(&[&replica], &tenant("a", "tokens_per_minute = 100000")).await;
+    let sent = r#"{"stream":true,"response_format":{"properties":{"z":{}, "a":{}, "m":{}}},"model":"m","messages":[]"#;
+    gateway.send(&Request::chat_body(format!("{sent}}}")).by("a")).await.ok();
+    let seen = replica.last();
+    assert!(seen.text().starts_with(sent), "{}", seen.text());
+    let mut added: Vec<_> = seen.json().as_object().unwrap().keys().skip(4).cloned().collect();
+    added.sort();
+    assert_eq!(added, ["cache_salt", "stream_options"]);
+}
+
+#[tokio::test]
+async fn the_replica_judges_what_is_valid() {
+    let replica = Mock::start();
+    let gateway = Gateway::start(&[&replica], "").await;
+    for (field, value) in [
+        ("reasoning_effort", json!("xhigh")),
+        ("tools", json!([{"type": "function", "function": {"name": "only_a_name"}}])),
+        ("messages", json!([{"role": "developer", "content": "x"}, {"role": "assistant", "content": null}])),
+        ("messages", json!(7)),
+        ("max_tokens", json!(-1)),
+        ("max_tokens", json!(1e300)),
+        ("n", json!(u64::MAX)),
+        ("temperature", json!("hot")),
+    ] {
+        let request = Request::chat("Hi").set(field, value);
+        gateway.send(&request).await.ok();
+        assert_eq!(replica.last().text(), String::from_utf8_lossy(&request.body));
+    }
+}
+
+#[tokio::test]
+async fn long_bodies_arrive_whole_also_after_a_failover() {
+    let [one, other] = Mock::several();
+    let gateway = Gateway::start(&[&one, &other], "").await;
+    let overhead = Request::chat("").body.len();
+    for length in [65_535, 65_536, 65_537, 2 << 20] {
+        let request = Request::chat(&"x".repeat(length - overhead));
+        for request in [request.clone(), request.chunked()] {
+            first_gets(&[&one, &other], Script::error(503));
+            gateway.send(&request).await.ok();
+            assert!(one.last().body == request.body && other.last().body == request.body, "{length} bytes");
+        }
+    }
+    one.kill().await;
+    let request = Request::chat(&prose(1, 100_000)).chunked();
+    gateway.send(&request).await.ok();
+    assert!(other.last().body == request.body);
+    gateway.assert_idle().await;
+}
+
+#[tokio::test]
+async fn end_to_end_headers_pass_both_ways_and_hop_by_hop_ones_do_not() {
+    let replica = Mock::start();
+    replica.always(Script::response(200, "x-engine: 1\r\nkeep-alive: timeout=5\r\n", "{}"));
+    let gateway = Gateway::start(&[&replica], "").await;
+    let request = Request::chat("Hi").header("x-app", "1").header("connection", "x-hop").header("x-hop", "1");
+    let response = gateway.send(&request.header("accept-encoding", "gzip")).await.ok();
+    assert_eq!((response.header("x-engine"), response.has("keep-alive")), ("1", false));
+    let seen = replica.last();
+    assert_eq!(seen.header("x-app"), Some("1"));
+    assert_eq!(seen.header("host"), Some(&*replica.name()));
+    assert_eq!(seen.header("x-hop"), None);
+    assert_ne!(seen.header("accept-encoding"), Some("gzip"), "a compressed answer could not be watched");
+}
+
+#[tokio::test]
+async fn only_listed_paths_reach_a_replica() {
+    let replica = Mock::start();
+    let gateway = Gateway::start(&[&replica], "").await;
+    let body = json!({"model": MODEL, "prompt": "Hi", "input": "Hi"});
+    for path in [
+        "/v1/load_lora_adapter",
+        "/invocations",
+        "/reset_prefix_cache",
+        "/api/pull",
+        "/v1/chat/completions/control",
+        "/v1/chat/completions/../../load_lora_adapter",
+        "/v1/messages/batches",
+        "/v1/responses/..%2f..%2fsleep/cancel",
+        "/v1/models/../../server_info",
+        "/metrics",
+    ] {
+        for request in [Request::post(path, &body), Request::get(path)] {
+            assert_eq!(gateway.send(&request).await.status, 404, "{path}");
+        }
+    }
+    assert_eq!(replica.deliveries(), 0);
+    assert!(replica.probes().iter().all(|seen| ["/v1/models", "/health", "/metrics"].contains(&&*seen.path)));
+    for path in ["/v1/completions", "/v1/embeddings"] {
+        gateway.send(&Request::post(path, &body)).await.ok();
+        assert_eq!(replica.last().path, path);
+    }
+}
+
+#[tokio::test]
+async fn a_replica_url_may_end_in_v1_and_its_credentials_stay_out_of_its_name() {
+    let replica = Mock::start();
+    let gateway =
+        Gateway::ready(&format!("pools.main.replicas = ['http://u:p@{}/v1/']", replica.name())).await;
+    let response = gateway.send(&Request::chat("Hi")).await.ok();
+    assert_eq!(response.header("x-hopwise-replica"), replica.name());
+    assert_eq!(replica.last().path, "/v1/chat/completions");
+    assert_eq!(replica.last().header("authorization"), Some("Basic dTpw"));
+}
+
+#[tokio::test]
+async fn pipelined_requests_are_answered_in_order_on_one_connection() {
+    let replica = Mock::start();
+    replica.answer(|seen| seen.answer(seen.json()["messages"][0]["content"].as_str().unwrap(), 1, 1));
+    let gateway = Gateway::start(&[&replica], "").await;
+    let mut client = gateway.connect().await;
+    let long = prose(1, 20_000);
+    let requests =
+        [Request::stream("a"), Request::chat(&long), Request::stream("c").chunked(), Request::chat("d")];
+    client.write(requests.map(|request| request.bytes()).concat()).await;
+    for expected in ["a", &long, "c", "d"] {
+        assert_eq!(client.response().await.ok().content(), expected);
+    }
+}
+
+#[tokio::test]
+async fn an_answer_too_long_to_hold_arrives_whole_and_is_charged() {
+    let replica = Mock::start();
+    let text = "x".repeat(5 << 20);
+    let body = format!(r#"{{"data":["{text}"],"usage":{{"prompt_tokens":77,"total_tokens":77}}}}"#);
+    replica.always(Script::response(200, "content-type: application/json\r\n", &body));
+    let gateway = Gateway::start(&[&replica], "").await;
+    let response =
+        gateway.send(&Request::post("/v1/embeddings", json!({"model": MODEL, "input": "x"}))).await;
+    assert!(response.complete && response.body == body.as_bytes());
+    assert_eq!(gateway.charged("default").await, (77, 0));
 }

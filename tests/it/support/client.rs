@@ -58,7 +58,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
 
     /// Reads the body until it contains `text`.
     pub async fn until(&mut self, text: &str) -> &Response {
-        while !self.head().await.text().contains(text) {
+        while memchr::memmem::find(&self.head().await.body, text.as_bytes()).is_none() {
             assert!(self.read_piece().await, "the body ended without {text:?}: {:?}", self.current);
         }
         self.head().await

@@ -40,6 +40,12 @@ pub fn pool(name: &str, replicas: &[&Mock]) -> String {
     format!("pools.{name}.replicas = {}\n", json!(replicas.iter().map(|mock| mock.url()).collect::<Vec<_>>()))
 }
 
+/// The line of config for a tenant. `settings` are more keys of its inline table.
+pub fn tenant(name: &str, settings: &str) -> String {
+    let comma = if settings.is_empty() { "" } else { "," };
+    format!("tenants.{name} = {{ keys = ['sk-key-of-{name}']{comma} {settings} }}\n")
+}
+
 impl Gateway {
     /// `replicas` as the pool `main`, then `more` config. Returns once all of them are up.
     pub async fn start(replicas: &[&Mock], more: &str) -> Self {
@@ -133,6 +139,34 @@ impl Endpoints {
 
     pub async fn send(&self, request: &Request) -> Response {
         self.open(request).await.response().await
+    }
+
+    /// Sends a request and reads its stream as far as the first event.
+    pub async fn begin(&self, request: &Request) -> Connection {
+        let mut connection = self.open(request).await;
+        connection.until("data:").await;
+        connection
+    }
+
+    /// Sends a request that must wait, and returns once the queue is `place` long.
+    pub async fn enqueue(&self, request: &Request, place: u32) -> Connection {
+        let connection = self.open(request).await;
+        self.await_queued(place).await;
+        connection
+    }
+
+    /// The prompt and output tokens that a tenant has been charged.
+    pub async fn charged(&self, tenant: &str) -> (u64, u64) {
+        let metrics = self.metrics().await;
+        let tokens = |kind| metrics.sum("tenant_tokens_total", &[("tenant", tenant), ("kind", kind)]) as u64;
+        (tokens("prompt"), tokens("output"))
+    }
+
+    /// What the admin API says of a replica.
+    pub async fn replica(&self, replica: &Mock) -> Value {
+        let pools = self.api("/api/replicas").await["pools"].take();
+        let mut all = pools.as_array().unwrap().iter().flat_map(|pool| pool["replicas"].as_array().unwrap());
+        all.find(|found| found["name"] == replica.name()).expect("the replica is in no pool").clone()
     }
 
     pub async fn admin(&self, request: &Request) -> Response {

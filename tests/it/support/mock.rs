@@ -183,6 +183,20 @@ impl Mock {
     }
 }
 
+/// Whichever of `mocks` gets the next POST follows `script`. Later ones are answered well.
+pub fn first_gets(mocks: &[&Mock], script: Script) {
+    in_turn(mocks, [script]);
+}
+
+/// The next POSTs follow `scripts`, whichever of `mocks` gets each. Later ones are answered well.
+pub fn in_turn<const N: usize>(mocks: &[&Mock], scripts: [Script; N]) {
+    let scripts = Arc::new(Mutex::new(scripts.into_iter()));
+    for mock in mocks {
+        let scripts = scripts.clone();
+        mock.answer(move |seen| scripts.lock().next().unwrap_or_else(|| seen.answer("Hello", 10, 2)));
+    }
+}
+
 impl Drop for Mock {
     fn drop(&mut self) {
         self.server.lock().iter().for_each(JoinHandle::abort);

@@ -18,9 +18,9 @@ use std::time::Duration;
 use socket2::{Domain, Socket, Type};
 
 pub use client::Connection;
-pub use gateway::{Endpoints, Gateway, Served, pool};
+pub use gateway::{Endpoints, Gateway, Served, pool, tenant};
 pub use metrics::Metrics;
-pub use mock::{Mock, Seen};
+pub use mock::{Mock, Seen, first_gets, in_turn};
 pub use process::{Process, hopwise};
 pub use request::Request;
 pub use response::{Response, Timing};

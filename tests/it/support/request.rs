@@ -62,6 +62,11 @@ impl Request {
         self.header("authorization", format!("Bearer {key}"))
     }
 
+    /// With the key that `tenant` gives to `name`.
+    pub fn by(self, name: &str) -> Self {
+        self.key(&format!("sk-key-of-{name}"))
+    }
+
     pub fn chunked(self) -> Self {
         Self { chunked: true, ..self }
     }

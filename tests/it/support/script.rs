@@ -66,6 +66,11 @@ impl Script {
         ))
     }
 
+    /// A stream that gives the token "one", and "two" and its end once `gate` lets it.
+    pub fn held(gate: &Gate) -> Self {
+        Self::stream().token("one").wait(gate).token("two").finish()
+    }
+
     /// Bytes as they are.
     pub fn raw(self, bytes: impl AsRef<[u8]>) -> Self {
         self.step(Step::Send(bytes.as_ref().to_vec()))
