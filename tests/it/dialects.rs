@@ -266,3 +266,12 @@ async fn garbage_for_models_degrades_to_the_generic_dialect() {
         assert_eq!(gateway.send(&Request::stream("Hi")).await.ok().content(), "Hello");
     }
 }
+
+#[tokio::test]
+async fn what_an_engine_has_not_implemented_is_a_refusal_and_not_a_failure() {
+    let replicas = ["dynamo"; 2].map(engine);
+    replicas.iter().for_each(|replica| _ = replica.always(Script::error(501)));
+    let gateway = Gateway::start(&replicas.each_ref(), "").await;
+    gateway.send(&stream()).await.error(501, "mock");
+    assert_eq!(replicas[0].deliveries() + replicas[1].deliveries(), 1);
+}

@@ -169,3 +169,15 @@ async fn removal_leaves_valid_json_wherever_the_field_stood() {
         assert_eq!(replica.last().json(), json!({"model": "m"}), "{body}");
     }
 }
+
+#[tokio::test]
+async fn a_wrong_pool_key_is_not_blamed_on_the_tenant() {
+    let replica = Mock::start();
+    replica.always(Script::error(401));
+    let gateway = Gateway::start(&[&replica], "").await;
+    gateway.send(&Request::chat("Hi").key("mine")).await.error(401, "mock");
+    gateway
+        .reload(&format!("{}pools.main.api_key = 'old'\n{}", pool("main", &[&replica]), tenant("a", "")))
+        .unwrap();
+    gateway.send(&Request::chat("Hi").by("a")).await.error(502, "replica_failed");
+}

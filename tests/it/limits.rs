@@ -251,3 +251,18 @@ async fn usage_and_cost_are_kept_by_tenant_and_model() {
     let free = json!({"requests": 1, "prompt_tokens": 1000, "cached_tokens": 600, "output_tokens": 200, "cost": 0.0});
     assert_eq!((&tenants[0]["usage"]["free"], &tenants[1]["usage"][MODEL]["requests"]), (&free, &json!(1)));
 }
+
+#[tokio::test]
+async fn made_up_model_names_crowd_no_real_one_out_of_the_account() {
+    let replica = Mock::start();
+    replica.page("/v1/models", Script::error(404)).always(Script::error(404));
+    let gateway = Gateway::start(&[&replica], &tenant("a", "")).await;
+    for number in 0..80 {
+        gateway.send(&chat().set("model", format!("junk-{number}"))).await.error(404, "mock");
+    }
+    replica.always(Script::completion("Hello", 10, 2));
+    gateway.send(&chat()).await.ok();
+    let metrics = gateway.metrics().await;
+    assert!(!metrics.0.contains("junk"));
+    assert_eq!(metrics.sum("tenant_tokens_total", &[("model", MODEL)]), 12.0);
+}

@@ -149,3 +149,15 @@ async fn an_answer_too_long_to_hold_arrives_whole_and_is_charged() {
     assert!(response.complete && response.body == body.as_bytes());
     assert_eq!(gateway.charged("default").await, (77, 0));
 }
+
+#[tokio::test]
+async fn a_client_that_expects_100_continue_is_invited() {
+    let replica = Mock::start();
+    let gateway = Gateway::start(&[&replica], "").await;
+    let (mut client, request) =
+        (gateway.connect().await, Request::chat("Hi").header("expect", "100-continue"));
+    client.write(request.head()).await;
+    assert_eq!(client.response().await.status, 100);
+    client.write(&request.body).await;
+    client.response().await.ok();
+}

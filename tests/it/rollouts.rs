@@ -162,3 +162,13 @@ async fn a_tenants_limit_does_not_overflow() {
     gateway.send(&flexible().set("seed", 1).by("a")).await.error(429, "rate_limit_exceeded");
     assert_eq!(spare.deliveries(), 0);
 }
+
+#[tokio::test]
+async fn an_overflow_is_charged_to_the_model_that_served_it() {
+    let prices = "models.m.price.output = 1000000.0\nmodels.small.price.output = 500000.0";
+    let (main, _spare, gateway) = overflowing("{ model = 'small' }", "small", prices).await;
+    main.always(Script::error(503));
+    assert_eq!(gateway.send(&flexible()).await.ok().route(), "overflow");
+    assert_eq!(gateway.metric("tenant_cost_total", &[]).await, 1.0);
+    assert_eq!(gateway.metric("tenant_tokens_total", &[("model", "small"), ("kind", "output")]).await, 2.0);
+}

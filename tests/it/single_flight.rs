@@ -129,3 +129,16 @@ async fn a_client_that_does_not_read_holds_up_no_other() {
     assert!(tail.contains(r#"{"error":"#) || late.body.len() > 200 * event.len(), "{tail}");
     gateway.assert_idle().await;
 }
+
+#[tokio::test]
+async fn a_joiners_deadline_still_counts_while_the_shared_call_is_queued() {
+    let (replica, gateway, gate) = sharing("pools.main.max_in_flight = 1").await;
+    replica.next(Script::held(&gate));
+    let _running = gateway.begin(&Request::stream("other")).await;
+    let mut patient = gateway.enqueue(&fixed(), 1).await;
+    for header in ["x-hopwise-timeout-ms", "x-hopwise-ttft-ms"] {
+        gateway.send(&fixed().header(header, 50)).await.error(503, "deadline_unreachable");
+    }
+    gate.open();
+    patient.response().await.ok();
+}
