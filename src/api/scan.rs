@@ -223,7 +223,11 @@ impl Scan {
     pub fn stateful(&self) -> bool {
         self.stores()
             || self.get(Field::PreviousResponse).or(self.get(Field::Conversation)).is_some()
-            || self.get(Field::Background).is_some_and(Json::is_true)
+            || self.background()
+    }
+
+    pub fn background(&self) -> bool {
+        self.get(Field::Background).is_some_and(|value| value.0 != b"false")
     }
 }
 

@@ -100,6 +100,7 @@ impl Call {
             unlisted: !route.pool.catalog().lists(&route.model),
             counts: true,
             spends_tokens: true,
+            background: scan.background(),
             prompt_bytes: prompt.bytes(),
             max_output: scan.max_output().into_iter().chain(cap).min(),
             sequences: scan.sequences(),

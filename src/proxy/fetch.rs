@@ -171,12 +171,16 @@ impl Journey<'_> {
         else {
             return false;
         };
-        (record.overflowed, record.pool) = (true, Some(route.pool.name.clone()));
-        if let Some(permit) = self.permit.as_mut().filter(|_| route.model != self.route.model) {
-            let name =
+        if route.model != self.route.model {
+            let name: Arc<str> =
                 target.and_then(|target| target.model.as_deref()).map_or(route.model.clone(), Into::into);
-            permit.rebook(name.clone(), self.call.gateway.config.load().price(&name));
+            if !self.call.tenant.may_use_model(&name) {
+                return false;
+            }
+            let price = self.call.gateway.config.load().price(&name);
+            self.permit.iter_mut().for_each(|permit| permit.rebook(name.clone(), price));
         }
+        (record.overflowed, record.pool) = (true, Some(route.pool.name.clone()));
         self.route = route;
         self.faults.clear();
         // A deadline that has passed cannot be met anywhere, so the fallback gets as long again.

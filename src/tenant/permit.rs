@@ -21,6 +21,8 @@ pub struct Need {
     pub counts: bool,
     /// False if the answer comes from the cache or from another request's call.
     pub spends_tokens: bool,
+    /// The replica goes on after it has answered, so what it uses is never seen.
+    pub background: bool,
     pub prompt_bytes: u64,
     pub max_output: Option<u32>,
     pub sequences: u32,
@@ -194,6 +196,11 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
+        if self.need.background && !self.used.exact && self.used.prompt > 0 {
+            let reserved = (self.reserved as u32).saturating_sub(self.used.prompt);
+            self.used.output =
+                self.used.output.max(self.need.max_output.map_or(reserved, |_| self.max_output()));
+        }
         let beyond_reserved = f64::from(self.used.prompt) + f64::from(self.used.output) - self.reserved;
         let mut account = self.tenant.account.lock();
         account.active -= 1;
