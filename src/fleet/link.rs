@@ -26,8 +26,8 @@ const MAX_IDLE: usize = 256;
 /// Below the 5 s after which most engines close an idle connection.
 const IDLE_LIFETIME: Duration = Duration::from_secs(4);
 
-/// The largest answer to one of the gateway's own calls.
-const MAX_ANSWER: usize = 8 << 20;
+/// The largest answer to one of the gateway's own calls. A longer one comes back cut, just past it.
+pub const MAX_ANSWER: usize = 8 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConnectError {

@@ -30,7 +30,7 @@ pub use connection::{Connection, Head, is_hop_by_hop};
 pub use dialect::is_control_header;
 pub use inspect::{Finding, inspect, unsalted};
 pub use lane::Grant;
-pub use link::ConnectError;
+pub use link::{ConnectError, MAX_ANSWER};
 pub use pool::{Pool, Role};
 pub use replica::Replica;
 pub use rollout::{Rollout, Sample, Side};

@@ -13,7 +13,7 @@ use super::relay::{Reply, Rest};
 use super::{Ending, call};
 use crate::api::{ApiError, Code, Endpoint};
 use crate::cache::{End, Head};
-use crate::fleet::{Pool, Replica};
+use crate::fleet::{MAX_ANSWER, Pool, Replica};
 use crate::observe::Phase;
 use crate::tenant::{Need, Tenant};
 
@@ -111,6 +111,9 @@ async fn ask(
     let answer =
         pin!(tokio::time::timeout(PATIENCE, replica.link.call(method, path, &settings, &asked.credentials)));
     match answer.await {
+        Ok(Ok((_, body))) if body.len() > MAX_ANSWER => Err(Code::ReplicaFailed
+            .because("The replica's answer is over the 8 MiB allowed for a look-up.")
+            .into()),
         Ok(Ok((head, body))) => Ok(reply(head.status, head.passed, body)),
         Ok(Err(error)) => {
             Err(Code::ReplicaFailed.because(format!("The replica did not answer: {error}.")).into())
