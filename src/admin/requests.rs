@@ -154,7 +154,7 @@ fn compare(mut records: Vec<Arc<Record>>) -> Value {
     // A whole answer's wait includes its decode, so the two kinds are never mixed.
     let streams = records.iter().any(|record| record.streamed);
     records.retain(|record| record.streamed == streams);
-    records.sort_by_key(|record| record.wait());
+    records.sort_by_key(|record| record.timeline.first_token);
     let Some(last) = records.len().checked_sub(1) else {
         return json!({"requests": 0, "phases": []});
     };

@@ -191,9 +191,13 @@ impl Record {
         }
     }
 
-    /// How long it waited for its first token, or for its end if it got none.
+    /// The time in which it was not getting tokens: before the first, in its longest stall, and blocked
+    /// on its client. Unlike the total, it does not make a long answer look slow.
     pub fn wait(&self) -> Duration {
-        self.timeline.first_token.or(self.timeline.total).unwrap_or_default()
+        let decode = if self.streamed { None } else { self.engine_times()[2] };
+        let first = self.timeline.first_token.or(self.timeline.total).unwrap_or_default();
+        let later: Duration = self.stall.into_iter().chain(self.blocked).sum();
+        first.saturating_sub(decode.map_or(Duration::ZERO, |decode| decode.time)) + later
     }
 
     /// The mean time per token after the first. One event may carry several tokens.

@@ -6,7 +6,7 @@ import { drawList, drawPhases, drawRequest } from "./requests.js";
 
 const INTERVAL_MS = 2000;
 const PATIENCE_MS = 10000;
-const LISTED = 16;
+const LISTED = 17;
 
 /** `chosen` is null until someone chooses, and the first in the list is shown meanwhile. */
 const state = { view: "slowest", chosen: null, requests: [], paused: false, round: 0, timer: 0 };

@@ -13,7 +13,7 @@ const REASONS = {
 /** A part that is shorter than this share of the p99 in both columns gets no row. */
 const LEAST_SHARE = 0.002;
 
-const colour = (part) => (part.name === "engine-queue" ? part.name : part.place);
+const colour = (part) => (["engine-queue", "engine-other"].includes(part.name) ? part.name : part.place);
 
 /** Parts at their places on a line that is `whole` milliseconds long. */
 function track(parts, whole) {
@@ -40,7 +40,7 @@ export function drawList(requests, chosen, choose) {
     titled(request.id, make("button", request.id)),
     new Date(request.time).toLocaleTimeString("en-GB"),
     request.class ?? request.tenant,
-    time(request.ttft_ms),
+    time(request.stream ? request.ttft_ms : null),
     time(request.total_ms),
     track(request.waterfall, longest),
     outcome(request),

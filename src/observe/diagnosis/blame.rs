@@ -1,13 +1,15 @@
-//! Puts each part of a waterfall down to a cause, or to two where the evidence fits both.
+//! Puts each part of a waterfall down to a cause, or to several where the evidence fits them all.
 
 use super::Cause::{self, *};
 use super::{Account, Part, spoken};
 
-/// Time that is put down to one cause, or to either of two.
+/// Time that is put down to one cause, or to any one of a few.
 #[derive(Clone, Debug)]
 pub(super) struct Finding {
     pub causes: Vec<Cause>,
     pub ms: f64,
+    /// The part of it that is beyond the ordinary, by which findings are ranked.
+    pub excess: f64,
     /// The evidence, as a clause. May be empty.
     pub detail: String,
 }
@@ -28,7 +30,7 @@ pub(super) fn findings(account: &Account, parts: &[Part]) -> Vec<Finding> {
     blame.gateway();
     blame.engine();
     blame.stream();
-    blame.findings.sort_by(|a, b| b.ms.total_cmp(&a.ms));
+    blame.findings.sort_by(|a, b| b.excess.total_cmp(&a.excess));
     blame.findings
 }
 
@@ -121,6 +123,10 @@ impl Blame<'_> {
             self.add(&[BufferingProxy, Prefill], whole, "every token came at once");
         } else if let Some(age) = self.age() {
             self.add(&[ColdReplica, EngineQueue, Prefill], whole, age);
+        } else if waiting == Some(0.0) && is_long == Some(false) {
+            // The kernel's round trip ends at the first proxy, such as a mesh's sidecar.
+            let detail = "the prompt was short, and the engine reported no queue at its last scrape";
+            self.add(&[EngineQueue, Prefill, ReplicaLink], whole, detail);
         } else {
             self.add(&[EngineQueue, Prefill], whole, "the engine does not report its own times");
         }
@@ -156,12 +162,9 @@ impl Blame<'_> {
         };
         self.add(stalling, stall, detail);
         if slow > 0.0 {
-            let before = self.findings.len();
-            self.add_work(Decode, slow, pace);
-            // Only the excess competes for the blame, but the reader is told the whole.
-            for finding in &mut self.findings[before..] {
-                finding.detail = format!("{}, so {} in all", finding.detail, spoken(decode - stall));
-            }
+            self.add_work(Decode, decode - stall, pace);
+            // Any long answer spends most of its time here, so only a slow pace competes for the blame.
+            self.findings.iter_mut().rev().take(1).for_each(|finding| finding.excess = slow);
         }
     }
 
@@ -195,7 +198,7 @@ impl Blame<'_> {
 
     fn add(&mut self, causes: &[Cause], ms: f64, detail: impl Into<String>) {
         if ms > 0.0 {
-            self.findings.push(Finding { causes: causes.to_vec(), ms, detail: detail.into() });
+            self.findings.push(Finding { causes: causes.to_vec(), ms, excess: ms, detail: detail.into() });
         }
     }
 }

@@ -85,6 +85,11 @@ fn an_estimate_decides_only_with_the_engines_own_queue_length_behind_it() {
     names(&long("replica-waiting;desc=3"), &[EngineQueue, Prefill], false);
     names(&long(""), &[EngineQueue, Prefill], false);
     names(&account(&format!("{estimated}, replica-waiting;desc=3")), &[EngineQueue], true);
+    names(
+        &account(&format!("{estimated}, replica-waiting;desc=0")),
+        &[EngineQueue, Prefill, ReplicaLink],
+        false,
+    );
 }
 
 #[test]

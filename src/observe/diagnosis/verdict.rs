@@ -26,9 +26,9 @@ impl Account {
         let parts = self.waterfall();
         let whole = spoken(parts.iter().map(|part| part.ms).sum());
         let mut findings = blame::findings(self, &parts);
-        let least = findings.first().map_or(0.0, |first| RIVAL * first.ms);
+        let least = findings.first().map_or(0.0, |first| RIVAL * first.excess);
         let least = least.max(if self.late && self.failure.is_none() { 0.0 } else { NOTICEABLE });
-        findings.retain(|finding| finding.ms >= least);
+        findings.retain(|finding| finding.excess >= least);
         findings.truncate(2);
 
         let mut causes: Vec<_> = Vec::new();
