@@ -45,7 +45,7 @@ pub async fn inspect(plan: &Plan) -> Vec<Finding> {
                 Err(error) => findings.push(blank(&host, Err(error))),
             }
         }
-        let looks = sources.members(&settings.config).into_iter().map(async |(name, member)| {
+        let looks = sources.members(&settings.config).into_iter().map(|(name, member)| async move {
             let mut finding = blank(&name, Ok(String::new()));
             let found = timeout(PATIENCE, look(&member.link(), settings, &mut finding)).await;
             finding.found = found.unwrap_or(Err(ConnectError::TimedOut)).map_err(|error| error.to_string());
