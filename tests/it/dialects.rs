@@ -181,7 +181,7 @@ async fn garbage_for_metrics_fails_no_request() {
         Script::error(500),
         Script::new().raw("x").close(),
     ]);
-    futures_util::future::join_all(scripts.map(async |script| {
+    futures_util::future::join_all(scripts.map(|script| async move {
         let replica = Mock::start();
         replica.page("/metrics", script);
         let gateway = Gateway::start(&[&replica], "").await;

@@ -272,9 +272,12 @@ async fn fifty_departures_at_each_stage_leak_nothing() {
         eventually("the replica to be let go", async || replica.running() == 0).await;
     }
     replica.always(Script::stream().token("one").wait(&gate).reset());
-    let mut clients = join_all((0..50).map(async |_| gateway.begin(&stream()).await)).await;
+    let request = stream();
+    let mut clients = join_all((0..50).map(|_| gateway.begin(&request))).await;
     gate.open();
-    join_all(clients.iter_mut().map(async |client| client.response().await.stream_error())).await;
+    for client in &mut clients {
+        client.response().await.stream_error();
+    }
     gateway.assert_idle().await;
     replica.always(Script::completion("Hello", 1, 1));
     gateway.send(&chat()).await.ok();

@@ -37,7 +37,7 @@ fn assert_limited(response: &Response, limit: &str) {
 
 /// Sends all at once, and returns the clients that were admitted, with their streams still open.
 async fn admitted(gateway: &Gateway, requests: impl Iterator<Item = Request>) -> Vec<Connection> {
-    let tried = join_all(requests.map(async |request| {
+    let tried = join_all(requests.map(|request| async move {
         let mut client = gateway.open(&request).await;
         if client.head().await.status == 200 {
             return Some(client);
@@ -154,7 +154,7 @@ async fn two_hundred_streams_overshoot_a_token_limit_by_under_two_percent() {
     let requests = (0..200).map(|seed| Request::stream(&prose(seed, 300)).set("max_tokens", 100).by("a"));
     let mut clients = admitted(&gateway, requests).await;
     gate.open();
-    join_all(clients.iter_mut().map(async |client| client.response().await.ok())).await;
+    all_ok(&mut clients).await;
     let (prompt, output) = gateway.charged("a").await;
     assert_eq!(prompt + output, 208 * clients.len() as u64);
     assert!((16_000..20_400).contains(&(prompt + output)), "{prompt} + {output} tokens");
@@ -265,4 +265,18 @@ async fn made_up_model_names_crowd_no_real_one_out_of_the_account() {
     let metrics = gateway.metrics().await;
     assert!(!metrics.0.contains("junk"));
     assert_eq!(metrics.sum("tenant_tokens_total", &[("model", MODEL)]), 12.0);
+}
+
+#[tokio::test]
+async fn a_background_response_is_not_free() {
+    let (replica, gateway) = limited("tokens_per_minute = 1, token_burst = 1000").await;
+    replica.always(Script::json(
+        200,
+        json!({"id": "resp_1", "object": "response", "status": "queued", "usage": null}),
+    ));
+    let body = json!({"model": MODEL, "input": "Hi", "background": true, "max_output_tokens": 400});
+    for _ in 0..5 {
+        gateway.send(&Request::post("/v1/responses", &body).by("a")).await;
+    }
+    assert!(replica.deliveries() <= 2, "the engine is to make {} tokens", replica.deliveries() * 400);
 }

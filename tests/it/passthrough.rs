@@ -47,12 +47,15 @@ async fn the_replica_judges_what_is_valid() {
     }
 }
 
+/// Pingora's own proxy forgets a body that it has read past 64 KiB.
+const LENGTHS: [usize; 4] = [65_535, 65_536, 65_537, 2 << 20];
+
 #[tokio::test]
 async fn long_bodies_arrive_whole_also_after_a_failover() {
     let [one, other] = Mock::several();
     let gateway = Gateway::start(&[&one, &other], "").await;
     let overhead = Request::chat("").body.len();
-    for length in [65_535, 65_536, 65_537, 2 << 20] {
+    for length in LENGTHS {
         let request = Request::chat(&"x".repeat(length - overhead));
         for request in [request.clone(), request.chunked()] {
             first_gets(&[&one, &other], Script::error(503));
@@ -60,11 +63,24 @@ async fn long_bodies_arrive_whole_also_after_a_failover() {
             assert!(one.last().body == request.body && other.last().body == request.body, "{length} bytes");
         }
     }
-    one.kill().await;
-    let request = Request::chat(&prose(1, 100_000)).chunked();
-    gateway.send(&request).await.ok();
-    assert!(other.last().body == request.body);
     gateway.assert_idle().await;
+}
+
+#[tokio::test]
+async fn long_bodies_arrive_whole_when_their_warm_replica_refuses_connections() {
+    let overhead = Request::chat("").body.len();
+    for length in LENGTHS {
+        let request = Request::chat(&"x".repeat(length - overhead));
+        for request in [request.clone(), request.chunked()] {
+            let mut replicas = Mock::several::<2>();
+            let gateway = Gateway::start(&replicas.each_ref(), "").await;
+            gateway.send(&request).await.ok();
+            replicas.sort_by_key(Mock::deliveries);
+            replicas[1].kill().await;
+            gateway.send(&request).await.ok();
+            assert!(replicas.iter().all(|replica| replica.last().body == request.body), "{length} bytes");
+        }
+    }
 }
 
 #[tokio::test]

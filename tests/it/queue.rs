@@ -18,8 +18,8 @@ fn order(replica: &Mock) -> Vec<String> {
     replica.requests()[1..].iter().map(|seen| seen.json()["user"].as_str().unwrap().into()).collect()
 }
 
-async fn finish(clients: Vec<Connection>) {
-    join_all(clients.into_iter().map(async |mut client| client.response().await.ok())).await;
+async fn finish(mut clients: Vec<Connection>) {
+    all_ok(&mut clients).await;
 }
 
 #[tokio::test]
@@ -48,7 +48,8 @@ async fn the_queue_bound_holds_and_a_departed_waiter_frees_its_place() {
     let named = |user| Request::stream("Hi").set("user", user);
     let leaves = gateway.enqueue(&named("leaves"), 1).await;
     let stays = gateway.enqueue(&named("stays"), 2).await;
-    for response in join_all((0..17).map(async |_| gateway.send(&named("extra")).await)).await {
+    let extra = named("extra");
+    for response in join_all((0..17).map(|_| gateway.send(&extra))).await {
         response.error(503, "queue_full");
     }
     drop(leaves);
@@ -72,11 +73,11 @@ async fn the_queue_is_bounded_in_bytes_too() {
 #[tokio::test]
 async fn expired_deadlines_all_end_the_same_way_and_reach_no_replica() {
     let (replica, gateway, gate, mut running) = saturated("", Request::stream("Hi")).await;
-    let burst = (0..24).map(async |at| {
+    let burst: [_; 24] = std::array::from_fn(|at| {
         let header = ["x-hopwise-ttft-ms", "x-hopwise-timeout-ms"][at % 2];
-        gateway.send(&Request::chat("Hi").set("stream", at < 12).header(header, at / 2 % 6)).await
+        Request::chat("Hi").set("stream", at < 12).header(header, at / 2 % 6)
     });
-    for response in join_all(burst).await {
+    for response in join_all(burst.iter().map(|request| gateway.send(request))).await {
         response.error(503, "deadline_unreachable");
         assert!(response.has("retry-after"));
     }

@@ -21,12 +21,11 @@ async fn a_shared_system_prompt_does_not_pin_one_replica() {
     replicas.iter().for_each(|replica| _ = replica.always(Script::held(&gate)));
     let gateway = Gateway::start(&replicas.each_ref(), "").await;
     let system = prose(0, 8192);
-    let _clients = join_all((1..=64).map(async |user| {
-        let messages =
-            json!([{"role": "system", "content": system}, {"role": "user", "content": prose(user, 40)}]);
-        gateway.begin(&Request::stream("").set("messages", messages)).await
-    }))
-    .await;
+    let requests: [_; 64] = std::array::from_fn(|user| {
+        let messages = json!([{"role": "system", "content": system}, {"role": "user", "content": prose(1 + user as u64, 40)}]);
+        Request::stream("").set("messages", messages)
+    });
+    let _clients = join_all(requests.iter().map(|request| gateway.begin(request))).await;
     let shares = replicas.each_ref().map(Mock::deliveries);
     assert!(
         shares.iter().all(|share| (1..=32).contains(share)),

@@ -31,7 +31,7 @@ async fn a_crowd_makes_one_call_and_pays_once() {
         let mut clients = join_all((0..20).map(|_| gateway.open(&request))).await;
         gateway.await_metric("tenant_in_flight", &[], 20.0).await;
         gate.open();
-        let responses = join_all(clients.iter_mut().map(async |client| client.response().await.ok())).await;
+        let responses = all_ok(&mut clients).await;
         assert!(responses.iter().all(|response| response.content() == "Hello"));
         assert_eq!(responses.iter().filter(|response| response.cache_says("collapsed")).count(), 19);
         assert_eq!((replica.deliveries(), gateway.charged("default").await), (1, (10, 2)));

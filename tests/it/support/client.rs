@@ -15,6 +15,12 @@ pub struct Connection<S = TcpStream> {
     current: Option<Response>,
 }
 
+/// Reads every client's response at once, and asserts that each is a whole 200.
+pub async fn all_ok(clients: &mut [Connection]) -> Vec<Response> {
+    let responses = futures_util::future::join_all(clients.iter_mut().map(Connection::response)).await;
+    responses.into_iter().map(Response::ok).collect()
+}
+
 impl Connection {
     pub async fn to(address: SocketAddr) -> Self {
         let socket = within("a connection", TcpStream::connect(address)).await.unwrap();

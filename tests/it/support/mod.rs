@@ -1,7 +1,5 @@
 //! What the tests share: scripted replicas, a gateway, a raw client, and readers for what comes back.
 
-#![allow(dead_code, unused_imports)]
-
 mod client;
 mod gateway;
 mod metrics;
@@ -17,7 +15,7 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
-pub use client::Connection;
+pub use client::{Connection, all_ok};
 pub use gateway::{Endpoints, Gateway, Served, pool, tenant};
 pub use metrics::Metrics;
 pub use mock::{Mock, Seen, first_gets, in_turn};
