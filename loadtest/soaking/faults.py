@@ -17,10 +17,14 @@ from .site import Site
 
 LEAST_SECONDS = 90
 REPLICAS = 3
-REQUESTS_PER_SECOND = 15
+REQUESTS_PER_SECOND = 25
 OUTAGE_SECONDS = 4
-# Memory is flat if it grows by less than this between the second and the last quarter of a process's life.
+# Long enough for the gateway to stop waiting for the replica's first tokens.
+FROZEN_SECONDS = 12
+# Memory is flat if it grows by less than this between the third and the last sixth of a process's life.
 FLAT_MIB = 2
+# The gateway keeps its latest few thousand requests, so in a shorter run it is still filling up.
+FLAT_SECONDS = 540
 
 # The index and the cache are small so that they fill early: any later growth is a leak. The limits are
 # far above the load, but a slot that leaks in each fault would reach them.
@@ -54,7 +58,7 @@ class Faults:
     async def run(self, seconds: float) -> None:
         end = time.monotonic() + seconds
         # These come first, so that one process lives through all the rest and can show a leak.
-        await self.inject("upgrade", "upgrade_without_store", "upgrade")
+        await self.inject("upgrade", "kill_store_and_upgrade", "upgrade")
         names = ["kill_replica", "freeze_replica", "freeze_then_kill_replica", "kill_store", "freeze_store"]
         names += ["reload", "bad_reload"]
         while True:
@@ -86,7 +90,8 @@ class Faults:
         await self.kill_replica(OUTAGE_SECONDS / 2)
 
     async def freeze_replica(self) -> None:
-        await self._freeze(self.replicas[self.random.choice(self.ports)], replica_available=REPLICAS - 1)
+        replica = self.replicas[self.random.choice(self.ports)]
+        await self._freeze(replica, FROZEN_SECONDS, replica_available=REPLICAS - 1)
 
     async def kill_store(self, upgrade: bool = False) -> None:
         self.store.child.kill()
@@ -95,7 +100,7 @@ class Faults:
         self.store = await asyncio.to_thread(self._start_store)
 
     async def freeze_store(self) -> None:
-        await self._freeze(self.store, store_up=0)
+        await self._freeze(self.store, OUTAGE_SECONDS, store_up=0)
 
     async def reload(self) -> None:
         before = (await asyncio.to_thread(self.site.metrics)).get("reloads_total", 0)
@@ -113,7 +118,7 @@ class Faults:
         await asyncio.to_thread(self.site.serve, "--upgrade")
         await asyncio.to_thread(old.wait)
 
-    async def upgrade_without_store(self) -> None:
+    async def kill_store_and_upgrade(self) -> None:
         await self.kill_store(upgrade=True)
 
     def leases(self) -> int:
@@ -122,11 +127,9 @@ class Faults:
             store.sendall(b"ZCARD hopwise:v1:{soak}:leases\r\n")
             return int(store.recv(64)[1:])
 
-    async def _freeze(self, process: Process, **expected: float) -> None:
+    async def _freeze(self, process: Process, seconds: float, **expected: float) -> None:
         process.child.send_signal(signal.SIGSTOP)
-        await asyncio.gather(
-            asyncio.sleep(OUTAGE_SECONDS), self._expect(f"freezing {process.name}", **expected)
-        )
+        await asyncio.gather(asyncio.sleep(seconds), self._expect(f"freezing {process.name}", **expected))
         process.child.send_signal(signal.SIGCONT)
 
     async def _expect(self, fault: str, **expected: float) -> None:
@@ -183,9 +186,13 @@ async def run(site: Site) -> None:
     await asyncio.sleep(1)
     site.check("the store holds no slot", (leases := faults.leases()) == 0, f"{leases} held")
     life = [sample for sample in memory if sample[0] == site.gateway.child.pid]
-    early, late = life[len(life) // 4 : len(life) // 2], life[-len(life) // 4 :]
+    early, late = life[len(life) // 3 : len(life) // 2], life[-len(life) // 6 :]
     before, after = (statistics.median(sample[1] for sample in part) for part in (early, late))
-    site.check("memory is flat", after - before < FLAT_MIB, f"{before:.1f} MiB, then {after:.1f} MiB")
+    growth = f"{before:.1f} MiB, then {after:.1f} MiB"
+    if site.seconds < FLAT_SECONDS:
+        print(f"  -      memory is judged only from --seconds {FLAT_SECONDS}: {growth}")
+    else:
+        site.check("memory is flat", after - before < FLAT_MIB, growth)
     before, after = (statistics.median(sample[2] for sample in part) for part in (early, late))
     site.check("descriptors are flat", after < 1.5 * before, f"{before:.0f}, then {after:.0f}")
 
