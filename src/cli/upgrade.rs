@@ -41,11 +41,15 @@ pub async fn take_over(config: Config) -> anyhow::Result<Instance> {
     });
     control.write_u8(ASK).await?;
     let instance = Instance::start_on(config, received.await?.context("the sockets did not come")?).await?;
-    // Before the old process can exit, which a service manager would take for the end of the service.
-    supervisor::announce();
-    // If it has died meanwhile, there is nobody left to tell.
-    let _ = control.write_u8(SERVING).await;
-    if let Ok(Ok(STAYING)) = timeout(PATIENCE, control.read_u8()).await {
+    let mut reply = [0];
+    if control.try_read(&mut reply).is_err() {
+        // Before the old process can exit, which a service manager would take for the end of the service.
+        supervisor::announce();
+        // If it has died meanwhile, there is nobody left to tell.
+        let _ = control.write_u8(SERVING).await;
+        let _ = timeout(PATIENCE, control.read(&mut reply)).await;
+    }
+    if reply == [STAYING] {
         instance.retire().await;
         anyhow::bail!("the running gateway gave up waiting for this one, and carries on");
     }
