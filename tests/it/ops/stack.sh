@@ -54,7 +54,7 @@ await '^hopwise_(store_up|replica_available.*) 1$' 3 gateway:8701/metrics --oaut
 if [[ $1 == compose ]]; then
     await '"completion_tokens":2' 1 "${chat[@]}" --header 'x-hopwise-class: interactive'
     await ',"2"]' 1 localhost:9090/api/v1/query --data 'query=sum(hopwise_replica_available)'
-    [[ ! -e config/prometheus/alerts.yml ]] || await '"alerting"' 1 localhost:9090/api/v1/rules
+    await '"alerting"' 1 localhost:9090/api/v1/rules
 else
     await invalid_api_key 1 "${chat[@]}"
     await '"completion_tokens":2' 1 "${chat[@]}" --oauth2-bearer the-api-keys

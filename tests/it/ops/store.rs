@@ -61,7 +61,7 @@ fn tenant(replica: &Mock, limits: &str) -> String {
 
 /// Sends through every gateway at once until each has refused, and counts the answers.
 async fn exhaust(gateways: &[Gateway], request: &Request, limit: &str) -> u32 {
-    let client = async |gateway: &Gateway| {
+    let client = |gateway: Endpoints| async move {
         let mut answered = 0;
         loop {
             let response = gateway.send(request).await;
@@ -72,7 +72,7 @@ async fn exhaust(gateways: &[Gateway], request: &Request, limit: &str) -> u32 {
             answered += 1;
         }
     };
-    join_all(gateways.iter().chain(gateways).map(client)).await.into_iter().sum()
+    join_all(gateways.iter().chain(gateways).map(|gateway| client(**gateway))).await.into_iter().sum()
 }
 
 #[tokio::test]
@@ -112,7 +112,7 @@ async fn gateways_hold_a_shared_concurrency_limit() {
     let gateways: [_; 2] = valkey.gateways(&tenant(&replica, "max_concurrent = 10")).await;
     let request = Request::stream("Hi").key("a");
     let mut streams = join_all((0..20).map(|turn| gateways[turn % 2].open(&request))).await;
-    let statuses = join_all(streams.iter_mut().map(async |stream| stream.head().await.status)).await;
+    let statuses = join_all(streams.iter_mut().map(|stream| async { stream.head().await.status })).await;
     assert_eq!([200, 429].map(|code| statuses.iter().filter(|status| **status == code).count()), [10, 10]);
     drop(streams);
     gate.open();

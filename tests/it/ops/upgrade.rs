@@ -61,8 +61,8 @@ async fn an_upgrade_under_load_loses_no_request() {
     replica.next(held(&gate));
     let stream = begin(&gateway, &Request::stream("Hi")).await;
 
-    let (answered, done) = (Cell::new(0), Cell::new(false));
-    let client = async |keeps_alive: bool| {
+    let (answered, done) = (&Cell::new(0), &Cell::new(false));
+    let client = |keeps_alive: bool| async move {
         let mut connection = gateway.connect().await;
         while !done.get() {
             let response = connection.send(&Request::stream("Hi")).await.ok();
