@@ -73,11 +73,21 @@ impl Link {
     pub fn measure(&mut self, info: Option<TCP_INFO>, counted: &mut u32) {
         // Other systems answer with zeros.
         if let Some(info) = info.filter(|info| info.tcpi_rtt > 0) {
-            self.rtt = Some(Duration::from_micros(info.tcpi_rtt.into()));
+            self.rtt = Some(round_trip(info.tcpi_rtt, info.tcpi_min_rtt));
             self.retransmits += info.tcpi_total_retrans.saturating_sub(*counted);
             *counted = info.tcpi_total_retrans;
         }
     }
+}
+
+/// A peer with nothing to send yet, such as an engine in prefill, delays its ACK by up to this many microseconds.
+const DELAYED_ACK: u32 = 45_000;
+
+/// The kernel's mean counts delayed ACKs as network time, and its minimum misses a link that has got
+/// slower. So the mean is believed only where delayed ACKs cannot explain it.
+pub(super) fn round_trip(mean: u32, least: u32) -> Duration {
+    let is_explained = (1..=mean).contains(&least) && mean - least <= DELAYED_ACK;
+    Duration::from_micros(if is_explained { least } else { mean }.into())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -102,6 +102,16 @@ fn only_unusual_conditions_are_stated() {
 }
 
 #[test]
+fn a_delayed_ack_is_not_network_time_but_a_link_that_got_slower_is() {
+    // Old kernels leave the minimum at zero, and new ones begin it at the highest value.
+    for (mean, least, believed) in
+        [(39_000, 1000, 1), (200_000, 1000, 200), (7000, 0, 7), (7000, u32::MAX, 7)]
+    {
+        assert_eq!(record::round_trip(mean, least), ms(believed));
+    }
+}
+
+#[test]
 fn request_start_is_read_in_every_usual_spelling() {
     for value in [
         "t=1700000000.250",

@@ -31,7 +31,7 @@ const marked = (part, ms) => `${part.estimate ? "≈ " : ""}${time(ms)}`;
 function outcome(request) {
   if (request.code !== "ok") return badge(request.code, request.ended_by === "client" ? "warn" : "bad");
   if (request.on_time === false) return badge("late", "bad");
-  return request.cache === "hit" ? badge("cached", "good") : make("span.faint", request.verdict.causes.join(", ") || NONE);
+  return request.cache === "hit" ? badge("cached", "good") : make("span.faint", request.verdict.causes.join(request.verdict.certain ? ", " : " or ") || NONE);
 }
 
 export function drawList(requests, chosen, choose) {

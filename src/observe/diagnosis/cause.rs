@@ -71,7 +71,7 @@ impl Cause {
             ),
             Self::GatewayQueue => (
                 "the gateway's queue",
-                "Every replica was full: add replicas, use a class of higher priority, or raise max_in_flight.",
+                "Add replicas, use a class of higher priority, or raise max_in_flight if it is set.",
             ),
             Self::SharedCall => (
                 "waiting for an identical request's answer",

@@ -82,7 +82,7 @@ impl Account {
                 parts.push(&named("link"), Place::Link, Some((replica - until_answer(next)).max(0.0)), false);
                 continue;
             }
-            // The kernel's figure is a mean over the connection, not this request's own round trip.
+            // The kernel's figure is for the connection, not for this request's own round trip.
             let rtt = timing.ms(&named("replica-rtt")).map(|rtt| rtt.min(replica));
             parts.push(&named("link"), Place::Link, rtt, true);
             self.engine(replica - rtt.unwrap_or(0.0), "engine", parts);
