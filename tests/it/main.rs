@@ -8,6 +8,7 @@ mod apis;
 mod bad_input;
 mod cache;
 mod commands;
+mod diagnosis;
 mod dialects;
 mod disaggregated;
 mod endings;
