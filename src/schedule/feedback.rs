@@ -47,6 +47,8 @@ const OUTPUT_COST: f64 = 4.0;
 const REQUEST_COST: f64 = 16.0;
 /// A report outside this range of bytes per token is garbage, or counts something besides the text.
 const BYTES_PER_TOKEN: (f64, f64) = (0.5, 16.0);
+/// An answer is overdue after this many times its expected time, and this many seconds more.
+const OVERDUE: (f64, f64) = (4.0, 0.1);
 const MAX_TOKENS_PER_EVENT: u32 = 256;
 const MAX_OUTPUT_TOKENS: u32 = 1 << 18;
 
@@ -175,6 +177,7 @@ impl Scheduler {
 
     fn release(&mut self, now: f64, at: usize, running: &Running, finish: &Finish) {
         let Running { id, job, belief, .. } = running;
+        let turned_away = finish.overloaded || self.was_let_down(now, running, finish);
         let replica = &mut self.replicas[at];
         replica.in_flight -= 1;
         replica.context_bytes -= running.context_bytes;
@@ -184,6 +187,11 @@ impl Scheduler {
         if finish.rejected {
             replica.index.retract(&job.prompt, belief);
         }
+        if turned_away {
+            replica.turned_away(now);
+        } else if finish.completed {
+            replica.full.1 /= 2.0;
+        }
         if running.stream.is_some() {
             replica.streams -= 1;
         } else if finish.completed && running.watched {
@@ -191,6 +199,17 @@ impl Scheduler {
         } else {
             replica.backlog.remove(now, id.0, &replica.curve);
         }
+    }
+
+    /// Whether its client gave up on a job that should long have been answered. A wedged replica
+    /// that passes its probes shows in no other way.
+    fn was_let_down(&self, now: f64, running: &Running, finish: &Finish) -> bool {
+        let usual = || self.replicas.iter().map(|replica| replica.hold_time).fold(0.0, f64::max);
+        let expected = || running.predicted + if running.watched { 0.0 } else { usual() };
+        !finish.completed
+            && !finish.rejected
+            && running.stream.is_none()
+            && now - running.sent_at > OVERDUE.0 * expected() + OVERDUE.1
     }
 
     fn learn_first_token(&mut self, now: f64, at: usize, job: JobId, belief: &Belief, bytes: u64) {

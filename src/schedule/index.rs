@@ -30,6 +30,8 @@ pub(super) struct Match {
     pub bytes: f64,
     /// How many recent prompts shared all of it: about 1 for a conversation, many for a system prompt.
     pub uses: f64,
+    /// The last prompt through here went on another way, so this one is not its next turn.
+    pub forks: bool,
     age: f64,
 }
 
@@ -48,6 +50,8 @@ struct Block {
     uses: f32,
     /// How far past this block the next prompt is expected to agree with the last one.
     beyond: u32,
+    /// The last prompt ended here.
+    last: bool,
 }
 
 /// A table entry, its control byte and the table's spare room just after it has doubled.
@@ -106,13 +110,13 @@ impl Index {
             // A prompt that ends here is likely to be continued. One that goes on may be left anywhere.
             let (end, last) = (covered(at + 1), at + 1 == prompt.blocks().len());
             let beyond = if last { prompt.bytes() - end } else { (covered(at + 2) - end) / 2 } as u32;
-            let block = self.blocks.entry(hash).or_insert(Block { stamp: clock, uses: 0.0, beyond });
+            let block = self.blocks.entry(hash).or_insert(Block { stamp: clock, uses: 0.0, beyond, last });
             // A conversation that grows within one block is still one user of it.
             let uses = match last && beyond > block.beyond {
                 true => block.uses,
                 false => block.uses * (1.0 - 2.0 * (clock - block.stamp) / horizon).max(0.0) as f32 + 1.0,
             };
-            *block = Block { stamp: clock, uses, beyond };
+            *block = Block { stamp: clock, uses, beyond, last };
             popular = if uses >= 3.0 { end } else { popular };
         }
         Belief { held, remembered, popular }
@@ -168,6 +172,7 @@ impl Index {
             blocks: low,
             bytes: (covered(low) + u64::from(block.beyond)).min(prompt.bytes()) as f64,
             uses: f64::from(block.uses),
+            forks: !block.last,
             age: self.clock - block.stamp,
         })
     }

@@ -37,6 +37,10 @@ const RECOMPUTE: f64 = 8.0;
 /// What is left of that price for a prefix that many prompts share.
 const SECOND_COPY: f64 = 0.4;
 
+/// A fork from a shared prefix is a conversation of its own, not just another question, if its own
+/// text is this many bytes and this share of the prefix.
+const OWN_HISTORY: (f64, f64) = (1024.0, 0.125);
+
 /// The price of each job already on a replica, and of each unit of their prompts, in units of prefill.
 const PER_JOB: f64 = 0.15;
 const PER_CONTEXT: f64 = 0.005;
@@ -203,6 +207,11 @@ impl Scheduler {
         // A second copy is no waste if many prompts will share it, or if it is a small part of this one.
         let own_share = 1.0 / (1.0 + (warmest.uses - 1.0).max(0.0).powi(2) / 4.0);
         let recompute = RECOMPUTE * (2.0 * warmest.bytes / bytes).min(1.0).powi(2) * own_share + SECOND_COPY;
+        // Conversations stay where they begin, so those with one system prompt must not all begin
+        // together. An idle replica can take its copy of that prompt at no cost to anyone else.
+        let begins = warmest.forks
+            && field.uses > 1.5
+            && fresh * UNIT_BYTES >= OWN_HISTORY.0.max(OWN_HISTORY.1 * warmest.bytes);
         let written_range = (field.written.1 - field.written.0).max(fresh * UNIT_BYTES).max(1.0);
         // Enough to outweigh any prefix, but not a missed deadline.
         let last_resort =
@@ -213,6 +222,8 @@ impl Scheduler {
             let replica = &self.replicas[offer.at];
             let load = replica.load(now);
             let context = (replica.context_bytes as f64 + replica.peers.context_bytes(now)) / UNIT_BYTES;
+            let (recompute, own_share) =
+                if begins && load == 0.0 { (0.0, 0.0) } else { (recompute, own_share) };
             let mut units = recompute * (warmest.bytes - offer.held.bytes) / UNIT_BYTES
                 + SPREAD * fresh * (replica.written(now) - field.written.0) / written_range
                 + PER_JOB * load
@@ -226,6 +237,7 @@ impl Scheduler {
             let shunned = warmest.uses >= CROWD.0 && load + 1.0 > CROWD.0.max(CROWD.1 * field.load)
                 || warmth < 1.0 && load > warmth * field.load
                 || replica.facts.slots.is_some_and(|slots| load >= f64::from(slots))
+                || now < replica.full.0
                 || replica.short_of_memory(now, self.usual.bytes_per_token);
             offer.cost =
                 offer.first_token() - shared + unit * units + if shunned { last_resort } else { 0.0 };
@@ -236,6 +248,8 @@ impl Scheduler {
 /// The replicas on offer, taken together.
 struct Field {
     warmest: Match,
+    /// How many recent prompts shared that much, on all the replicas that hold it.
+    uses: f64,
     /// The mean load once this job has joined it, and the mean token gap.
     load: f64,
     gap: f64,
@@ -245,12 +259,15 @@ struct Field {
 
 impl Field {
     fn new(now: f64, offers: &[Offer], replicas: &[Replica]) -> Self {
-        let mut field = Self { warmest: Match::default(), load: 1.0, gap: 0.0, written: (f64::MAX, 0.0) };
+        let mut field =
+            Self { warmest: Match::default(), uses: 0.0, load: 1.0, gap: 0.0, written: (f64::MAX, 0.0) };
         let mut gaps = 0_u32;
         for offer in offers {
             let replica = &replicas[offer.at];
             if offer.held.bytes > field.warmest.bytes {
-                field.warmest = offer.held;
+                (field.warmest, field.uses) = (offer.held, offer.held.uses);
+            } else if offer.held.blocks == field.warmest.blocks {
+                field.uses += offer.held.uses;
             }
             field.load += replica.load(now);
             let written = replica.written(now);

@@ -97,6 +97,10 @@ const OUTPUT_UNIT: f64 = 8.0;
 const TRUSTED_SAMPLES: u64 = 4;
 /// A sample counts as at most this many times what was expected.
 const CLIP: f64 = 3.0;
+/// A curve is believed up to this many times the longest prompt that it has seen.
+const REACH: f64 = 4.0;
+/// Seconds by which a first token may vary for no reason that a curve could show.
+const NOISE: f64 = 0.02;
 const SHAPE_MEMORY: f64 = 200.0;
 const SCALE_MEMORY: f64 = 16.0;
 /// After this many seconds with no sample, the next one outweighs the old scale.
@@ -110,7 +114,11 @@ impl PrefillModel {
     /// The share of the predicted work that experience supports. A slope fitted to short prompts is
     /// mostly noise, and no ground for refusing a long one.
     pub fn support(&self, span: Span) -> f64 {
-        if self.calibrated() { (4.0 * self.longest / span.length.max(1e-9)).min(1.0) } else { 0.0 }
+        let within = |times: f64| (times * REACH * self.longest / span.length.max(1e-9)).min(1.0);
+        // The linear part holds as much further as the longest prompt's work stood out from the noise.
+        let signal = self.curve.linear * self.longest / (self.curve.latency + NOISE);
+        let linear = self.curve.linear * span.length / self.curve.work(span).max(1e-9);
+        if self.calibrated() { within(1.0).max(linear * within(signal)) } else { 0.0 }
     }
 
     /// Lets the next sample outweigh the old scale.

@@ -34,6 +34,8 @@ pub(super) struct Replica {
     pub hits: (f64, f64),
     /// When it joined a fleet that was already working, and the jobs it has answered since.
     pub joined: Option<(f64, u32)>,
+    /// Until when it is avoided for turning work away, and how long that lasts.
+    pub full: (f64, f64),
     report: Report,
     rest_until: f64,
     /// Since when passes over the queue have found it with room.
@@ -67,6 +69,9 @@ const REPORT_LIFE: f64 = 3.0;
 const REST: f64 = 0.5;
 const REST_LIMIT: f64 = 100.0;
 
+/// Seconds for which a full replica is avoided: at first, and after it has said so again and again.
+const FULL_PAUSE: (f64, f64) = (0.1, 2.0);
+
 const MEMORY_FULL: f64 = 0.9;
 /// A new replica has its full share after this many seconds or this many answers.
 const WARM_UP: (f64, f64) = (30.0, 64.0);
@@ -96,6 +101,7 @@ impl Replica {
             written_at: 0.0,
             hits: (0.0, 0.0),
             joined: None,
+            full: (0.0, 0.0),
             report: Report::default(),
             rest_until: 0.0,
             open_since: None,
@@ -141,6 +147,14 @@ impl Replica {
     pub fn strained(&self, now: f64) -> bool {
         self.pace.behind(now)
             && (self.pace.has_target() || now < self.rest_until && self.facts.slots.is_none())
+    }
+
+    /// A replica that turns work away, or drops it, looks idle and would get more and more of it.
+    pub fn turned_away(&mut self, now: f64) {
+        if now >= self.full.0 {
+            let pause = (2.0 * self.full.1).clamp(FULL_PAUSE.0, FULL_PAUSE.1);
+            self.full = (now + pause, pause);
+        }
     }
 
     pub fn size_index(&mut self, bytes_per_token: f64) {

@@ -116,6 +116,8 @@ pub struct Finish {
     pub completed: bool,
     /// It failed or refused before any output: it holds no prefix, and the timing teaches nothing.
     pub rejected: bool,
+    /// The replica said that it is full.
+    pub overloaded: bool,
     /// The three counts come from the replica's `usage`, and may be garbage.
     pub prompt_tokens: Option<u32>,
     pub cached_tokens: Option<u32>,

@@ -241,6 +241,7 @@ impl<'a> World<'a> {
             output_tokens: Some(tokens),
             events: if streamed { events } else { 0 },
             rejected: false,
+            overloaded: false,
         };
         router.finish(now, flight.job.take(), flight.engine.take(), finish);
         if role == Role::Prefill {

@@ -28,6 +28,7 @@ const K: usize = 4000;
 const DONE: Finish = Finish {
     completed: true,
     rejected: false,
+    overloaded: false,
     prompt_tokens: None,
     cached_tokens: None,
     output_tokens: None,

@@ -94,20 +94,59 @@ fn a_shared_prompt_leaves_at_most_half_of_a_burst_on_one_replica() {
 
 #[test]
 fn conversations_with_one_system_prompt_spread_and_stay() {
-    let mut rig = Rig::taught(4);
-    let mut homes = Vec::new();
-    for turn in 1..=5 {
-        for conversation in 0..8 {
-            let job = rig.job(&[(1, K / 2), (10 + conversation as u64, 2 * K * turn)]);
-            let (replica, placement) = rig.visit(job);
-            if turn == 1 {
-                homes.push(replica);
-            } else {
-                assert_eq!((replica, placement.reason), (homes[conversation], Reason::Prefix));
+    for (system, history) in [(K / 2, 2 * K), (K / 2, K / 2), (2 * K, K / 2)] {
+        let mut rig = Rig::taught(4);
+        // Long enough for the lessons' own text to be forgotten.
+        rig.now += Duration::from_secs(3600);
+        let mut homes = Vec::new();
+        for turn in 1..=5 {
+            for conversation in 0..8 {
+                let job = rig.job(&[(1, system), (10 + conversation as u64, history * turn)]);
+                let (replica, placement) = rig.visit(job);
+                if turn == 1 {
+                    homes.push(replica);
+                } else {
+                    assert_eq!(
+                        (replica, placement.reason),
+                        (homes[conversation], Reason::Prefix),
+                        "{system} {history} {turn}"
+                    );
+                }
             }
         }
+        assert!(
+            (0..4).all(|replica| homes.iter().filter(|&&home| home == replica).count() <= 3),
+            "{homes:?}"
+        );
     }
-    assert!((0..4).all(|replica| homes.iter().filter(|&&home| home == replica).count() <= 3), "{homes:?}");
+}
+
+#[test]
+fn short_questions_about_one_document_stay_with_it() {
+    let mut rig = Rig::taught(4);
+    let mut ask = |question: u64| {
+        let job = rig.job(&[(1, 2 * K), (10 + question, 600)]);
+        rig.visit(job).0
+    };
+    let home = ask(0);
+    assert!((1..20).all(|question| ask(question) == home));
+}
+
+#[test]
+fn a_replica_that_is_full_or_never_answers_is_tried_less_and_less() {
+    let full = Finish { rejected: true, overloaded: true, ..Finish::default() };
+    for (ending, after) in [(full, ms(1)), (Finish::default(), ms(300))] {
+        let mut rig = Rig::taught(2);
+        let mut failed = 0;
+        for _ in 0..500 {
+            let job = rig.submit_fresh(K / 10);
+            let fails = rig.sent.last().unwrap().1.chosen.replica == rig.replicas[0];
+            failed += u32::from(fails);
+            rig.now += if fails { after } else { ms(13) };
+            rig.finish(job, if fails { ending } else { DONE });
+        }
+        assert!((3..=9).contains(&failed), "{failed}");
+    }
 }
 
 #[test]

@@ -84,6 +84,7 @@ impl Run {
                 let finish = Finish {
                     completed: random.bool(),
                     rejected: random.u8(..5) == 0,
+                    overloaded: random.u8(..9) == 0,
                     prompt_tokens: wild(random),
                     cached_tokens: wild(random),
                     output_tokens: wild(random),
