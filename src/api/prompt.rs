@@ -1,7 +1,7 @@
 //! A request's prompt as normalised text, in the order that chat templates render it, so that two JSON
 //! spellings of one prompt read the same and a longer conversation starts with the shorter one.
 
-use super::json::{Json, Reader, Result, append_digit};
+use super::json::{Reader, Result, append_digit};
 use super::{Field, Scan};
 
 /// Receives a prompt.
@@ -24,9 +24,6 @@ const PARTS: [Field; 7] = [
 /// The members of a message that follow its content, in this order whatever order they came in.
 const TRAILERS: [&[u8]; 6] = [b"role", b"name", b"tool_calls", b"arguments", b"input", b"output"];
 
-/// How much of a prompt that has no turns identifies its conversation.
-const OPENING_BYTES: usize = 256;
-
 impl Scan {
     /// Feeds the whole prompt to `sink`.
     pub fn prompt(&self, sink: &mut impl PromptSink) {
@@ -40,18 +37,19 @@ impl Scan {
     }
 
     /// Feeds the part that every turn of one conversation repeats: up to its first user message.
+    /// A prompt that has no turns is a conversation of its own.
     pub fn opening(&self, sink: &mut impl PromptSink) {
-        let Some(part) = PARTS[2..].iter().find_map(|field| self.get(*field)) else { return };
         let mut found_user = false;
-        if part.0.starts_with(b"[") {
-            part.items(|message| {
-                if !found_user {
+        if let Some(turns) = self.get(Field::Messages).or(self.get(Field::Input)) {
+            turns.items(|message| {
+                if !found_user && let Some(role) = message.get("role") {
                     let _ = content(&mut Reader::new(message.0), sink);
-                    found_user = message.get("role").and_then(Json::text).is_none_or(|role| role == "user");
+                    found_user = role.text().is_some_and(|role| role == "user");
                 }
             });
-        } else if let Some(text) = part.text() {
-            sink.text(&text.as_bytes()[..text.len().min(OPENING_BYTES)]);
+        }
+        if !found_user {
+            self.prompt(sink);
         }
     }
 }

@@ -14,6 +14,8 @@ pub struct Report {
     pub engine: EngineTimes,
     /// How many choices have a finish reason.
     pub finished: u32,
+    /// Which of the first 128 do, so that one that repeats its reason counts once.
+    finished_choices: u128,
     /// The engine gave a choice up, although the response looks successful.
     pub aborted: bool,
     pub error: Option<ReplicaError>,
@@ -68,17 +70,19 @@ impl Report {
         self.is_object = data.members(|key, value| match (key, value.0) {
             (_, b"null" | b"false" | b"\"\"") => (),
             (b"id", _) => id = Some(value),
-            (b"object", b"\"response\"") => is_response = true,
+            (b"object", b"\"response\"") | (b"output", _) => is_response = true,
             (b"usage", _) => {
                 has_usage = true;
                 self.usage.read(value);
             }
             (b"choices", _) => value.items(|choice| {
                 has_choice = true;
-                self.finish(choice.get("finish_reason"));
+                if let Some(reason) = choice.get("finish_reason") {
+                    self.finish(reason, choice.get("index").and_then(Json::count));
+                }
             }),
             (b"stop_reason", _) | (b"status", b"\"completed\"" | b"\"incomplete\"") => {
-                self.finish(Some(value))
+                self.finish(value, None)
             }
             (b"error", _) => self.fail(value, data),
             (b"object" | b"type", b"\"error\"") | (b"status", b"\"failed\"") => {
@@ -95,11 +99,15 @@ impl Report {
         has_usage && !has_choice
     }
 
-    fn finish(&mut self, reason: Option<Json<'_>>) {
-        match reason.map(|reason| reason.0) {
-            None | Some(b"\"\"") => (),
-            Some(b"\"abort\"" | b"\"error\"") => self.aborted = true,
-            Some(_) => self.finished = self.finished.saturating_add(1),
+    fn finish(&mut self, reason: Json<'_>, choice: Option<u32>) {
+        let bit = choice.and_then(|index| 1u128.checked_shl(index)).unwrap_or(0);
+        match reason.0 {
+            b"\"abort\"" | b"\"error\"" => self.aborted = true,
+            reason if reason == b"\"\"" || self.finished_choices & bit != 0 => (),
+            _ => {
+                (self.finished, self.finished_choices) =
+                    (self.finished.saturating_add(1), self.finished_choices | bit)
+            }
         }
     }
 

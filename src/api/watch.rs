@@ -59,12 +59,14 @@ impl Watcher {
         }
     }
 
-    /// Takes the clean end of the stream. A terminator counts even without its blank line.
-    pub fn close(&mut self) {
+    /// Takes the clean end of the stream. A last event that lacks only its blank line is given one.
+    pub fn close(&mut self, out: &mut Vec<u8>) {
         let mut last = std::mem::take(&mut self.partial);
-        if self.terminator.is_none() && !last.is_empty() {
+        let is_whole = |data: &[u8]| data == b"[DONE]" || Json(data).members(|_, _| ());
+        if self.terminator.is_none() && Event::parse(&last).data.is_some_and(|data| is_whole(&data)) {
+            last.truncate(last.trim_ascii_end().len());
             last.extend_from_slice(b"\n\n");
-            self.event(&last, &mut Vec::new());
+            self.event(&last, out);
         }
     }
 

@@ -133,6 +133,11 @@ impl Instance {
             config.tls.is_some() == old.tls.is_some(),
             "turning [tls] on or off needs a restart or an upgrade"
         );
+        // A file that was cut short must not open the fleet to everyone.
+        anyhow::ensure!(
+            old.tenants.is_empty() || !config.tenants.is_empty(),
+            "removing the last tenant turns keys off, which needs a restart or an upgrade"
+        );
         let (new, was) = (&mut config.server, &old.server);
         keep("server.listen", &mut new.listen, &was.listen);
         keep("server.admin_listen", &mut new.admin_listen, &was.admin_listen);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use super::problem::Problem;
-use super::{Config, Pool, ReplicaUrl, Secret, Tenant, VERSION};
+use super::{Config, Pool, ReplicaUrl, Secret, Tenant, Time, VERSION};
 
 type Checked = Result<(), Problem>;
 
@@ -70,15 +70,16 @@ fn process(config: &mut Config, files: &mut Files<'_>) -> Checked {
         r#"expected "*" or "https://host", with no path"#,
     )?;
     server.allow_headers.iter_mut().for_each(|name| name.make_ascii_lowercase());
-    for (key, time) in [
-        ("idle_timeout", server.idle_timeout),
-        ("header_timeout", server.header_timeout),
-        ("body_timeout", server.body_timeout),
-        ("write_timeout", server.write_timeout),
-        ("keepalive_after", server.keepalive_after),
-    ] {
-        require(!time.0.is_zero(), format!("server.{key}"), "must be above zero")?;
-    }
+    above_zero(
+        "server",
+        &[
+            ("idle_timeout", Some(server.idle_timeout)),
+            ("header_timeout", Some(server.header_timeout)),
+            ("body_timeout", Some(server.body_timeout)),
+            ("write_timeout", Some(server.write_timeout)),
+            ("keepalive_after", Some(server.keepalive_after)),
+        ],
+    )?;
     if let Some(tls) = &mut config.tls {
         require(
             !tls.certificates.is_empty(),
@@ -132,13 +133,14 @@ fn check_pool(at: &str, pool: &mut Pool, files: &mut Files<'_>) -> Checked {
         format!("{at}.protocol"),
         "needs `prefill` replicas",
     )?;
-    for (key, time) in [
-        ("connect_timeout", pool.connect_timeout),
-        ("first_token_timeout", pool.first_token_timeout),
-        ("stall_timeout", pool.stall_timeout),
-    ] {
-        require(!time.0.is_zero(), format!("{at}.{key}"), "must be above zero")?;
-    }
+    above_zero(
+        at,
+        &[
+            ("connect_timeout", Some(pool.connect_timeout)),
+            ("first_token_timeout", Some(pool.first_token_timeout)),
+            ("stall_timeout", Some(pool.stall_timeout)),
+        ],
+    )?;
     pool.replicas_file = pool.replicas_file.take().map(|path| files.folder.join(path));
     pool.ca_file.as_mut().map(|path| files.text(path, &format!("{at}.ca_file"))).transpose()?;
     files.header_secret(pool.api_key.as_mut(), &format!("{at}.api_key"))
@@ -173,6 +175,8 @@ fn check_tenant(at: &str, tenant: &mut Tenant, files: &mut Files<'_>) -> Checked
             format!("{at}.pinned"),
             "needs either `text` or `file`",
         )?;
+        let is_paced = pin.every.is_none_or(|every| every.0.as_millis() >= 100);
+        require(is_paced, format!("{at}.pinned.every"), "must be 100ms or more")?;
         if let Some(path) = &mut pin.file {
             pin.text = files.text(path, &format!("{at}.pinned.file"))?;
         }
@@ -183,6 +187,7 @@ fn check_tenant(at: &str, tenant: &mut Tenant, files: &mut Files<'_>) -> Checked
 fn routing(config: &Config) -> Checked {
     for (name, class) in &config.classes {
         let at = named("classes", name)?;
+        above_zero(&at, &[("ttft", class.ttft), ("tpot", class.tpot), ("timeout", class.timeout)])?;
         let valid = class.objective.is_none_or(|share| share > 0.0 && share < 1.0);
         require(valid, format!("{at}.objective"), "must be between 0 and 1, such as 0.99")?;
         if let Some(target) = &class.overflow {
@@ -258,6 +263,11 @@ impl Files<'_> {
 
 fn require(holds: bool, key: impl Into<String>, message: &str) -> Checked {
     if holds { Ok(()) } else { Err(Problem::at(key, message)) }
+}
+
+fn above_zero(table: &str, times: &[(&str, Option<Time>)]) -> Checked {
+    let zero = times.iter().find(|(_, time)| time.is_some_and(|time| time.0.is_zero()));
+    zero.map_or(Ok(()), |(key, _)| Err(Problem::at(format!("{table}.{key}"), "must be above zero")))
 }
 
 fn share(value: Option<f64>, key: impl Into<String>) -> Checked {

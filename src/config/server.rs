@@ -13,7 +13,9 @@ use super::{Secret, Size, Time};
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Server {
+    #[serde(deserialize_with = "super::values::address")]
     pub listen: SocketAddr,
+    #[serde(deserialize_with = "super::values::address")]
     pub admin_listen: SocketAddr,
     pub admin_token: Option<Secret>,
     pub secret: Option<Secret>,

@@ -39,6 +39,8 @@ fn an_error_names_the_file_line_and_key_and_what_was_meant() {
     );
     assert!(error("max_queue = ").starts_with("a.toml:3: "));
     assert!(parse(&format!("version = 2\n{POOL}")).unwrap_err().contains("reads version 1"));
+    assert!(error("[classes.a]\nttft = '0s'").ends_with("classes.a.ttft: must be above zero"));
+    assert!(error("max_queue_size = '1024'").contains("with a unit"));
     assert!(parse("").unwrap_err().contains("no pool"));
 }
 

@@ -1,6 +1,7 @@
 //! Values with units, and secrets.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de};
@@ -26,7 +27,7 @@ impl<'de> Deserialize<'de> for Time {
         let parse =
             |text: &str| humantime::parse_duration(text).ok().filter(|time| time.as_secs() <= 366 * 86_400);
         deserializer
-            .deserialize_str(WithUnit(r#"a duration with a unit, such as "250ms" or "5m""#, parse))
+            .deserialize_str(Text(r#"a duration with a unit, such as "250ms" or "5m""#, parse))
             .map(Self)
     }
 }
@@ -49,18 +50,29 @@ impl fmt::Display for Size {
 
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let parse =
-            |text: &str| text.parse::<bytesize::ByteSize>().ok().map(|size| size.0).filter(|size| *size > 0);
+        let parse = |text: &str| {
+            text.parse::<bytesize::ByteSize>()
+                .ok()
+                .map(|size| size.0)
+                .filter(|size| *size > 0 && text.ends_with(char::is_alphabetic))
+        };
         deserializer
-            .deserialize_str(WithUnit(r#"a size above zero with a unit, such as "32MiB""#, parse))
+            .deserialize_str(Text(r#"a size above zero with a unit, such as "32MiB""#, parse))
             .map(Self)
     }
 }
 
-/// What is expected, and how to read it.
-struct WithUnit<F>(&'static str, F);
+/// An address to listen on.
+pub(super) fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+    let parse = |text: &str| text.replacen("localhost:", "127.0.0.1:", 1).parse().ok();
+    deserializer
+        .deserialize_str(Text(r#"an address and a port, such as "127.0.0.1:8700" or "0.0.0.0:8700""#, parse))
+}
 
-impl<T, F: Fn(&str) -> Option<T>> de::Visitor<'_> for WithUnit<F> {
+/// What is expected, and how to read it.
+struct Text<F>(&'static str, F);
+
+impl<T, F: Fn(&str) -> Option<T>> de::Visitor<'_> for Text<F> {
     type Value = T;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

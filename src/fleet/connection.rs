@@ -21,8 +21,8 @@ pub struct Connection {
     input: BytesMut,
     framing: Framing,
     keep_alive: bool,
-    /// It has carried a request before, so the replica may have closed it for idleness.
-    pub reused: bool,
+    /// It has carried a request before.
+    pub(super) reused: bool,
     retransmits: u32,
 }
 
@@ -31,10 +31,21 @@ pub struct Connection {
 pub struct Head {
     pub status: u16,
     pub events: bool,
+    /// Its body has no stated length, and ends when the connection does.
+    pub until_close: bool,
     /// The end-to-end header lines that the gateway does not write itself, each ending in CRLF.
     pub passed: Vec<u8>,
     pub timing: String,
     pub stamps: String,
+}
+
+impl Head {
+    /// The value of a header that is passed on, named in lower case.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        let mut lines = self.passed.split(|byte| *byte == b'\n');
+        let value = lines.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
+        std::str::from_utf8(value.trim_ascii()).ok()
+    }
 }
 
 const MAX_HEAD: usize = 64 << 10;
@@ -109,6 +120,11 @@ impl Connection {
             self.read(|bytes| body.extend_from_slice(bytes)).await?;
         }
         Ok(())
+    }
+
+    /// Whether a failure to get a head may be only that the replica had closed it for idleness.
+    pub fn may_be_stale(&self) -> bool {
+        self.reused && self.input.is_empty()
     }
 
     /// Whether the whole body has been read.
@@ -201,8 +217,9 @@ impl Connection {
         }
         if head.status >= 200 {
             self.framing = if matches!(head.status, 204 | 304) { Framing::Done } else { framing };
+            head.until_close = self.framing == Framing::UntilClose;
             let closes = response.version != Some(1) || is_hop_by_hop("close", connection);
-            self.keep_alive &= !closes && self.framing != Framing::UntilClose;
+            self.keep_alive &= !closes && !head.until_close;
         }
         self.input.advance(length);
         Ok(Some(head))

@@ -112,7 +112,12 @@ impl Layout {
             let (listed, replicas) = (catalog.lists(model), catalog.replicas(model));
             // A pool that is kept for canaries or overflow gets nothing else that another pool serves.
             let rank = (listed, !pool.settings().reserved, replicas > 0);
-            (listed || catalog.takes_any_model()).then_some((rank, replicas.max(1), pool))
+            // One that has never been up may well serve it, and refusing there lets the request overflow.
+            (listed || catalog.takes_any_model() || catalog.is_blank()).then_some((
+                rank,
+                replicas.max(1),
+                pool,
+            ))
         });
         let mut candidates: Vec<_> = candidates.collect();
         let best = candidates.iter().map(|(rank, ..)| *rank).max()?;

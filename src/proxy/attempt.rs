@@ -35,6 +35,8 @@ pub(super) struct Fault {
     /// The replica may have read the request.
     pub delivered: bool,
     pub timed_out: bool,
+    /// When a replica that is full said to come back.
+    pub retry_after: Option<Duration>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -80,6 +82,8 @@ pub(super) async fn attempt(
         fault = attempt.watchdog() => Err(fault),
     };
     grant.lease.finish.rejected = !begun.as_ref().is_ok_and(|(_, head, _)| head.status < 300);
+    grant.lease.finish.overloaded =
+        begun.as_ref().map_or_else(|fault| fault.blame == Blame::Overload, |(_, head, _)| head.status == 429);
     let (mut connection, mut head, broken) = begun?;
     let mut record = notes.lock();
     connection.measure(&mut record.replica_link);
@@ -87,6 +91,17 @@ pub(super) async fn attempt(
     (record.upstream_timing, record.upstream_stamps) =
         (std::mem::take(&mut head.timing), std::mem::take(&mut head.stamps));
     Ok(Upstream { grant, connection, head, watcher, first, broken })
+}
+
+/// Whether an answer that ended cleanly, with no token, is missing its end.
+fn ends_too_soon(head: &Head, watcher: &Watcher, body: &[u8]) -> bool {
+    match head.events {
+        true => watcher.terminator.is_none(),
+        // A body with no stated length may have been cut anywhere.
+        false => {
+            head.status == 200 && head.until_close && !matches!(body.trim_ascii_end(), [.., b'}' | b']'])
+        }
+    }
 }
 
 struct Attempt<'a> {
@@ -114,7 +129,7 @@ impl Attempt<'_> {
             self.notes.lock().timeline.enter(Phase::Replica);
             match connection.head().await {
                 Ok(head) => return Ok((connection, head)),
-                Err(error) if connection.reused && error.kind() != io::ErrorKind::InvalidData => {
+                Err(_) if connection.may_be_stale() => {
                     let mut record = self.notes.lock();
                     let took = record.timeline.fail_attempt();
                     record.failed.push(FailedAttempt {
@@ -208,7 +223,7 @@ impl Attempt<'_> {
                 read = connection.read(|bytes| watcher.feed(bytes, out)).await;
             }
             if connection.is_done() {
-                watcher.close();
+                watcher.close(out);
             }
         } else {
             read = connection.read_up_to(MAX_HELD, out).await;
@@ -232,7 +247,7 @@ impl Attempt<'_> {
             *out = error.body;
         } else if let (Err(error), ..500) = (&read, head.status) {
             return Err(self.broken(error));
-        } else if head.events && watcher.terminator.is_none() && connection.is_done() {
+        } else if connection.is_done() && ends_too_soon(head, watcher, out) {
             return Err(self.broken(&io::ErrorKind::UnexpectedEof.into()));
         }
         let said = |status| {
@@ -251,7 +266,12 @@ impl Attempt<'_> {
             // A 501 is about the request: any replica of this kind would say the same.
             ..=499 | 501 => Ok(false),
             status if [503, 529, self.replica.dialect().overload].contains(&status) => {
-                Err(self.fault("overloaded", said(status), Blame::Overload))
+                let seconds =
+                    head.get("retry-after").and_then(|seconds| seconds.parse().ok()).unwrap_or(1).min(60);
+                Err(Fault {
+                    retry_after: Some(Duration::from_secs(seconds)),
+                    ..self.fault("overloaded", said(status), Blame::Overload)
+                })
             }
             status => Err(self.fault("server_error", said(status), Blame::IfOthersSucceed)),
         }
@@ -262,7 +282,10 @@ impl Attempt<'_> {
         let (start, limit) = (Instant::now(), self.settings.config.first_token_timeout);
         while let Some(left) = limit.0.checked_sub(start.elapsed()) {
             tokio::time::sleep(left.min(Duration::from_secs(1))).await;
-            if self.replica.seems_frozen() {
+            // Only once: an engine with one thread is just as silent while it works.
+            if self.replica.seems_frozen()
+                && self.notes.lock().failed.iter().all(|attempt| attempt.cause != "frozen")
+            {
                 return self.fault("frozen", "it has stopped answering.".into(), Blame::Replica);
             }
         }
@@ -284,6 +307,14 @@ impl Attempt<'_> {
     }
 
     fn fault(&self, cause: &'static str, detail: String, blame: Blame) -> Fault {
-        Fault { replica: self.replica.clone(), cause, detail, blame, delivered: true, timed_out: false }
+        Fault {
+            replica: self.replica.clone(),
+            cause,
+            detail,
+            blame,
+            delivered: true,
+            timed_out: false,
+            retry_after: None,
+        }
     }
 }

@@ -13,7 +13,7 @@ use super::exchange::Exchange;
 use super::{Ending, Gateway, Notes};
 use crate::api::{ApiError, Code, Edits, Endpoint, Field, PromptSink, Scan};
 use crate::cache;
-use crate::config::{CacheMode, Config};
+use crate::config::{CacheMode, Config, Engine};
 use crate::fleet::{self, Replica, Role, Route};
 use crate::observe::Held;
 use crate::schedule::{Job, Prompt, PromptHasher, ReplicaId};
@@ -191,7 +191,9 @@ impl Call {
         if route.model != self.need.model {
             edits.set_text(Field::Model, &route.model);
         }
-        match (self.tenant.anonymous, dialect.salted.contains(&endpoint)) {
+        // An unknown engine may reject a salt, but a caller that sends one knows better.
+        let is_vouched_for = dialect.engine == Engine::Generic && self.scan.get(Field::CacheSalt).is_some();
+        match (self.tenant.anonymous, is_vouched_for || dialect.salted.contains(&endpoint)) {
             (true, _) => (),
             (false, true) => edits.set_text(Field::CacheSalt, &hex::encode(&self.scope[..16])),
             (false, false) => edits.remove(Field::CacheSalt),

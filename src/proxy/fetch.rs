@@ -205,6 +205,7 @@ impl Journey<'_> {
                 let error = code.because(format!("No replica answered ({count} tried). The last: {detail}"));
                 // Sent again by an SDK, a stored response could be stored twice.
                 ApiError {
+                    retry_after: last.and_then(|last| last.retry_after),
                     permanent: self.call.scan.stores()
                         && last.is_some_and(|last| last.delivered && last.blame != Blame::Overload),
                     ..error

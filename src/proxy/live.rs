@@ -75,9 +75,6 @@ impl Live {
         if head.events && call.streamed {
             grant.lease.first_token();
         }
-        let forbids = |line: &[u8]| {
-            line.starts_with(b"cache-control:") && memchr::memmem::find(line, b"no-store").is_some()
-        };
         let (now, ended) = (Instant::now(), broken || connection.is_done() || watcher.terminator.is_some());
         let mut live = Self {
             connection: Some(connection),
@@ -91,7 +88,7 @@ impl Live {
             form,
             storable: call.cache_key.is_some()
                 && head.status == 200
-                && !head.passed.split(|byte| *byte == b'\n').any(forbids),
+                && !head.get("cache-control").is_some_and(|rules| rules.contains("no-store")),
             stall_timer: None,
             heard: now,
             first: now,
@@ -147,6 +144,9 @@ impl Live {
             }
         };
         let ended = failure.is_some() || connection.is_done() || self.watcher.terminator.is_some();
+        if connection.is_done() {
+            self.watcher.close(out);
+        }
         self.grant.replica.progressed(heard);
         self.note_output(events, began, heard);
         ended.then(|| self.end(failure))
@@ -170,9 +170,6 @@ impl Live {
     /// Decides how the answer ended. `failure` is what went wrong with the connection, if anything.
     fn end(&mut self, failure: Option<ApiError>) -> End {
         let (watcher, is_events) = (&mut self.watcher, matches!(self.form, Form::Events));
-        if is_events && failure.is_none() {
-            watcher.close();
-        }
         let (terminator, report) = (watcher.terminator.take(), &watcher.report);
         let finished = report.finished >= self.choices || !self.endpoint.generates();
         // SDKs take a silent end for success, so anything short of a real one becomes an error event.

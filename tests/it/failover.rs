@@ -164,3 +164,22 @@ async fn a_reused_connection_that_swallows_a_request_is_retried_once_and_counted
     gateway.send(&Request::chat("Hi").set("store", true)).await.ok();
     assert_eq!(replica.deliveries(), 7 + swallowed);
 }
+
+#[tokio::test]
+async fn an_answer_with_no_length_that_stops_short_is_tried_elsewhere() {
+    let [one, other] = Mock::several();
+    let gateway = Gateway::start(&[&one, &other], "").await;
+    first_gets(&[&one, &other], Script::new().raw("HTTP/1.0 200 OK\r\n\r\n{\"choices\":[{\"mess").close());
+    assert_eq!(gateway.send(&Request::chat("Hi")).await.ok().route(), "retry");
+    gateway.assert_idle().await;
+}
+
+#[tokio::test]
+async fn a_full_replicas_retry_after_reaches_the_client() {
+    let replica = Mock::start();
+    let gateway = Gateway::start(&[&replica], "").await;
+    replica.next(Script::response(503, "retry-after: 7\r\n", "{}"));
+    let response = gateway.send(&Request::chat("Hi")).await;
+    response.error(502, "replica_failed");
+    assert_eq!(response.header("retry-after"), "7");
+}

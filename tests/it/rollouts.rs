@@ -155,6 +155,17 @@ async fn a_passed_deadline_an_overloaded_engine_and_a_dead_pool_overflow_too() {
 }
 
 #[tokio::test]
+async fn a_pool_that_has_never_been_up_overflows_too() {
+    let (main, spare) = (Mock::start(), Mock::serving("vllm", &["small"]));
+    main.kill().await;
+    let pools = pool("main", &[&main]) + &pool("spare", &[&spare]);
+    let gateway = Gateway::from_toml(&(pools + "classes.flexible.overflow.model = 'small'")).await;
+    gateway.await_metric("replica_available", &[("pool", "spare")], 1.0).await;
+    gateway.send(&Request::chat("Hi")).await.error(503, "no_replica");
+    assert_eq!(gateway.send(&flexible()).await.ok().route(), "overflow");
+}
+
+#[tokio::test]
 async fn a_tenants_limit_does_not_overflow() {
     let (_main, spare, gateway) =
         overflowing("{ pool = 'spare' }", MODEL, &tenant("a", "requests_per_minute = 1")).await;

@@ -196,6 +196,15 @@ fn a_later_turn_extends_the_prompt_and_keeps_its_opening() {
 }
 
 #[test]
+fn a_prompt_with_no_turns_is_its_own_opening() {
+    for body in [r#"{"prompt":[1,2,3]}"#, r#"{"prompt":"a b"}"#, r#"{"input":["a","b"]}"#] {
+        let mut opening = Vec::new();
+        scan(body).opening(&mut opening);
+        assert_eq!(opening, prompt(&scan(body)));
+    }
+}
+
+#[test]
 fn a_field_cannot_hide_behind_a_copy_an_escape_or_capitals() {
     let body = r#"{"model":"a","MODEL":"b","pri\u006frity":1,"max_to\u212Aens":9,"model":"c"}"#;
     assert_eq!(scan(body).get(Field::Model).unwrap().0, b"\"c\"");

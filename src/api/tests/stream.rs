@@ -19,7 +19,6 @@ fn watch<'a>(
 ) -> (Vec<u8>, Watcher) {
     let (mut watcher, mut out) = (Watcher::new(endpoint, hide_usage), Vec::new());
     reads.into_iter().for_each(|read| watcher.feed(read, &mut out));
-    watcher.close();
     (out, watcher)
 }
 
@@ -83,6 +82,23 @@ fn each_event_leaves_with_its_last_byte() {
             assert_eq!(out, events[..count].concat().as_bytes());
         }
     }
+}
+
+#[test]
+fn a_last_event_without_its_blank_line_counts_only_if_it_is_whole() {
+    for (cut, expected) in [(0, format!("data: {LAST}\n\n")), (1, String::new())] {
+        let (mut out, mut watcher) =
+            watch(Endpoint::Chat, false, [format!("data: {}\n", &LAST[..LAST.len() - cut]).as_bytes()]);
+        watcher.close(&mut out);
+        assert_eq!((out, watcher.report.finished), (expected.into_bytes(), 1 - cut as u32));
+    }
+}
+
+#[test]
+fn a_choice_finishes_once() {
+    let stream = [0, 0, 1]
+        .map(|index| format!("data: {{\"choices\":[{{\"index\":{index},\"finish_reason\":\"stop\"}}]}}\n\n"));
+    assert_eq!(watch(Endpoint::Chat, false, stream.iter().map(String::as_bytes)).1.report.finished, 2);
 }
 
 #[test]

@@ -200,7 +200,7 @@ impl Trial {
             comments.for_each(|comment| self.comment = Some(comment.to_owned()));
             events.clear();
         }
-        watcher.close();
+        watcher.close(&mut Vec::new());
         self.report = watcher.report;
         match self.report.error.take() {
             Some(error) => self.refused(&error.body),

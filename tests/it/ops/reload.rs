@@ -134,6 +134,7 @@ async fn a_bad_file_changes_nothing_and_is_reported() {
         // This one parses, and fails only as it is applied.
         (changed.clone() + "pools.main.ca_file = 'hopwise.toml'", "ca_file"),
         (String::new(), "no pool"),
+        (pool("main", &[&other]), "last tenant"),
     ];
     for ((text, report), count) in bad.into_iter().zip(1..) {
         replace(&gateway.config_file(), text);
