@@ -20,7 +20,7 @@ from rig.stage import RigError, run_main
 MOST_AT_ONCE = 16
 # Short of CPU, a costly gateway does far worse than it would on a machine of its own.
 TOO_BUSY = 0.8
-SHARE = "run side by side up to this many requests a real second (smg counts double, vllm-router 5 times)"
+SHARE = "run side by side up to this many requests a real second (smg counts double, vllm-router 6 times)"
 PANELS = {"Requests on time": "on_time", "Prompt tokens on time": "tokens_on_time"}
 
 

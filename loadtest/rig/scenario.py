@@ -11,7 +11,7 @@ from .results import Row
 from .stage import RigError, Stage, idle_seconds
 
 BYTES_PER_TOKEN = 4
-WEIGHTS = {"smg": 2, "vllm-router": 5}
+WEIGHTS = {"smg": 2, "vllm-router": 6}
 TENANTS = '[tenants.steady]\nkeys = ["sk-load-test-steady"]\n[tenants.flood]\nkeys = ["sk-load-test-flood"]\n'
 
 
@@ -90,8 +90,8 @@ class Run:
             *("--cache-tokens", scenario.cache_tokens, *scenario.sim),
             *([] if settings.get("metrics", True) else ["--no-metrics"]),
         ]
-        # The routers are told how much a replica really caches, and trim their index to that often.
-        index = scenario.cache_tokens * BYTES_PER_TOKEN * (scenario.replicas if self.gateway == "smg" else 1)
+        # smg can be told how much the fleet really caches, and trim its index to that often.
+        index = scenario.cache_tokens * BYTES_PER_TOKEN * scenario.replicas
         sized = (
             ("--max-tree-size", str(index), "--eviction-interval-secs", "2") if settings.get("sized") else ()
         )
