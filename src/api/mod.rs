@@ -19,4 +19,4 @@ pub use splice::Edits;
 pub use watch::Watcher;
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

@@ -225,3 +225,48 @@ impl Connection {
         Ok(Some(head))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    use super::*;
+    use crate::api::tests::{damaged, seeded};
+
+    const ANSWERS: &[&str] = &[
+        "HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\nx-a: 1\r\n\r\n2\r\nhi\r\n0\r\n\r\n",
+        "HTTP/1.1 200 OK\r\ncontent-length: 2\r\nconnection: x-b\r\nx-b: 1\r\nx-a: 1\r\n\r\nhi",
+        "HTTP/1.0 200 OK\r\nserver-timing: a;dur=1\r\nx-a: 1\r\n\r\nhi",
+    ];
+
+    fn read(answer: &[u8]) -> io::Result<(Head, Vec<u8>)> {
+        let mut connection = Connection::new(Box::new(io::Cursor::new(answer.to_vec())));
+        let exchange = async {
+            let (head, mut body) = (connection.head().await?, Vec::new());
+            connection.read_up_to(1024, &mut body).await.map(|()| (head, body))
+        };
+        exchange.now_or_never().unwrap()
+    }
+
+    #[test]
+    fn every_framing_gives_the_body_and_only_end_to_end_headers() {
+        for answer in ANSWERS {
+            let (head, body) = read(answer.as_bytes()).unwrap();
+            assert_eq!((head.status, &head.passed[..], &body[..]), (200, &b"x-a: 1\r\n"[..], &b"hi"[..]));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_damaged_answer_is_an_error_or_has_well_formed_lines(answer in damaged(select(ANSWERS).prop_map(Vec::from))) {
+            if let Ok((head, _)) = read(&answer) {
+                let block = [&head.passed[..], b"\r\n"].concat();
+                let mut slots = [httparse::EMPTY_HEADER; 16];
+                prop_assert_eq!(httparse::parse_headers(&block, &mut slots).unwrap().unwrap().0, block.len());
+            }
+        }
+    }
+}

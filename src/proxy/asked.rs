@@ -155,3 +155,49 @@ fn millis(name: &str, value: &HeaderValue) -> Result<Duration, ApiError> {
         || Code::InvalidRequest.because(format!("{name} must be a number of milliseconds, such as 2000."));
     Ok(Duration::from_secs_f64(millis.ok_or_else(bad)?.min(LONGEST_MILLIS) / 1e3))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    use super::*;
+    use crate::api::tests::{damaged, seeded};
+    use crate::tenant::Tenants;
+
+    const NAMES: &[&str] = &[
+        "x-hopwise-ttft-ms",
+        "x-hopwise-timeout-ms",
+        "x-hopwise-class",
+        "x-hopwise-cache",
+        "cache-control",
+        "connection",
+        "authorization",
+        "x-vllm-priority",
+        "x-other",
+    ];
+    const VALUES: &[&str] =
+        &["1e308", "-0", "NaN", "2.5", "on", "max-age=18446744073709551615, no-cache", "x-other, close"];
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn any_headers_are_read_or_refused_and_no_control_is_forwarded(
+            headers in prop::collection::vec((select(NAMES), damaged(select(VALUES).prop_map(Vec::from))), 0..4),
+        ) {
+            let mut request = RequestHeader::build("POST", b"/", None).unwrap();
+            headers.into_iter().for_each(|(name, value)| _ = request.append_header(name, value));
+            let (config, tenants) = (Config::default(), Tenants::new(None));
+            tenants.apply(&config);
+            match Asked::read(&request, &tenants.identify([]).unwrap(), &config) {
+                Ok(asked) => {
+                    let mut lines = asked.forwarded.split_inclusive(|byte| *byte == b'\n');
+                    prop_assert!(lines.all(|line| line.starts_with(b"x-other: ")));
+                    prop_assert!(std::time::Instant::now().checked_add(asked.ttft.max(asked.timeout).unwrap_or_default()).is_some());
+                }
+                Err(error) => prop_assert_eq!(error.code, Code::InvalidRequest),
+            }
+        }
+    }
+}
