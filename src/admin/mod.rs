@@ -8,6 +8,7 @@ mod replicas;
 mod requests;
 mod spending;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -21,13 +22,14 @@ use axum::{Json, Router};
 use http::StatusCode;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use parking_lot::Mutex;
 use pingora_core::apps::ServerApp;
 use pingora_core::protocols::Stream;
 use pingora_core::server::ShutdownWatch;
 use pingora_core::services::listening::Service;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
+use tokio::sync::oneshot;
 
 use crate::cache::Cache;
 use crate::config::Config;
@@ -48,7 +50,8 @@ pub struct Admin {
 
 type Shared = State<Arc<Admin>>;
 
-/// More connections than this are closed at once, so that the admin port cannot starve the gateway of sockets.
+/// One more than this closes the oldest. So the admin port cannot starve the gateway of sockets, and
+/// idle connections cannot keep a health check out.
 const MAX_CONNECTIONS: usize = 64;
 
 /// How long a connection may sit without a whole request, and how long it may live.
@@ -79,20 +82,27 @@ pub fn service(admin: Admin, address: &str) -> Service<App> {
         })
         .layer(axum::middleware::from_fn_with_state(admin.clone(), guard::guard))
         .with_state(admin);
-    let mut service = Service::new("admin".into(), App { router, room: Semaphore::new(MAX_CONNECTIONS) });
+    let mut service = Service::new("admin".into(), App { router, open: Mutex::default() });
     service.add_tcp(address);
     service
 }
 
 pub struct App {
     router: Router,
-    room: Semaphore,
+    /// Newest first. Dropping one closes its connection.
+    open: Mutex<VecDeque<oneshot::Sender<()>>>,
 }
 
 #[async_trait]
 impl ServerApp for App {
     async fn process_new(self: &Arc<Self>, stream: Stream, shutdown: &ShutdownWatch) -> Option<Stream> {
-        let _place = self.room.try_acquire().ok()?;
+        let (place, displaced) = oneshot::channel();
+        {
+            let mut open = self.open.lock();
+            open.retain(|place| !place.is_closed());
+            open.push_front(place);
+            open.truncate(MAX_CONNECTIONS);
+        }
         let mut builder = hyper::server::conn::http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
         let mut connection =
@@ -100,6 +110,7 @@ impl ServerApp for App {
         let mut shutdown = shutdown.clone();
         tokio::select! {
             _ = &mut connection => return None,
+            _ = displaced => return None,
             _ = tokio::time::timeout(LIFETIME, shutdown.changed()) => std::pin::Pin::new(&mut connection).graceful_shutdown(),
         }
         let _ = tokio::time::timeout(IDLE_TIMEOUT, connection).await;

@@ -115,6 +115,7 @@ pub(super) async fn add(State(admin): Shared, body: Bytes) -> Answer {
     if prefill && !pool.settings().is_disaggregated() {
         return Err(bad("This pool has no prefill replicas in its config."));
     }
+    tracing::info!("the admin API adds {} to pool {}", url.name(), pool.name);
     let added = json!({"pool": pool.name, "name": url.name()});
     pool.add(url, if prefill { Role::Prefill } else { Role::Main })
         .then_some(Json(added))

@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 
 use super::{Instance, logging, serve};
 use crate::config::{Config, Server};
-use crate::lab::client::{Client, read_document};
+use crate::lab::client::{Client, Tls, read_document};
 use crate::lab::sim;
 
 #[derive(clap::Args)]
@@ -66,7 +66,7 @@ async fn demo(args: &Args) -> anyhow::Result<()> {
         "Base URL:   {url}/v1\nDashboard:  http://{admin}/\nMetrics:    http://{admin}/metrics\n\nCtrl-C stops it."
     );
 
-    let client = Arc::new(Client::new(&url, None, &[], None)?);
+    let client = Arc::new(Client::new(&url, None, &[], &Tls::default())?);
     let mut users = JoinSet::new();
     for user in 0..args.users {
         users.spawn(converse(client.clone(), model.clone(), user));

@@ -138,6 +138,10 @@ impl Instance {
             old.tenants.is_empty() || !config.tenants.is_empty(),
             "removing the last tenant turns keys off, which needs a restart or an upgrade"
         );
+        anyhow::ensure!(
+            old.server.admin_token.is_none() || config.server.admin_token.is_some(),
+            "removing server.admin_token needs a restart or an upgrade"
+        );
         let (new, was) = (&mut config.server, &old.server);
         keep("server.listen", &mut new.listen, &was.listen);
         keep("server.admin_listen", &mut new.admin_listen, &was.admin_listen);

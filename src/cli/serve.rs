@@ -26,9 +26,6 @@ pub struct Args {
     /// Where to serve health, metrics and the dashboard [default: 127.0.0.1:8701]
     #[arg(long, value_name = "ADDRESS")]
     admin_listen: Option<SocketAddr>,
-    /// Guards the admin port, which needs it off loopback
-    #[arg(long, env = "HOPWISE_ADMIN_TOKEN", hide_env_values = true, value_name = "TOKEN")]
-    admin_token: Option<String>,
     /// Worker threads [default: one for each core, at most 8]
     #[arg(long)]
     threads: Option<NonZeroUsize>,
@@ -38,7 +35,7 @@ pub struct Args {
 }
 
 #[derive(Clone, clap::Args)]
-#[group(required = true, multiple = false)]
+#[command(group = clap::ArgGroup::new("fleet").args(["config", "replica"]).required(true))]
 pub struct Source {
     /// A TOML config file
     #[arg(long, short, value_name = "FILE")]
@@ -46,6 +43,9 @@ pub struct Source {
     /// Replicas to serve with no config file, such as http://127.0.0.1:8000
     #[arg(long, value_name = "URL", num_args = 1..)]
     replica: Vec<String>,
+    /// Guards the admin port, which needs it off loopback
+    #[arg(long, env = "HOPWISE_ADMIN_TOKEN", hide_env_values = true, value_name = "TOKEN")]
+    admin_token: Option<String>,
 }
 
 /// A changed file is loaded once it has looked the same twice, so that a half-written one is not.
@@ -55,6 +55,13 @@ const MAX_DEFAULT_THREADS: usize = 8;
 
 impl Source {
     pub fn load(&self) -> anyhow::Result<Config> {
+        let mut config = self.read()?;
+        config.server.admin_token =
+            self.admin_token.as_deref().and_then(Secret::new).or(config.server.admin_token);
+        Ok(config)
+    }
+
+    fn read(&self) -> anyhow::Result<Config> {
         if let Some(path) = &self.config {
             return Ok(Config::load(path)?);
         }
@@ -73,7 +80,6 @@ impl Args {
         let server = &mut config.server;
         server.listen = self.listen.unwrap_or(server.listen);
         server.admin_listen = self.admin_listen.unwrap_or(server.admin_listen);
-        server.admin_token = self.admin_token.as_deref().and_then(Secret::new).or(server.admin_token.take());
         server.threads = self.threads.or(server.threads);
         config
     }

@@ -96,6 +96,12 @@ impl Pool {
 
     /// Gives a replica no new work, or takes that back.
     pub fn set_draining(&self, replica: &Replica, draining: bool) {
+        tracing::info!(
+            "replica {} of pool {} is {}",
+            replica.name,
+            self.name,
+            if draining { "draining" } else { "no longer draining" }
+        );
         replica.draining.store(draining, Relaxed);
         self.refresh();
     }

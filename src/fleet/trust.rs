@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::{CertificateDer, pem::PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore};
 
 pub fn crypto() -> anyhow::Result<Arc<CryptoProvider>> {
@@ -14,10 +15,19 @@ pub fn crypto() -> anyhow::Result<Arc<CryptoProvider>> {
 }
 
 /// The certificates in a PEM file, of which there must be one at least.
-pub fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let certificates = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let certificates = certificates.ok().filter(|certificates| !certificates.is_empty());
     certificates.with_context(|| format!("cannot read a PEM certificate from {}", path.display()))
+}
+
+/// A certificate chain and its private key, which must go together.
+pub fn read_pair(cert: &Path, key: &Path) -> anyhow::Result<CertifiedKey> {
+    let private = PrivateKeyDer::from_pem_file(key)
+        .ok()
+        .with_context(|| format!("{} holds no PEM private key", key.display()))?;
+    CertifiedKey::from_der(read_certificates(cert)?, private, &*crypto()?)
+        .with_context(|| format!("{} does not go with {}", key.display(), cert.display()))
 }
 
 /// The authorities in `ca_file`, or else the system's.

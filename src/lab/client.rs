@@ -1,6 +1,7 @@
 //! An HTTP client for one OpenAI-style endpoint.
 
-use std::path::Path;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -13,6 +14,7 @@ use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use rustls::RootCertStore;
+use rustls::sign::SingleCertAndKey;
 use serde_json::Value;
 
 use crate::fleet::trust;
@@ -30,13 +32,39 @@ pub struct Client {
     headers: HeaderMap,
 }
 
+/// Whom to trust over `https`, and who to be.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Tls {
+    /// Trust this PEM file instead of the system's certificates
+    #[arg(long, value_name = "FILE")]
+    ca_cert: Option<PathBuf>,
+    /// Show this PEM certificate to a server that asks for one
+    #[arg(long, value_name = "FILE", requires = "key")]
+    cert: Option<PathBuf>,
+    /// The private key of --cert
+    #[arg(long, value_name = "FILE", requires = "cert")]
+    key: Option<PathBuf>,
+}
+
+impl Tls {
+    /// The system's roots are read only if the config `is_used`: a machine may have none.
+    pub fn config(&self, is_used: bool) -> anyhow::Result<rustls::ClientConfig> {
+        let roots = if is_used { trust::roots(self.ca_cert.as_deref())? } else { RootCertStore::empty() };
+        let mut config = trust::client_config(roots)?;
+        if let Some((cert, key)) = self.cert.as_ref().zip(self.key.as_ref()) {
+            config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(trust::read_pair(cert, key)?));
+        }
+        Ok(config)
+    }
+}
+
 impl Client {
     /// `url` may be a server's root, an SDK's base URL, or the chat endpoint itself.
     pub fn new(
         url: &str,
         api_key: Option<&str>,
         extra_headers: &[(HeaderName, HeaderValue)],
-        ca_cert: Option<&Path>,
+        tls: &Tls,
     ) -> anyhow::Result<Self> {
         let (base, query) = split_url(url)?;
         let mut headers = HeaderMap::new();
@@ -52,8 +80,7 @@ impl Client {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
-        let roots = if base.starts_with("https") { trust::roots(ca_cert)? } else { RootCertStore::empty() };
-        let tls = trust::client_config(roots)?;
+        let tls = tls.config(base.starts_with("https"))?;
         let connector = HttpsConnectorBuilder::new()
             .with_tls_config(tls)
             .https_or_http()

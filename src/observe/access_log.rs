@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use parking_lot::Mutex;
+use prometheus::IntCounter;
 
 use super::Record;
 use super::timing::write_millis;
@@ -31,20 +32,20 @@ const MAX_PENDING: usize = 4 << 20;
 const BATCH: Duration = Duration::from_millis(25);
 
 impl AccessLog {
-    pub fn open(target: &str) -> anyhow::Result<Option<Self>> {
+    pub fn open(target: &str, lost: IntCounter) -> anyhow::Result<Option<Self>> {
         if target == "off" {
             return Ok(None);
         }
         let output = open(target).with_context(|| format!("cannot open the access log {target}"))?;
-        Self::start(target, output).map(Some)
+        Self::start(target, output, lost).map(Some)
     }
 
-    fn start(target: &str, output: Box<dyn Write + Send>) -> anyhow::Result<Self> {
+    fn start(target: &str, output: Box<dyn Write + Send>, lost: IntCounter) -> anyhow::Result<Self> {
         let log = Self(Arc::default());
         let (pending, target) = (Arc::downgrade(&log.0), target.to_owned());
         std::thread::Builder::new()
             .name("access-log".into())
-            .spawn(move || drain(&pending, &target, output))?;
+            .spawn(move || drain(&pending, &target, output, &lost))?;
         Ok(log)
     }
 
@@ -82,7 +83,7 @@ fn open(target: &str) -> io::Result<Box<dyn Write + Send>> {
     Ok(Box::new(File::options().create(true).append(true).open(target)?))
 }
 
-fn drain(pending: &Weak<Mutex<Pending>>, target: &str, mut output: Box<dyn Write + Send>) {
+fn drain(pending: &Weak<Mutex<Pending>>, target: &str, mut output: Box<dyn Write + Send>, lost: &IntCounter) {
     let (mut batch, mut failing) = (Vec::new(), false);
     while let Some(pending) = pending.upgrade() {
         let reopen = {
@@ -91,8 +92,12 @@ fn drain(pending: &Weak<Mutex<Pending>>, target: &str, mut output: Box<dyn Write
             pending.writing = !batch.is_empty();
             std::mem::take(&mut pending.reopen)
         };
-        if reopen && let Ok(fresh) = open(target) {
-            output = fresh;
+        match reopen.then(|| open(target)) {
+            Some(Ok(fresh)) => output = fresh,
+            Some(Err(error)) => {
+                tracing::warn!("cannot reopen the access log, so the old file stays in use: {error}")
+            }
+            None => (),
         }
         if !batch.is_empty() {
             let written = output.write_all(&batch).and_then(|()| output.flush());
@@ -100,6 +105,9 @@ fn drain(pending: &Weak<Mutex<Pending>>, target: &str, mut output: Box<dyn Write
                 tracing::warn!("cannot write the access log: {error}");
             }
             failing = written.is_err();
+            if failing {
+                lost.inc_by(memchr::memchr_iter(b'\n', &batch).count() as u64);
+            }
             batch.clear();
             pending.lock().writing = false;
         }
@@ -178,7 +186,10 @@ mod tests {
     #[test]
     fn a_blocked_pipe_drops_whole_lines_and_the_log_goes_on_when_it_clears() {
         let (reader, writer) = io::pipe().unwrap();
-        let (log, record) = (AccessLog::start("pipe", Box::new(writer)).unwrap(), served());
+        let (log, record) = (
+            AccessLog::start("pipe", Box::new(writer), IntCounter::new("lost", "lost").unwrap()).unwrap(),
+            served(),
+        );
         // Nobody reads yet, so a write that waited would hang here.
         let accepted = (0..100_000).take_while(|_| log.write(&record)).count();
         assert!(accepted < 100_000 && log.0.lock().lines.len() <= MAX_PENDING);

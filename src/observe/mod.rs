@@ -43,8 +43,9 @@ pub struct Observer {
 
 impl Observer {
     pub fn new(config: &Config) -> anyhow::Result<Self> {
-        let access_log = AccessLog::open(&config.server.access_log)?;
         let metrics = Metrics::new()?;
+        let access_log =
+            AccessLog::open(&config.server.access_log, metrics.dropped.with_label_values(&["access_log"]))?;
         let start = |tracing| {
             Exporter::start(tracing, &config.server.name, metrics.dropped.with_label_values(&["trace"]))
         };

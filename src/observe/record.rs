@@ -49,7 +49,7 @@ pub struct Record {
     pub engine: EngineTimes,
     /// Events that carried output.
     pub events: u32,
-    /// From the first output event to the last.
+    /// From the first output event to the last, less any long time in which the client held it up.
     pub decode: Option<Duration>,
     /// The longest wait for the replica between two output events.
     pub stall: Option<Duration>,

@@ -37,8 +37,8 @@ pub(super) struct Live {
     reported: Instant,
     latest_wait: Duration,
     longest_stall: Duration,
-    /// The client has held the stream up, so its pace says nothing about the replica.
-    held_up: bool,
+    /// How long the client has held the stream up, which is not the replica's doing.
+    held_up: Duration,
 }
 
 enum Form {
@@ -96,7 +96,7 @@ impl Live {
             reported: now,
             latest_wait: Duration::ZERO,
             longest_stall: Duration::ZERO,
-            held_up: false,
+            held_up: Duration::ZERO,
         };
         let rest =
             if ended { Rest::Ended(live.end(broken.then(cut_short))) } else { Rest::Live(Box::new(live)) };
@@ -111,7 +111,9 @@ impl Live {
     pub async fn next(&mut self, out: &mut Vec<u8>) -> Option<End> {
         let connection = self.connection.as_mut()?;
         let (events, began) = (self.watcher.events, Instant::now());
-        self.held_up |= began - self.heard > PROGRESS_INTERVAL;
+        if began - self.heard > PROGRESS_INTERVAL {
+            self.held_up += began - self.heard;
+        }
         let mut heard = began;
         let timer =
             self.stall_timer.get_or_insert_with(|| Box::pin(tokio::time::sleep(self.stall_timeout.0)));
@@ -161,7 +163,7 @@ impl Live {
         }
         self.longest_stall = self.longest_stall.max(std::mem::take(&mut self.latest_wait));
         self.latest = now;
-        if now - self.reported >= PROGRESS_INTERVAL && !self.held_up {
+        if now - self.reported >= PROGRESS_INTERVAL && self.held_up.is_zero() {
             self.reported = now;
             self.grant.lease.progress(self.watcher.events);
         }
@@ -247,7 +249,8 @@ impl Drop for Live {
         (record.usage, record.engine, record.events) = (usage, report.engine, events);
         record.conditions.absorb(self.grant.replica.conditions());
         if events > 1 {
-            (record.decode, record.stall) = (Some(self.latest - self.first), Some(self.longest_stall));
+            record.decode = Some((self.latest - self.first).saturating_sub(self.held_up));
+            record.stall = Some(self.longest_stall);
         }
     }
 }

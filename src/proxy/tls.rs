@@ -16,7 +16,7 @@ use pingora_core::protocols::http::v2::server::H2Options;
 use pingora_core::protocols::{ALPN, Ssl, Stream, l4};
 use pingora_core::server::ShutdownWatch;
 use rustls::ServerConfig;
-use rustls::pki_types::{PrivateKeyDer, ServerName, pem::PemObject};
+use rustls::pki_types::ServerName;
 use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
 use tokio::time::{sleep, timeout};
@@ -24,7 +24,7 @@ use tokio::time::{sleep, timeout};
 use super::Gateway;
 use super::server::{App, MAX_TURNED_AWAY};
 use crate::config;
-use crate::fleet::trust::{crypto, read_certificates, roots};
+use crate::fleet::trust::{crypto, read_pair, roots};
 
 /// The files of a `[tls]` table, read and found to fit together.
 pub struct Credentials(Acceptor);
@@ -42,14 +42,7 @@ pub struct Entrance {
 impl Credentials {
     pub fn load(tls: &config::Tls) -> anyhow::Result<Self> {
         let provider = crypto()?;
-        let certificates = tls.certificates.iter().map(|config::Certificate { cert, key }| {
-            let private = PrivateKeyDer::from_pem_file(key)
-                .ok()
-                .with_context(|| format!("{} holds no PEM private key", key.display()))?;
-            let pair = CertifiedKey::from_der(read_certificates(cert)?, private, &provider);
-            pair.map(Arc::new)
-                .with_context(|| format!("{} does not go with {}", key.display(), cert.display()))
-        });
+        let certificates = tls.certificates.iter().map(|pair| read_pair(&pair.cert, &pair.key).map(Arc::new));
         let certificates = certificates.collect::<anyhow::Result<_>>().context("tls.certificates")?;
         let mut verifier = WebPkiClientVerifier::no_client_auth();
         if let Some(path) = &tls.client_ca {

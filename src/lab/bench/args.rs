@@ -123,9 +123,8 @@ pub(super) struct Endpoint {
     /// Fields to add to each request; null removes one
     #[arg(long, value_name = "JSON", value_parser = object)]
     pub extra_body: Option<Map<String, Value>>,
-    /// Trust this PEM file instead of the system's certificates
-    #[arg(long, value_name = "FILE")]
-    pub ca_cert: Option<PathBuf>,
+    #[command(flatten)]
+    pub tls: crate::lab::client::Tls,
     /// Threads for the generator
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
     pub threads: u16,

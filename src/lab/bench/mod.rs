@@ -83,8 +83,7 @@ async fn connect(args: &Args) -> anyhow::Result<Sender> {
         ensure!(!extra_body.contains_key(field), "--extra-body cannot set {field}");
     }
     let url = args.url.as_deref().unwrap_or_default();
-    let client =
-        Client::new(url, endpoint.api_key.as_deref(), &endpoint.header, endpoint.ca_cert.as_deref())?;
+    let client = Client::new(url, endpoint.api_key.as_deref(), &endpoint.header, &endpoint.tls)?;
     let model = match &endpoint.model {
         Some(model) => model.clone(),
         None => client.first_model().await?,

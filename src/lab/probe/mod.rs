@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use http::{HeaderName, HeaderValue};
 use serde_json::{Value, json};
 
-use super::client::{Client, parse_header};
+use super::client::{Client, Tls, parse_header};
 use super::workload::{Request, Segment};
 use report::Report;
 use trial::Target;
@@ -43,9 +43,8 @@ pub struct Args {
     /// Another request header; may be repeated
     #[arg(short = 'H', long, value_name = "'NAME: VALUE'", value_parser = parse_header)]
     header: Vec<(HeaderName, HeaderValue)>,
-    /// Trust this PEM file instead of the system's certificates
-    #[arg(long, value_name = "FILE")]
-    ca_cert: Option<PathBuf>,
+    #[command(flatten)]
+    tls: Tls,
     /// Give a request up after this long
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = humantime::parse_duration)]
     timeout: Duration,
@@ -54,10 +53,16 @@ pub struct Args {
     json: bool,
 }
 
+const FALLBACK_MODEL: &str = "default";
+
 /// Fails if no request was answered in full.
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let report = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(probe(args))?;
     let mut out = std::io::stdout();
+    let report = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(probe(args));
+    if let (Err(error), true) = (&report, args.json) {
+        let _ = writeln!(out, "{:#}", report::failure(&format!("{error:#}")));
+    }
+    let report = report?;
     let text = match args.json {
         true => serde_json::to_string_pretty(&report)? + "\n",
         false => text::render(&report, out.is_terminal() && std::env::var_os("NO_COLOR").is_none()),
@@ -72,7 +77,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn probe(args: &Args) -> anyhow::Result<Report> {
-    let client = Client::new(&args.url, args.api_key.as_deref(), &args.header, args.ca_cert.as_deref())?;
+    let client = Client::new(&args.url, args.api_key.as_deref(), &args.header, &args.tls)?;
     let target = Target::new(client.base(), args)?;
     let given = args.body.as_ref().map(|path| {
         read_body(path).with_context(|| format!("cannot read a chat request from {}", path.display()))
@@ -82,7 +87,15 @@ async fn probe(args: &Args) -> anyhow::Result<Report> {
     let mut resolved = Some(target.resolve().await?);
     let model = match args.model.as_deref().or(given.as_ref().and_then(|body| body["model"].as_str())) {
         Some(model) => model.to_owned(),
-        None => client.first_model().await?,
+        None => match tokio::time::timeout(args.timeout, client.first_model()).await {
+            Ok(Ok(model)) => model,
+            // The request's own answer will say more: that a key is needed, or that no replica is up.
+            Ok(Err(error)) => {
+                eprintln!("{error:#}. Asking for \"{FALLBACK_MODEL}\"; --model and --api-key may help.");
+                FALLBACK_MODEL.into()
+            }
+            Err(_) => bail!("{}/models did not answer within --timeout", client.base()),
+        },
     };
     let mut trials = Vec::new();
     for _ in 0..args.requests {

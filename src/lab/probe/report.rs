@@ -50,6 +50,14 @@ pub(super) struct Clock {
     pub error_ms: f64,
 }
 
+const FORMAT: &str = "hopwise-probe";
+const VERSION: u32 = 1;
+
+/// What `--json` gives when no request could be sent.
+pub(super) fn failure(error: &str) -> serde_json::Value {
+    serde_json::json!({"format": FORMAT, "version": VERSION, "error": error})
+}
+
 impl Report {
     pub fn new(url: &str, model: &str, trials: Vec<Trial>) -> Self {
         let accounts: Vec<_> = trials.iter().map(account).collect();
@@ -57,16 +65,15 @@ impl Report {
         let requests: Vec<_> = pairs().map(|(trial, account)| request(trial, account)).collect();
         let slowness = |at: &usize| (requests[*at].error.is_some(), (requests[*at].total_ms * 1e3) as u64);
         let slowest = (0..requests.len()).max_by_key(slowness).unwrap_or(0);
-        let held = accounts.iter().filter(|account| account.timing.ms("stall").is_some());
         Self {
-            format: "hopwise-probe",
-            version: 1,
+            format: FORMAT,
+            version: VERSION,
             url: url.to_owned(),
             model: printable(model),
             gateway: accounts.iter().any(Account::has_gateway),
             verdict: requests.get(slowest).map(|request| request.verdict.clone()),
             slowest,
-            buffering: held.map(|account| account.held().is_some()).max(),
+            buffering: accounts.iter().filter_map(Account::is_buffered).max(),
             clock: pairs()
                 .filter_map(|(trial, account)| clock(trial, account))
                 .min_by(|a, b| a.error_ms.total_cmp(&b.error_ms)),
@@ -76,7 +83,10 @@ impl Report {
 }
 
 fn account(trial: &Trial) -> Account {
-    let mut timing = Timing::parse(&trial.header("server-timing"));
+    // Another server's entries may have the same names and mean something else.
+    let is_hopwise = trial.headers.contains_key("x-hopwise-timestamps");
+    let mut timing =
+        if is_hopwise { Timing::parse(&trial.header("server-timing")) } else { Timing::default() };
     // Without the header, the comment is from a gateway behind one that hides its timing.
     if let (Some(comment), Some(_)) = (&trial.comment, timing.ms("upload")) {
         timing = Timing::parse(comment);
@@ -93,6 +103,7 @@ fn account(trial: &Trial) -> Account {
         streamed: trial.streamed || trial.status.is_none(),
         failure: trial.failure.as_ref().map(|(code, _)| code.clone()),
         joined: trial.header("cache-status").contains("collapsed"),
+        unanswered: trial.status.is_none(),
         client: Some(trial.view),
         ..Account::default()
     }

@@ -22,7 +22,6 @@ use tokio_rustls::TlsConnector;
 use super::Args;
 use crate::api::json::Json;
 use crate::api::{Endpoint, Report, Watcher};
-use crate::fleet::trust;
 use crate::lab::client::{error_message, read_document};
 use crate::observe::ClientView;
 
@@ -79,7 +78,7 @@ impl Target {
             headers.insert(AUTHORIZATION, format!("Bearer {}", key.trim()).try_into()?);
         }
         headers.extend(args.header.iter().cloned().collect::<HeaderMap>());
-        let tls = is_tls.then(|| trust::client_config(trust::roots(args.ca_cert.as_deref())?)).transpose()?;
+        let tls = is_tls.then(|| args.tls.config(true)).transpose()?;
         Ok(Self {
             host: authority.host().trim_matches(['[', ']']).to_owned(),
             port: authority.port_u16().unwrap_or(if is_tls { 443 } else { 80 }),

@@ -90,6 +90,9 @@ impl Blame<'_> {
         if account.joined {
             return self.add(&[SharedCall], unknown, "");
         }
+        if account.unanswered {
+            return self.add(&[GatewayQueue, EngineQueue, Prefill], unknown, "not even a response head came");
+        }
         self.add(
             &[EngineFrontEnd, ReplicaLink],
             self.spent(&["engine-other"]),
@@ -119,7 +122,7 @@ impl Blame<'_> {
             self.add(&[EngineQueue], whole, line);
         } else if waiting == Some(0.0) && is_long == Some(true) && prefill >= 0.7 * whole {
             self.add_work(Prefill, whole, tokens);
-        } else if self.is_one_bunch() {
+        } else if account.is_one_bunch() {
             self.add(&[BufferingProxy, Prefill], whole, "every token came at once");
         } else if let Some(age) = self.age() {
             self.add(&[ColdReplica, EngineQueue, Prefill], whole, age);
@@ -184,12 +187,6 @@ impl Blame<'_> {
 
     fn age(&self) -> Option<String> {
         Some(format!("the replica started {} before", spoken(self.account.innermost("replica-age")?.ms?)))
-    }
-
-    /// With no gateway to say how the tokens were sent, this is the only sign of buffering.
-    fn is_one_bunch(&self) -> bool {
-        !self.account.has_gateway()
-            && self.account.client.is_some_and(|client| client.events >= 8 && client.bunches == 1)
     }
 
     fn spent(&self, kinds: &[&str]) -> f64 {

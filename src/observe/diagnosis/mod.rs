@@ -24,6 +24,8 @@ use crate::api::Usage;
 /// The evidence about one request.
 #[derive(Clone, Debug, Default)]
 pub struct Account {
+    /// The client got no response head, so it cannot know whether a gateway was on the way.
+    pub unanswered: bool,
     /// Empty for a server that sends none.
     pub timing: Timing,
     pub usage: Usage,
@@ -77,6 +79,7 @@ impl Account {
         let mut text = Vec::with_capacity(512);
         record.write_timing(&mut text);
         Self {
+            unanswered: false,
             timing: Timing::parse(&String::from_utf8_lossy(&text)),
             usage: Usage { output: record.usage.output.or(Some(record.events)), ..record.usage },
             streamed: record.streamed,
@@ -96,11 +99,27 @@ impl Account {
     /// How much longer the first token took to reach the client than the last did, if that is because
     /// something gathered the stream into bunches.
     pub fn held(&self) -> Option<f64> {
-        let client = self.client.filter(|client| client.bunches.saturating_mul(3) <= client.events)?;
+        let client = self.client?;
         let sent_over = self.timing.ms("total")? - self.timing.ms("ttft")?;
         let held = sent_over - (client.total_ms - client.first_token_ms);
-        // A replica that itself sends in bunches has gaps that are as long as the delay.
-        (held > (2.0 * self.timing.ms("stall")?).max(20.0)).then_some(held)
+        // A replica that itself sends in bunches has gaps that are as long as the delay. Those
+        // would show, so they cannot explain a stream that came all at once.
+        let own_gaps = match client.bunches {
+            1 if client.events > 1 => 0.0,
+            bunches if bunches.saturating_mul(3) <= client.events => 2.0 * self.timing.ms("stall")?,
+            _ => return None,
+        };
+        (held > own_gaps.max(20.0)).then_some(held)
+    }
+
+    /// `None` where only a gateway's own times could tell.
+    pub fn is_buffered(&self) -> Option<bool> {
+        self.timing.ms("stall").map(|_| self.held().is_some()).or(self.is_one_bunch().then_some(true))
+    }
+
+    /// With no gateway to say how the tokens were sent, this is the only sign of buffering.
+    fn is_one_bunch(&self) -> bool {
+        !self.has_gateway() && self.client.is_some_and(|client| client.events >= 8 && client.bunches == 1)
     }
 
     /// The prefixes of the gateways that it passed, outermost first: none, `up-`, `up-up-`.

@@ -93,3 +93,14 @@ async fn a_page_on_another_origin_cannot_drive_the_admin_api() {
     gateway.admin(&drain.header("origin", "http://localhost")).await.ok();
     assert_eq!(replicas(&gateway).await[0]["draining"], true);
 }
+
+#[tokio::test]
+async fn idle_connections_cannot_keep_a_health_check_out() {
+    let replica = Mock::start();
+    let gateway = Gateway::start(&[&replica], "").await;
+    let mut idle = Vec::new();
+    for _ in 0..100 {
+        idle.push(tokio::net::TcpStream::connect(gateway.instance.admin_address).await.unwrap());
+    }
+    assert_eq!(gateway.api("/api/status").await["ready"], true);
+}
