@@ -20,7 +20,7 @@ x-replica: &replica
 services:
   secrets:
     <<: *locked
-    image: valkey/valkey:9.0-alpine  # for its shell
+    image: valkey/valkey:9.1-alpine  # for its shell
     entrypoint: [sh, /make-secrets.sh, /run/hopwise]
     restart: "no"
     network_mode: none
@@ -68,7 +68,7 @@ services:
 
   valkey:
     <<: *locked
-    image: valkey/valkey:9.0-alpine
+    image: valkey/valkey:9.1-alpine
     user: valkey
     # Nothing in it needs to outlast a restart.
     command: [valkey-server, --save, "", --maxmemory, 64mb]

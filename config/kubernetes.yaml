@@ -145,7 +145,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: valkey
-          image: valkey/valkey:9.0-alpine
+          image: valkey/valkey:9.1-alpine
           args: [valkey-server, --save, "", --maxmemory, 64mb]
           ports: [{name: valkey, containerPort: 6379}]
           readinessProbe:

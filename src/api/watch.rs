@@ -19,6 +19,9 @@ pub struct Watcher {
     pub terminator: Option<Vec<u8>>,
     /// The stream has used `id:`, after which a comment makes OpenAI's Python SDK raise.
     pub has_ids: bool,
+    /// Takes an opening chunk that has only a role for no token. Engines send theirs with the first
+    /// token, but another server may send it at once.
+    pub awaits_text: bool,
     endpoint: Endpoint,
     hide_usage: bool,
     boundary: Boundary,
@@ -115,7 +118,13 @@ impl Watcher {
                 !after.strip_prefix(b":").is_some_and(|value| value.trim_ascii_start().starts_with(b"null"))
             })
         };
-        if NOTABLE.iter().any(has_value) && self.report.read(Json(data)) { Kind::Usage } else { Kind::Output }
+        if NOTABLE.iter().any(has_value) && self.report.read(Json(data)) {
+            Kind::Usage
+        } else if self.awaits_text && self.events == 0 && !has_text(Json(data)) {
+            Kind::Other
+        } else {
+            Kind::Output
+        }
     }
 
     /// An event of the Responses or Messages API.
@@ -132,6 +141,15 @@ impl Watcher {
         self.report.read(data);
         kind
     }
+}
+
+fn has_text(chunk: Json<'_>) -> bool {
+    let mut found = false;
+    chunk.get("choices").unwrap_or(chunk).items(|choice| {
+        let delta = choice.get("delta").unwrap_or(choice);
+        delta.members(|key, value| found |= key != b"role" && !matches!(value.0, b"null" | b"\"\"" | b"[]"));
+    });
+    found
 }
 
 #[derive(Clone, Copy, PartialEq)]

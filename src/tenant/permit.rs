@@ -57,6 +57,10 @@ pub struct Allowance {
 /// No tokenizer averages more, so a prompt that is too long even at this rate can never fit.
 const MOST_BYTES_PER_TOKEN: u64 = 6;
 
+/// A client can see the end of one request, and bring its next here, before the gateway that served
+/// the first has told the store.
+const SETTLING: Duration = Duration::from_millis(10);
+
 impl Tenant {
     pub async fn admit(self: &Arc<Self>, need: Need) -> (Result<Permit, ApiError>, Standing) {
         // What can be given back is taken first. A request, which cannot, is taken last.
@@ -70,6 +74,10 @@ impl Tenant {
         {
             let lease = *permit.lease.insert(store.lease(&self.name));
             shared = store.admit(lease, &self.name, claim).await;
+            if shared.is_some_and(|verdict| verdict.refused == Some(Limit::Concurrency)) {
+                tokio::time::sleep(SETTLING).await;
+                shared = store.admit(lease, &self.name, claim).await;
+            }
         }
         let refused = match shared {
             Some(Verdict { refused: Some(limit), .. }) => Some(limit),

@@ -102,6 +102,19 @@ fn a_choice_finishes_once() {
 }
 
 #[test]
+fn a_bare_role_is_a_first_token_unless_text_is_awaited() {
+    for (awaits_text, expected) in [(false, [1, 2]), (true, [0, 1])] {
+        let mut watcher = Watcher::new(Endpoint::Chat, false);
+        watcher.awaits_text = awaits_text;
+        let seen = [r#"{"choices":[{"delta":{"role":"assistant","content":""}}]}"#, TOKEN].map(|data| {
+            watcher.feed(format!("data: {data}\n\n").as_bytes(), &mut Vec::new());
+            watcher.events
+        });
+        assert_eq!(seen, expected);
+    }
+}
+
+#[test]
 fn an_endless_event_is_passed_on_rather_than_gathered() {
     let stream = format!("data: {}\n\ndata: [DONE]\n\n", "x".repeat(3 << 20));
     let (mut watcher, mut out) = (Watcher::new(Endpoint::Chat, false), Vec::new());

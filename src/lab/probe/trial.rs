@@ -183,6 +183,8 @@ impl Trial {
 
     async fn read_events(&mut self, mut body: Incoming, start: Instant) -> hyper::Result<()> {
         let (mut watcher, mut events, mut latest) = (Watcher::new(Endpoint::Chat, true), Vec::new(), None);
+        // Behind a gateway, the first token has to be the one that the gateway timed.
+        watcher.awaits_text = !self.headers.contains_key("x-hopwise-timestamps");
         while watcher.terminator.is_none() {
             let Some(frame) = body.frame().await.transpose()? else { break };
             let (now, view) = (since(start), &mut self.view);
