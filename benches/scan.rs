@@ -14,6 +14,8 @@ fn main() -> anyhow::Result<()> {
     let code = "    if name == \"value\":\n        return 1\n";
     let chat = |text: String| json!({"model": "m", "messages": [{"role": "user", "content": text}]});
     let turns: Vec<Value> = (0..120).map(|_| json!({"role": "user", "content": prose.repeat(4)})).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    let ids: Vec<u32> = (0..9000).map(|_| random.u32(..150_000) >> random.u32(..8)).collect();
     for (name, body) in [
         ("prose, 1 KB", chat(prose.repeat(10))),
         ("prose, 48 KB", chat(prose.repeat(500))),
@@ -21,7 +23,7 @@ fn main() -> anyhow::Result<()> {
         ("120 turns, 48 KB", json!({"model": "m", "messages": turns})),
         ("code, 48 KB", chat(code.repeat(1090))),
         ("Chinese, 48 KB", chat("敏捷的棕色狐狸跳过了懒狗，然后又跳了一次。".repeat(760))),
-        ("token ids, 48 KB", json!({"model": "m", "prompt": (10_000..18_000).collect::<Vec<_>>()})),
+        ("token ids, 48 KB", json!({"model": "m", "prompt": ids})),
     ] {
         let body = Bytes::from(body.to_string());
         let mut times = Vec::new();

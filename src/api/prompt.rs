@@ -1,7 +1,7 @@
 //! A request's prompt as normalised text, in the order that chat templates render it, so that two JSON
 //! spellings of one prompt read the same and a longer conversation starts with the shorter one.
 
-use super::json::{Reader, Result, append_digit};
+use super::json::{Reader, Result, integer};
 use super::{Field, Scan};
 
 /// Receives a prompt.
@@ -59,7 +59,7 @@ fn content(reader: &mut Reader<'_>, sink: &mut impl PromptSink) -> Result {
     match reader.peek() {
         Some(b'"') => reader.string(|text| sink.text(text)),
         Some(b'[') => reader.array(|reader| {
-            reader.integers(|id| sink.text(&id.to_le_bytes()));
+            reader.integers(|ids| sink.text(ids));
             content(reader, sink)
         }),
         Some(b'{') => {
@@ -78,8 +78,7 @@ fn content(reader: &mut Reader<'_>, sink: &mut impl PromptSink) -> Result {
         }
         _ => reader.value().map(|value| {
             if value.0.first().is_some_and(u8::is_ascii_digit) {
-                let id = value.0.iter().copied().fold(0, append_digit);
-                sink.text(&id.to_le_bytes());
+                sink.text(&integer(value.0, value.0.len()).to_le_bytes());
             }
         }),
     }

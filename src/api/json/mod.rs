@@ -1,11 +1,13 @@
 //! A JSON reader that builds no tree. It says where values lie, so that a body can be forwarded
 //! as the client wrote it, and reads strings piece by piece, so that they can be hashed in place.
 
+mod number;
 mod string;
 mod value;
 
 use std::ops::Range;
 
+pub(super) use number::integer;
 use string::has_controls;
 pub use value::Json;
 
@@ -72,7 +74,7 @@ impl<'a> Reader<'a> {
             Some(b'{') => self.object(|reader, _| reader.span().map(drop))?,
             Some(b'[') if !self.strict && self.skip_flat_list() => (),
             Some(b'[') => self.array(|reader| {
-                reader.integers(|_| ());
+                reader.skip_integers();
                 reader.span().map(drop)
             })?,
             Some(b'-' | b'0'..=b'9') => self.number()?,
@@ -103,51 +105,12 @@ impl<'a> Reader<'a> {
         self.sequence(b'[', b']', item)
     }
 
-    /// Inside an array, passes over the whole numbers that come next and are not its last item.
-    pub fn integers(&mut self, mut visit: impl FnMut(u32)) {
-        self.peek();
-        let (rest, mut taken, mut number) = (self.rest(), 0, 0u32);
-        for (at, &byte) in rest.iter().enumerate() {
-            match byte {
-                b'0'..=b'9' if number != 0 || at == taken => number = append_digit(number, byte),
-                b',' if at > taken => {
-                    visit(std::mem::take(&mut number));
-                    taken = at + 1;
-                }
-                b' ' if at == taken => taken += 1,
-                _ => break,
-            }
-        }
-        self.at += taken;
-    }
-
     /// An embedding is thousands of numbers that nobody here reads.
     fn skip_flat_list(&mut self) -> bool {
         let items = &self.rest()[1..];
         let end = memchr::memchr3(b']', b'[', b'"', items).filter(|end| items[*end] == b']');
         self.at += end.map_or(0, |end| end + 2);
         end.is_some()
-    }
-
-    fn number(&mut self) -> Result {
-        self.eat(b"-");
-        if !self.eat(b"0") {
-            self.digits()?;
-        }
-        if self.eat(b".") {
-            self.digits()?;
-        }
-        if self.eat(b"eE") {
-            self.eat(b"+-");
-            self.digits()?;
-        }
-        Ok(())
-    }
-
-    fn digits(&mut self) -> Result {
-        let count = self.rest().iter().take_while(|byte| byte.is_ascii_digit()).count();
-        self.at += count;
-        if count == 0 { self.error("expected a digit") } else { Ok(()) }
     }
 
     fn sequence(&mut self, open: u8, close: u8, mut item: impl FnMut(&mut Self) -> Result) -> Result {
@@ -184,8 +147,4 @@ impl<'a> Reader<'a> {
     fn rest(&self) -> &'a [u8] {
         &self.bytes[self.at..]
     }
-}
-
-pub(super) fn append_digit(number: u32, digit: u8) -> u32 {
-    number.wrapping_mul(10).wrapping_add(u32::from(digit & 15))
 }

@@ -11,9 +11,7 @@ impl<'a> Reader<'a> {
         self.expect(b'"', "expected a string")?;
         let mut start = self.at;
         loop {
-            if !self.rest().starts_with(b"\\") {
-                self.at += memchr::memchr2(b'"', b'\\', self.rest()).unwrap_or(self.rest().len());
-            }
+            self.at += plain_length(self.rest());
             if let [b'\\', b'n' | b't' | b'r' | b'"' | b'\\', rest @ ..] = self.rest() {
                 self.at += 2 + plain_blocks(rest);
                 continue;
@@ -42,12 +40,16 @@ impl<'a> Reader<'a> {
     /// Reads a string and decodes it, copying it only if it has escapes.
     pub(super) fn text(&mut self) -> Result<Cow<'a, [u8]>> {
         self.peek();
+        if let [b'"', rest @ ..] = self.rest()
+            && let (plain, [b'"', ..]) = rest.split_at(plain_length(rest))
+            && !(self.check_controls && has_controls(plain))
+        {
+            self.at += plain.len() + 2;
+            return Ok(Cow::Borrowed(plain));
+        }
         let start = self.at;
         self.string(|_| ())?;
         let written = &self.bytes[start + 1..self.at - 1];
-        if !written.contains(&b'\\') {
-            return Ok(Cow::Borrowed(written));
-        }
         let (mut reader, mut text) = (Reader::new(written), Vec::new());
         while let Some(&byte) = reader.rest().first() {
             reader.at += 1;
@@ -90,6 +92,22 @@ impl<'a> Reader<'a> {
             self.at += 6;
         }
         Ok(char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER))
+    }
+}
+
+/// The length of the text before the next quote or backslash.
+#[inline]
+fn plain_length(text: &[u8]) -> usize {
+    const ONES: u64 = u64::from_le_bytes([1; 8]);
+    // Keys and roles end within one word, sooner than a vector search has started.
+    let word = text.first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
+    let [quotes, backslashes] = [b'"', b'\\'].map(|byte| {
+        let zeroed = word ^ (ONES * u64::from(byte));
+        zeroed.wrapping_sub(ONES) & !zeroed & (ONES << 7)
+    });
+    match quotes | backslashes {
+        0 => memchr::memchr2(b'"', b'\\', text).unwrap_or(text.len()),
+        found => found.trailing_zeros() as usize / 8,
     }
 }
 

@@ -73,6 +73,17 @@ fn body() -> impl Strategy<Value = String> {
     })
 }
 
+/// Token ids of every length, and a body that has them as its prompt.
+fn token_ids() -> impl Strategy<Value = (Vec<u32>, String)> {
+    let id = (any::<u32>(), 0..32u32).prop_map(|(id, shift)| id >> shift);
+    (prop::collection::vec(id, 0..90), prop::sample::select(&[",", ", ", " ,\n  "][..])).prop_map(
+        |(ids, comma)| {
+            let list = ids.iter().map(u32::to_string).collect::<Vec<_>>().join(comma);
+            (ids, format!(r#"{{"prompt":[{list}]}}"#))
+        },
+    )
+}
+
 /// As Python's `json.dumps` writes it.
 fn ascii_only(json: &str) -> String {
     json.encode_utf16()
@@ -95,6 +106,17 @@ proptest! {
             scan.opening(&mut prompt(&scan));
             prop_assert!(scan.sequences() >= 1);
         }
+    }
+
+    #[test]
+    fn token_ids_read_as_four_bytes_each((ids, body) in token_ids()) {
+        prop_assert_eq!(prompt(&scan(&body)), ids.into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_flaw_among_token_ids_is_found(text in damaged(token_ids().prop_map(|(_, body)| body.into_bytes()))) {
+        let expected = std::str::from_utf8(&text).is_ok_and(|text| serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok());
+        prop_assert_eq!(Scan::new(Endpoint::Chat, text.into()).is_ok(), expected);
     }
 
     #[test]
