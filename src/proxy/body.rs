@@ -59,6 +59,10 @@ pub(super) async fn read(exchange: &mut Exchange<'_>) -> Result<Body, Ending> {
         if is_last {
             break body.into();
         }
+        if length / LARGE > (length - piece.len()) / LARGE {
+            // A fast upload is always ready, and would keep this thread from its streams.
+            tokio::task::yield_now().await;
+        }
     };
     exchange.notes.lock().timeline.enter(Phase::Gateway);
     Ok(Body { bytes, memory })
