@@ -54,6 +54,9 @@ const MAX_HEAD: usize = 64 << 10;
 const SMALL_READ: usize = 2 << 10;
 const LARGE_READ: usize = 64 << 10;
 
+/// A fast replica takes any amount in one write, which would keep this thread from its streams.
+const MAX_WRITE: usize = 512 << 10;
+
 /// Whether a header, named in lower case, concerns one connection only.
 pub fn is_hop_by_hop(name: &str, connection: &str) -> bool {
     matches!(
@@ -72,10 +75,18 @@ impl Connection {
     pub async fn send(&mut self, mut pieces: &mut [IoSlice<'_>]) -> io::Result<()> {
         self.keep_alive = false;
         while !pieces.is_empty() {
-            match self.stream.write_vectored(pieces).await? {
-                0 => return Err(io::ErrorKind::WriteZero.into()),
-                written => IoSlice::advance_slices(&mut pieces, written),
+            let short = pieces.iter().take_while(|piece| piece.len() <= MAX_WRITE).count();
+            let written = match short {
+                0 => {
+                    tokio::task::yield_now().await;
+                    self.stream.write(&pieces[0][..MAX_WRITE]).await?
+                }
+                _ => self.stream.write_vectored(&pieces[..short]).await?,
+            };
+            if written == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
             }
+            IoSlice::advance_slices(&mut pieces, written);
         }
         self.stream.flush().await?;
         self.keep_alive = true;
