@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 from rig import gateways, results, tools
-from rig.costs import Case, Trial, added_latency, per_event, per_request, per_stream
+from rig.costs import Case, Trial, added_latency, per_event, per_request, per_stream, stall
 from rig.stage import RigError, Stage, run_main
 
 LONG = 48 * 1024
+STALLS = {"Longest gap in ms, beside 30 MiB prompts": "through", "The same, bypassing the gateway": "direct"}
 
 
 def cpu(what: str) -> dict[str, str]:
@@ -42,6 +43,7 @@ CASES = {
     "tenants": Case(cpu("request, 10 tenants"), per_request, tenants=10, only_hopwise=True),
     "tenants-10000": Case(cpu("request, 10,000 tenants"), per_request, tenants=10_000, only_hopwise=True),
     "cache-hit": Case(cpu("cache hit"), per_request, cached=True, only_hopwise=True),
+    "stall": Case(STALLS, stall, only_hopwise=True),
     "one-thread": Case(throughput("one thread"), per_request, threads=1, only_hopwise=True),
     "two-threads": Case(throughput("two threads"), per_request, threads=2, only_hopwise=True),
 }

@@ -1,16 +1,18 @@
 """Measures what a gateway itself costs, in front of replicas that cost next to nothing."""
 
 import contextlib
+import itertools
 import json
 import os
 import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import fleet, gateways, tools
-from .stage import Process, RigError, Stage
+from .stage import Process, RigError, Stage, answers
 
 Figures = dict[str, float]
 
@@ -43,7 +45,7 @@ class Trial:
     seconds: int
     stage: Stage
 
-    def start(self, *sim_flags: object) -> tuple[Process, int, list[int]]:
+    def start(self, *sim_flags: object, config: str = "") -> tuple[Process, int, list[int]]:
         """The gateway's process and port, and the replicas' ports."""
         case = self.case
         flags = [*ROOMY, "--context-tokens", 1_000_000, *sim_flags]
@@ -58,7 +60,7 @@ class Trial:
             replicas,
             cpu=None if case.threads else GATEWAY_CPU,
             threads=case.threads or 1,
-            config="".join(tenants) + ("[cache]\n" if case.cached else ""),
+            config=config + "".join(tenants) + ("[cache]\n" if case.cached else ""),
             key="sk-load-test-1" if tenants else None,
         )
         return *gateways.start(self.gateway, self.stage, setup), replicas
@@ -83,7 +85,9 @@ class Trial:
             for number in range(5):
                 self.open_streams(sockets, port, range(number * 20, number * 20 + 20), tokens=1)
 
-    def open_streams(self, keep: contextlib.ExitStack, port: int, numbers: range, tokens: int) -> None:
+    def open_streams(
+        self, keep: contextlib.ExitStack, port: int, numbers: range, tokens: int
+    ) -> list[socket.socket]:
         """Returns once each has its first token. Prompts differ only at the end, so an index stays small."""
         opened = []
         for number in numbers:
@@ -102,6 +106,7 @@ class Trial:
                 received += piece
                 if not piece or not b"HTTP/1.1 200".startswith(received[:12]):
                     raise RigError(f"a stream did not open: {received[:500]!r}")
+        return opened
 
 
 def per_request(trial: Trial) -> Figures:
@@ -159,3 +164,37 @@ def per_stream(trial: Trial) -> Figures:
         for first in range(0, streams, wave):
             trial.open_streams(sockets, port, range(first, first + wave), tokens=20_000)
         return {"kb": (gateway.resident_kb() - before) / streams}
+
+
+def stall(trial: Trial) -> Figures:
+    """The longest gap between tokens due every 5 ms, while one 30 MiB prompt after another passes the gateway.
+
+    A second stream goes straight to its replica, to show the gaps that the busy machine causes by itself.
+    """
+    flags = [*ROOMY, "--context-tokens", 10_000_000, "--pace", "0s"]
+    [other] = fleet.start(trial.stage, trial.hopwise, 1, flags, trial.other_cpu, model="long")
+    pool = f'[pools.long]\nreplicas = ["http://127.0.0.1:{other}"]\n'
+    _, port, replicas = trial.start("--pace", "5ms", config=pool)
+    message = {"role": "user", "content": " the" * (30 << 18)}
+    body = json.dumps({"model": "long", "max_tokens": 1, "messages": [message]}).encode()
+
+    def upload() -> None:
+        if not answers(port, gateways.CHAT, body):
+            raise RigError("a long prompt was not answered")
+
+    def longest_gap(port: int) -> float:
+        with contextlib.ExitStack() as sockets:
+            [stream] = trial.open_streams(sockets, port, range(1), tokens=100_000)
+            times = [time.monotonic()]
+            while times[-1] < times[0] + trial.seconds:
+                if not stream.recv(65536):
+                    raise RigError("the stream ended early")
+                times.append(time.monotonic())
+        return max(later - earlier for earlier, later in itertools.pairwise(times)) * 1e3
+
+    upload()
+    with ThreadPoolExecutor(3, initializer=os.sched_setaffinity, initargs=(0, {OTHER_CPU})) as threads:
+        through, direct = threads.submit(longest_gap, port), threads.submit(longest_gap, replicas[0])
+        while not through.done():
+            threads.submit(upload).result()
+        return {"through": through.result(), "direct": direct.result()}

@@ -9,12 +9,17 @@ MODEL = "sim"
 
 
 def start(
-    stage: Stage, hopwise: Path, replicas: int, flags: Sequence[object], cpu: int | None = None
+    stage: Stage,
+    hopwise: Path,
+    replicas: int,
+    flags: Sequence[object],
+    cpu: int | None = None,
+    model: str = MODEL,
 ) -> list[int]:
     """The replicas' ports. `flags` are those of `hopwise sim`."""
     first = free_ports(replicas)
     process = stage.start(
-        [hopwise, "sim", "--model", MODEL, "--replicas", replicas, "--port", first, *flags], cpu
+        [hopwise, "sim", "--model", model, "--replicas", replicas, "--port", first, *flags], cpu
     )
     process.wait_until(lambda: answers(first + replicas - 1, "/health"))
     return list(range(first, first + replicas))

@@ -147,7 +147,7 @@ def free_ports(count: int = 1) -> int:
     return found[0]
 
 
-def answers(port: int, path: str, body: str | None = None, key: str | None = None) -> bool:
+def answers(port: int, path: str, body: str | bytes | None = None, key: str | None = None) -> bool:
     """Whether a GET, or a POST of `body`, gets a 200."""
     headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as connection:
