@@ -186,8 +186,10 @@ impl Index {
             kept.retain(|(_, block)| block.stamp > cut);
         }
         self.sweep_at = (3 * kept.len()).max(1024).min(self.max_blocks);
-        // A new table, because one with deleted entries may double before it is full.
-        self.blocks = FxHashMap::with_capacity_and_hasher(self.sweep_at, Default::default());
+        // Drained, not filtered in place, because a table with deleted entries may double before it is
+        // full. Its memory is kept where the size still fits: faulting in a new table takes milliseconds.
+        self.blocks.shrink_to(self.sweep_at);
+        self.blocks.reserve(self.sweep_at);
         self.blocks.extend(kept);
     }
 }
