@@ -219,7 +219,7 @@ impl Journey<'_> {
         self.call.notes.lock().refused_prediction = refusal.predicted;
         let predicted = refusal
             .predicted
-            .map(|wait| format!(" Its first token was predicted in {} ms.", wait.as_millis()));
+            .map(|wait| format!(" Its first token was predicted to take another {} ms.", wait.as_millis()));
         let (code, why) = match refusal.kind {
             RefusalKind::QueueFull => (
                 Code::QueueFull,
