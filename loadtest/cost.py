@@ -68,11 +68,11 @@ def main() -> int:
     gateways.prepare(args.gateways)
     tools.program("wrk")
 
-    # Gateways take turns, so that a slow spell of the machine falls on all of them.
+    # Cases and gateways take turns, so that a slow spell of the machine falls on all of them.
     trials = [
         (name, gateway)
-        for name in args.cases
         for _ in range(args.repeats)
+        for name in args.cases
         for gateway in args.gateways
         if gateway == "hopwise" or not CASES[name].only_hopwise
     ]
