@@ -9,7 +9,9 @@ use clap::ValueEnum;
 
 use super::score::Score;
 use super::{Policy, Setup, world};
-use crate::lab::workload::{Arrivals, Builtin, Request, trace};
+use crate::lab::workload::{Arrivals, Builtin, Request, as_tenants, trace};
+
+const MAX_REQUESTS: i64 = 1_000_000;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,8 +25,11 @@ pub struct Args {
     #[arg(long, required = true, value_delimiter = ',', value_parser = positive)]
     rate: Vec<f64>,
     /// Requests in each run
-    #[arg(long, default_value_t = 3000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    #[arg(long, default_value_t = 3000, value_parser = clap::value_parser!(u32).range(1..=MAX_REQUESTS))]
     requests: u32,
+    /// A second tenant sends the same kind of traffic at this rate. Only the first is reported
+    #[arg(long, value_name = "RATE", value_parser = positive)]
+    flood: Option<f64>,
     /// [default: recorded for a trace, otherwise poisson]
     #[arg(long, value_enum)]
     arrivals: Option<Arrivals>,
@@ -67,7 +72,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     ensure!(args.prefill < args.replicas, "--prefill must leave at least one replica to decode");
-    let (mut setup, mut requests) = (args.setup(), args.requests()?);
+    let (mut setup, mut requests) = (args.setup(), args.requests(args.requests as usize)?);
     let arrivals =
         args.arrivals.unwrap_or(args.trace.as_ref().map_or(Arrivals::Poisson, |_| Arrivals::Recorded));
     let mut out = std::io::stdout().lock();
@@ -78,6 +83,15 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     )?;
     for &rate in &args.rate {
         arrivals.apply(&mut requests, rate, setup.seed);
+        let mut flood = Vec::new();
+        if let Some(flood_rate) = args.flood {
+            let count = (requests.len() as f64 * flood_rate / rate).ceil() as usize;
+            ensure!(count <= MAX_REQUESTS as usize, "--flood would send {count} requests; lower --requests");
+            flood = args.requests(count)?;
+            ensure!(flood.len() == count, "--flood needs a trace of {count} requests; lower --requests");
+            arrivals.apply(&mut flood, flood_rate, setup.seed + 1);
+        }
+        let requests = as_tenants([requests.clone(), flood]);
         for &policy in &args.policy {
             setup.policy = policy;
             let score = Score::new(&setup.yardstick, &requests, &world::play(&setup, &requests), 0);
@@ -120,8 +134,7 @@ impl Args {
         setup
     }
 
-    fn requests(&self) -> anyhow::Result<Vec<Request>> {
-        let count = self.requests as usize;
+    fn requests(&self, count: usize) -> anyhow::Result<Vec<Request>> {
         let Some(path) = &self.trace else { return Ok(self.workload.requests(count, self.seed.into())) };
         let name = || format!("cannot use the trace {}", path.display());
         let text = std::fs::read_to_string(path).with_context(name)?;
