@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::dispatch::Hold;
 use super::place::Offer;
-use super::queue::Ticket;
+use super::queue::{Crowd, Ticket};
 use super::{Decision, Job, JobId, Refusal, RefusalKind, Scheduler, duration};
 
 #[derive(Debug)]
@@ -35,7 +35,7 @@ impl Scheduler {
         if self.now >= deadline(&job) {
             return Err(refusal(RefusalKind::Expired, None, 0.0));
         }
-        let best = self.choose(now, &job, self.queue.is_crowded_by(&job));
+        let best = self.choose(now, &job, self.queue.crowd(&job));
         let best = best.ok_or(refusal(RefusalKind::NoReplica, None, 1.0))?;
         let id = JobId(self.next_id());
         let work = self.usual.model.curve.work(self.span(&job, &best.held));
@@ -93,7 +93,7 @@ impl Scheduler {
             self.timers.remove(&(due, id));
             let Some(waiter) = self.waiters.get(&id) else { continue };
             let (job, rank) = (waiter.job.clone(), waiter.ticket.rank);
-            self.choose(now, &job, false);
+            self.choose(now, &job, Crowd::default());
             // Its prefix may have arrived somewhere since the timer was set.
             let later = self.last_start(&job);
             if let Some(waiter) = self.waiters.get_mut(&id).filter(|_| later > self.now) {

@@ -166,7 +166,7 @@ impl Scheduler {
             }
             weighed += 1;
             let job = waiter.job.clone();
-            let Some(best) = self.choose(now, &job, queue.is_crowded_by(&job)) else { continue };
+            let Some(best) = self.choose(now, &job, queue.crowd(&job)) else { continue };
             let turn = self.replicas[best.at].open_since.unwrap_or(now) + YIELD - now;
             if best.open && turn > 0.0 && !best.too_late() && self.exchange.outranked(now, &job, rank) {
                 *review = review.min(turn);

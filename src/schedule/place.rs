@@ -7,6 +7,7 @@ use std::cmp::Ordering;
 
 use super::index::Match;
 use super::prefill::{Curve, Span, UNIT_BYTES};
+use super::queue::Crowd;
 use super::replica::Replica;
 use super::{Estimate, Job, Placement, Reason, Scheduler, Stage, duration};
 
@@ -81,9 +82,9 @@ impl Offer {
 }
 
 impl Scheduler {
-    /// Fills `self.offers` with every replica that may serve `job`, and returns the best. With
-    /// `cautious`, a job that would only just make its deadline counts as too late.
-    pub(super) fn choose(&mut self, now: f64, job: &Job, cautious: bool) -> Option<Offer> {
+    /// Fills `self.offers` with every replica that may serve `job`, and returns the best. In its
+    /// own tenant's crowd, a job that would only just make its deadline counts as too late.
+    pub(super) fn choose(&mut self, now: f64, job: &Job, crowd: Crowd) -> Option<Offer> {
         let mut offers = std::mem::take(&mut self.offers);
         offers.clear();
         let tokens = self.estimate_tokens(&job.prompt).saturating_add(job.max_output.unwrap_or(0));
@@ -100,14 +101,14 @@ impl Scheduler {
             fittest = unfit;
             let held = replica.index.find(&job.prompt, guess);
             guess = held.blocks;
-            offers.push(self.offer(now, job, at, held, cautious));
+            offers.push(self.offer(now, job, at, held, crowd.own));
         }
         self.price(now, job, &mut offers);
         self.offers = offers;
 
         let best = *self.offers.iter().min_by(|a, b| a.compare(b))?;
         let open = || self.offers.iter().filter(|offer| offer.open);
-        if best.open && now < self.rank(job, best.prefill) {
+        if best.open && !crowd.others && now < self.rank(job, best.prefill) {
             let needed = self.reserve.needed(now, job, best.prefill, self.offers.len());
             if needed > 1.0 && needed > open().count() as f64 {
                 return Some(Offer { open: false, ..best });

@@ -38,6 +38,15 @@ pub(super) struct Ahead {
     pub work: f64,
 }
 
+/// Whose jobs fill the queue, as one job sees it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Crowd {
+    /// Several wait, and its tenant has half or more of an equal share of its class's waiters.
+    pub own: bool,
+    /// Room that it left would go to another tenant or to a lower class.
+    pub others: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Want {
     Model(u64),
@@ -147,11 +156,14 @@ impl Queue {
         }
     }
 
-    /// Whether the job's tenant has half or more of an equal share of a queue in which several wait.
-    pub fn is_crowded_by(&self, job: &Job) -> bool {
-        let Some(class) = self.classes.get(&Reverse(job.priority)) else { return false };
-        let own = class.flows.get(&job.tenant).map_or(0, |flow| flow.waiting.len());
-        self.len > 1 && (2 * own * class.by_tag.len()) as f64 >= class.total.jobs.max(1.0)
+    pub fn crowd(&self, job: &Job) -> Crowd {
+        let owns = |class: &Class| {
+            let own = class.flows.get(&job.tenant).map_or(0, |flow| flow.waiting.len());
+            (2 * own * class.by_tag.len()) as f64 >= class.total.jobs.max(1.0)
+        };
+        let own = self.len > 1 && self.classes.get(&Reverse(job.priority)).is_some_and(owns);
+        let lower = self.classes.iter().any(|(rank, class)| rank.0 < job.priority && class.total.jobs > 0.0);
+        Crowd { own, others: lower || self.len > 1 && !own }
     }
 
     /// Whether any waiter could use this replica. One that none can is no reason to go through them.

@@ -83,15 +83,36 @@ fn a_saturated_model_does_not_block_another() {
     assert_eq!(rig.turn_over(1), others[1..]);
 }
 
-#[test]
-fn the_last_free_replica_is_kept_from_a_long_prompt_while_short_ones_are_refused() {
+/// Four busy replicas, of which the first has room in 910 ms, and a tenant whose short prompt was just refused.
+fn refusing_short_prompts(tenant: u64) -> Rig {
     let mut rig = Rig::taught(4);
     for replica in 0..4 {
         let job = rig.fresh_on(replica, if replica == 0 { 30 * K } else { 60 * K });
         rig.submit(job);
     }
-    let short = rig.fresh_within(ms(300), K);
+    let short = Job { tenant, ..rig.fresh_within(ms(300), K) };
     assert!(rig.offer(short).is_err());
+    rig
+}
+
+#[test]
+fn a_long_prompt_leaves_no_replica_to_another_tenant_or_a_lower_class() {
+    for (tenant, priority) in [(7, 0), (3, -1)] {
+        let mut rig = refusing_short_prompts(3);
+        let long = Job { tenant: 3, ..rig.fresh(50 * K) };
+        let long = rig.submit(long);
+        for _ in 0..8 {
+            let job = Job { tenant, priority, ..rig.fresh(20 * K) };
+            rig.submit(job);
+        }
+        rig.pass(ms(910));
+        assert_eq!(rig.replica_of(long), Some(0));
+    }
+}
+
+#[test]
+fn the_last_free_replica_is_kept_from_a_long_prompt_while_short_ones_are_refused() {
+    let mut rig = refusing_short_prompts(0);
     rig.pass(ms(910));
     rig.first_token(rig.sent[rig.sent.len() - 4].0);
 
