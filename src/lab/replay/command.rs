@@ -72,7 +72,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     ensure!(args.prefill < args.replicas, "--prefill must leave at least one replica to decode");
-    let (mut setup, mut requests) = (args.setup(), args.requests(args.requests as usize)?);
+    let (mut setup, requests) = (args.setup(), args.requests(args.requests as usize)?);
     let arrivals =
         args.arrivals.unwrap_or(args.trace.as_ref().map_or(Arrivals::Poisson, |_| Arrivals::Recorded));
     let mut out = std::io::stdout().lock();
@@ -82,7 +82,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         "policy              rate  on time  by tokens  of served  refused  hit rate  p50 first  p50 gap  p50 error"
     )?;
     for &rate in &args.rate {
-        arrivals.apply(&mut requests, rate, setup.seed);
+        let mut own = requests.clone();
+        arrivals.apply(&mut own, rate, setup.seed);
         let mut flood = Vec::new();
         if let Some(flood_rate) = args.flood {
             let count = (requests.len() as f64 * flood_rate / rate).ceil() as usize;
@@ -91,7 +92,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             ensure!(flood.len() == count, "--flood needs a trace of {count} requests; lower --requests");
             arrivals.apply(&mut flood, flood_rate, setup.seed + 1);
         }
-        let requests = as_tenants([requests.clone(), flood]);
+        let requests = as_tenants([own, flood]);
         for &policy in &args.policy {
             setup.policy = policy;
             let score = Score::new(&setup.yardstick, &requests, &world::play(&setup, &requests), 0);
