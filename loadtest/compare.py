@@ -78,13 +78,12 @@ def run_all(chosen: list[Scenario], args: argparse.Namespace, stored: dict[str, 
         if each.generator == "aiperf":
             tools.program("aiperf")
     runs = [
-        Run(each, gateway, settings, rate, seed)
+        Run(each, gateway, settings, rate, last_seed(stored[each.name], gateway, settings, rate) + repeat)
         for each in chosen
-        for seed in range(1, args.repeats + 1)
+        for repeat in range(1, args.repeats + 1)
         for rate in each.rates
         for gateway in each.gateways
-        for settings in each.settings.get(gateway, [{}])
-        if settings.get("from", 0) <= rate <= settings.get("to", rate)
+        for settings in each.settings_at(gateway, rate)
     ]
     failures, start = 0, time.monotonic()
     with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
@@ -100,6 +99,14 @@ def run_all(chosen: list[Scenario], args: argparse.Namespace, stored: dict[str, 
                 outcome = f"{row['metrics']['on_time']:.1%} on time{doubt([row])}"
             print(f"[{done}/{len(runs)}, {time.monotonic() - start:.0f} s] {run}: {outcome}", file=sys.stderr)
     return failures
+
+
+def last_seed(rows: list[Row], gateway: str, settings: Row, rate: float) -> int:
+    """An added run goes on from here, so that it repeats no stored one."""
+    same = (
+        row for row in rows if (row["gateway"], row["settings"], row["rate"]) == (gateway, settings, rate)
+    )
+    return max((int(row["seed"]) for row in same), default=0)
 
 
 def side_by_side(

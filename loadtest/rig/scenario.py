@@ -11,6 +11,7 @@ from .results import Row
 from .stage import RigError, Stage, idle_seconds
 
 BYTES_PER_TOKEN = 4
+SETTINGS = ("metrics", "sized", "shed", "flags", "from", "to")
 WEIGHTS = {"smg": 2, "vllm-router": 6}
 TENANTS = '[tenants.steady]\nkeys = ["sk-load-test-steady"]\n[tenants.flood]\nkeys = ["sk-load-test-flood"]\n'
 
@@ -38,6 +39,30 @@ class Scenario:
     gateways: list[str] = field(default_factory=lambda: list(gateways.USUAL))
     # For each peer, the settings to try. Its best at each rate is the one reported.
     settings: dict[str, list[Row]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        def check(holds: bool, problem: str) -> None:
+            if not holds:
+                raise RigError(f"scenario {self.name}: {problem}")
+
+        rates = self.rates if isinstance(self.rates, list) else []
+        positive = [isinstance(rate, int | float) and rate > 0 for rate in rates]
+        check(bool(positive) and all(positive), "rates must be a list of numbers above 0")
+        for name in [*self.gateways, *self.settings]:
+            check(name in gateways.COMMANDS, f"{name} is not one of {', '.join(gateways.COMMANDS)}")
+        for name, entries in self.settings.items():
+            check(isinstance(entries, list), f"settings.{name} must be a list of tables")
+            for key in (key for entry in entries for key in entry):
+                check(
+                    key in SETTINGS, f"settings.{name} has {key}, which is not one of {', '.join(SETTINGS)}"
+                )
+        for name in self.gateways:
+            for rate in rates:
+                check(bool(self.settings_at(name, rate)), f"no entry of settings.{name} covers {rate:g}/s")
+
+    def settings_at(self, gateway: str, rate: float) -> list[Row]:
+        entries = self.settings.get(gateway, [{}])
+        return [entry for entry in entries if entry.get("from", 0) <= rate <= entry.get("to", rate)]
 
 
 def read(path: Path) -> dict[str, Scenario]:
