@@ -75,6 +75,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (mut setup, requests) = (args.setup(), args.requests(args.requests as usize)?);
     let arrivals =
         args.arrivals.unwrap_or(args.trace.as_ref().map_or(Arrivals::Poisson, |_| Arrivals::Recorded));
+    let flood = args.flood_requests(requests.len())?;
     let mut out = std::io::stdout().lock();
     writeln!(out, "Simulated: {} requests on {} replicas.\n", requests.len(), args.replicas)?;
     writeln!(
@@ -84,14 +85,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     for &rate in &args.rate {
         let mut own = requests.clone();
         arrivals.apply(&mut own, rate, setup.seed);
-        let mut flood = Vec::new();
-        if let Some(flood_rate) = args.flood {
-            let count = (requests.len() as f64 * flood_rate / rate).ceil() as usize;
-            ensure!(count <= MAX_REQUESTS as usize, "--flood would send {count} requests; lower --requests");
-            flood = args.requests(count)?;
-            ensure!(flood.len() == count, "--flood needs a trace of {count} requests; lower --requests");
-            arrivals.apply(&mut flood, flood_rate, setup.seed + 1);
-        }
+        let mut flood = flood[..args.flood_count(own.len(), rate)].to_vec();
+        arrivals.apply(&mut flood, args.flood.unwrap_or(rate), setup.seed + 1);
         let requests = as_tenants([own, flood]);
         for &policy in &args.policy {
             setup.policy = policy;
@@ -133,6 +128,23 @@ impl Args {
         setup.yardstick.tpot = std::time::Duration::from_secs_f64(self.tpot_ms / 1e3);
         setup.yardstick = setup.yardstick.slowed(self.slowdown);
         setup
+    }
+
+    /// How many requests the flood sends while `own` requests go at `rate`.
+    fn flood_count(&self, own: usize, rate: f64) -> usize {
+        self.flood.map_or(0, |flood| (own as f64 * flood / rate).ceil() as usize)
+    }
+
+    /// Enough for the longest run of the sweep.
+    fn flood_requests(&self, own: usize) -> anyhow::Result<Vec<Request>> {
+        let count = self.rate.iter().map(|&rate| self.flood_count(own, rate)).max().unwrap_or(0);
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let flood = self.requests(count.min(MAX_REQUESTS as usize))?;
+        let (most, fits) = (flood.len(), own * flood.len() / count);
+        ensure!(most == count, "--flood needs {count} requests and can have {most}; try --requests {fits}");
+        Ok(flood)
     }
 
     fn requests(&self, count: usize) -> anyhow::Result<Vec<Request>> {

@@ -51,10 +51,15 @@ impl Request {
 }
 
 /// Interleaves workloads by arrival, giving the first to tenant 0, the second to tenant 1, and so on.
+/// As behind a gateway, tenants share no prefix.
 pub fn as_tenants(workloads: impl IntoIterator<Item = Vec<Request>>) -> Vec<Request> {
     let mut all = Vec::new();
     for (tenant, requests) in (0..).zip(workloads) {
-        all.extend(requests.into_iter().map(|request| Request { tenant, ..request }));
+        let scope = u64::from(tenant).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        for mut request in requests {
+            request.prompt.iter_mut().for_each(|segment| segment.id ^= scope);
+            all.push(Request { tenant, ..request });
+        }
     }
     all.sort_by_key(|request| request.arrival);
     all
@@ -65,14 +70,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn tenants_are_interleaved_by_arrival() {
+    fn tenants_are_interleaved_by_arrival_and_share_no_prefix() {
         let at = |seconds| Request {
             arrival: Duration::from_secs(seconds),
-            prompt: Vec::new(),
+            prompt: vec![Segment { id: 1, tokens: 100 }],
             output_tokens: 1,
             tenant: 0,
         };
         let all = as_tenants([vec![at(1), at(3)], vec![at(2)]]);
         assert_eq!(all.iter().map(|request| request.tenant).collect::<Vec<_>>(), [0, 1, 0]);
+        assert!(all[0].prompt == all[2].prompt && all[0].prompt != all[1].prompt);
     }
 }
