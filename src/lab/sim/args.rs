@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::Options;
-use super::engine::{Cost, Spec};
+use super::engine::{Cost, EngineArgs, Spec};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,21 +49,15 @@ pub struct Args {
     #[arg(long, help_heading = "HTTP", value_name = "N", default_value_t = Options::default().output_tokens)]
     output_tokens: u32,
 
-    /// KV memory, shared by running sequences and the prefix cache
-    #[arg(long, help_heading = "Size", value_name = "N", default_value_t = Spec::default().cache_tokens)]
-    cache_tokens: u32,
+    #[command(flatten)]
+    engine: EngineArgs,
+
     /// Tokens in one block of KV memory
     #[arg(long, help_heading = "Size", value_name = "N", default_value_t = Spec::default().block_tokens)]
     block_tokens: u32,
-    /// The longest prompt plus answer
-    #[arg(long, help_heading = "Size", value_name = "N", default_value_t = Options::default().context_tokens)]
-    context_tokens: u32,
-    /// Prompt tokens prefilled in one step
-    #[arg(long, help_heading = "Size", value_name = "N", default_value_t = Spec::default().chunk_tokens)]
-    chunk_tokens: u32,
-    /// Sequences in one batch
-    #[arg(long, help_heading = "Size", value_name = "N", default_value_t = Spec::default().max_sequences)]
-    max_sequences: usize,
+    /// The longest prompt plus answer [reference: 131072]
+    #[arg(long, help_heading = "Size", value_name = "N")]
+    context_tokens: Option<u32>,
     /// Sequences that may wait; more get a 503
     #[arg(long, help_heading = "Size", value_name = "N", default_value_t = Options::default().max_queue)]
     max_queue: usize,
@@ -78,33 +72,36 @@ struct CostArgs {
     /// Replace the cost model: every step takes this long, and prefill takes one step. 0s answers at once
     #[arg(long, value_name = "TIME", value_parser = pace)]
     pace: Option<Duration>,
-    /// Every step
-    #[arg(long, value_name = "MS", value_parser = cost, default_value_t = shown(Cost::default().step, MILLI))]
-    step_ms: f64,
-    /// Per decoding sequence in a step
-    #[arg(long, value_name = "US", value_parser = cost)]
-    #[arg(default_value_t = shown(Cost::default().sequence, MICRO))]
-    sequence_us: f64,
-    /// Per token in the context of a decoding sequence
-    #[arg(long, value_name = "NS", value_parser = cost)]
-    #[arg(default_value_t = shown(Cost::default().context_token, NANO))]
-    context_token_ns: f64,
-    /// Per prefilled token
-    #[arg(long, value_name = "US", value_parser = cost)]
-    #[arg(default_value_t = shown(Cost::default().prefill_token, MICRO))]
-    prefill_token_us: f64,
-    /// Per prefilled token, times its position
-    #[arg(long, value_name = "NS", value_parser = cost)]
-    #[arg(default_value_t = shown(Cost::default().prefill_position, NANO))]
-    prefill_position_ns: f64,
-    /// Setting up one KV transfer
+    /// The base of every step [reference: 6]
     #[arg(long, value_name = "MS", value_parser = cost)]
-    #[arg(default_value_t = shown(Cost::default().transfer, MILLI))]
-    transfer_ms: f64,
-    /// Per transferred token
+    step_ms: Option<f64>,
+    /// The base of a step that has any prefill, in place of --step-ms [reference: 6]
+    #[arg(long, value_name = "MS", value_parser = cost)]
+    prefill_step_ms: Option<f64>,
+    /// Per doubling of the batch, in a step that only decodes [reference: 0]
+    #[arg(long, value_name = "MS", value_parser = cost)]
+    batch_doubling_ms: Option<f64>,
+    /// Per decoding sequence in a step [reference: 28]
     #[arg(long, value_name = "US", value_parser = cost)]
-    #[arg(default_value_t = shown(Cost::default().transfer_token, MICRO))]
-    transfer_token_us: f64,
+    sequence_us: Option<f64>,
+    /// Per token in the context of a decoding sequence [reference: 21]
+    #[arg(long, value_name = "NS", value_parser = cost)]
+    context_token_ns: Option<f64>,
+    /// Per prefilled token [reference: 28]
+    #[arg(long, value_name = "US", value_parser = cost)]
+    prefill_token_us: Option<f64>,
+    /// Per prefilled token, times its position [reference: 0.9]
+    #[arg(long, value_name = "NS", value_parser = cost)]
+    prefill_position_ns: Option<f64>,
+    /// Per token brought back from host memory [reference: 2]
+    #[arg(long, value_name = "US", value_parser = cost)]
+    host_token_us: Option<f64>,
+    /// Setting up one KV transfer [reference: 2]
+    #[arg(long, value_name = "MS", value_parser = cost)]
+    transfer_ms: Option<f64>,
+    /// Per transferred token [reference: 1.2]
+    #[arg(long, value_name = "US", value_parser = cost)]
+    transfer_token_us: Option<f64>,
 }
 
 const MILLI: f64 = 1e3;
@@ -113,6 +110,7 @@ const NANO: f64 = 1e9;
 
 impl Args {
     pub(super) fn into_options(self) -> Options {
+        let spec = self.engine.spec();
         Options {
             replicas: self.replicas,
             host: self.host,
@@ -123,13 +121,12 @@ impl Args {
             slow_factor: self.slow_factor,
             prefill: self.prefill,
             engine: Spec {
-                cost: self.cost.in_seconds(),
-                chunk_tokens: if self.cost.pace.is_some() { u32::MAX } else { self.chunk_tokens },
-                max_sequences: self.max_sequences,
-                cache_tokens: self.cache_tokens,
+                cost: self.cost.applied_to(spec.cost),
+                chunk_tokens: if self.cost.pace.is_some() { u32::MAX } else { spec.chunk_tokens },
                 block_tokens: self.block_tokens,
+                ..spec
             },
-            context_tokens: self.context_tokens,
+            context_tokens: self.context_tokens.unwrap_or(self.engine.profile.context_tokens()),
             output_tokens: self.output_tokens,
             tokens_per_event: self.tokens_per_event,
             max_queue: self.max_queue,
@@ -141,25 +138,25 @@ impl Args {
 }
 
 impl CostArgs {
-    fn in_seconds(&self) -> Cost {
+    fn applied_to(&self, profile: Cost) -> Cost {
         if let Some(pace) = self.pace {
-            return Cost { step: pace.as_secs_f64(), ..Cost::default().slowed(0.0) };
+            let step = pace.as_secs_f64();
+            return Cost { step, prefill_step: step, ..profile.slowed(0.0) };
         }
+        let seconds = |flag: Option<f64>, unit: f64, default: f64| flag.map_or(default, |value| value / unit);
         Cost {
-            step: self.step_ms / MILLI,
-            sequence: self.sequence_us / MICRO,
-            context_token: self.context_token_ns / NANO,
-            prefill_token: self.prefill_token_us / MICRO,
-            prefill_position: self.prefill_position_ns / NANO,
-            transfer: self.transfer_ms / MILLI,
-            transfer_token: self.transfer_token_us / MICRO,
+            step: seconds(self.step_ms, MILLI, profile.step),
+            prefill_step: seconds(self.prefill_step_ms.or(self.step_ms), MILLI, profile.prefill_step),
+            batch_doubling: seconds(self.batch_doubling_ms, MILLI, profile.batch_doubling),
+            sequence: seconds(self.sequence_us, MICRO, profile.sequence),
+            context_token: seconds(self.context_token_ns, NANO, profile.context_token),
+            prefill_token: seconds(self.prefill_token_us, MICRO, profile.prefill_token),
+            prefill_position: seconds(self.prefill_position_ns, NANO, profile.prefill_position),
+            host_token: seconds(self.host_token_us, MICRO, profile.host_token),
+            transfer: seconds(self.transfer_ms, MILLI, profile.transfer),
+            transfer_token: seconds(self.transfer_token_us, MICRO, profile.transfer_token),
         }
     }
-}
-
-/// A default in its flag's unit, without the noise of binary fractions.
-fn shown(seconds: f64, unit: f64) -> f64 {
-    (seconds * unit * 1e3).round() / 1e3
 }
 
 fn cost(text: &str) -> Result<f64, &'static str> {

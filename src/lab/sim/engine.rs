@@ -7,13 +7,17 @@
 //! prefill, first come, first served. When KV memory runs out, the newest sequence is preempted
 //! and later recomputed.
 
+mod args;
 mod cache;
+mod profile;
 mod spec;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+pub use args::EngineArgs;
 use cache::{BlockCache, Holding};
+pub use profile::Profile;
 pub use spec::{Cost, Spec};
 
 pub struct Engine {
@@ -34,7 +38,8 @@ pub struct Request {
     /// Chosen by the caller, and unique among its unfinished requests.
     pub id: u64,
     /// Chained hashes of the prompt's blocks of `block_tokens`. A partial last block is ignored,
-    /// and the part of a prompt that has no hashes is never cached.
+    /// and the part of a prompt that has no hashes is never cached. With `cache_output`, the chain
+    /// may go on through the answer.
     pub blocks: Vec<u64>,
     pub prompt_tokens: u32,
     pub output_tokens: u32,
@@ -119,7 +124,7 @@ struct Sequence {
 enum Phase {
     Prefilling,
     FetchingUntil(Duration),
-    /// Yields a token at the end of every step.
+    /// Yields a token at the end of every step that it takes part in.
     Decoding,
 }
 
@@ -132,7 +137,10 @@ impl Engine {
             ..spec
         };
         Self {
-            cache: BlockCache::new(spec.cache_tokens / spec.block_tokens),
+            cache: BlockCache::new(
+                spec.cache_tokens / spec.block_tokens,
+                spec.host_tokens / spec.block_tokens,
+            ),
             spec,
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -159,7 +167,8 @@ impl Engine {
         if longest.div_ceil(self.spec.block_tokens) > self.cache.capacity() {
             return Err(TooLong);
         }
-        request.blocks.truncate((request.prompt_tokens / self.spec.block_tokens) as usize);
+        let cacheable = if self.spec.cache_output { longest } else { request.prompt_tokens };
+        request.blocks.truncate((cacheable / self.spec.block_tokens) as usize);
         self.waiting.push_back(Sequence {
             request,
             holding: Holding::default(),
@@ -224,18 +233,27 @@ impl Engine {
 
     fn begin_step(&mut self, now: Duration) -> State {
         let preemptions = self.totals.preemptions;
-        let mut step = Step { now, budget: self.spec.chunk_tokens, seconds: None };
+        let mut step = Step { now, prefilled: 0, decoding: 0, seconds: 0.0 };
         let mut index = 0;
         while index < self.running.len() && self.make_room(index) {
-            self.schedule(index, &mut step);
+            self.prefill(index, &mut step);
             index += 1;
         }
         // Admitting straight after a preemption would only take the freed memory back.
-        while self.totals.preemptions == preemptions && step.budget > 0 && self.admit(now) {
-            self.schedule(self.running.len() - 1, &mut step);
+        while self.totals.preemptions == preemptions
+            && step.prefilled < self.spec.chunk_tokens
+            && self.admit(&mut step)
+        {
+            self.prefill(self.running.len() - 1, &mut step);
         }
-        if let Some(seconds) = step.seconds {
-            let length = Duration::from_secs_f64(self.spec.cost.step + seconds);
+        if step.prefilled == 0 || !self.spec.prefill_first {
+            for index in 0..self.running.len() {
+                self.decode(index, &mut step);
+            }
+        }
+        if step.prefilled > 0 || step.decoding > 0 {
+            let length =
+                Duration::from_secs_f64(self.spec.cost.base(step.prefilled, step.decoding) + step.seconds);
             self.totals.busy += length;
             return State::StepUntil(now + length);
         }
@@ -265,7 +283,8 @@ impl Engine {
     }
 
     /// Moves the head of the queue into the batch, if all of its prompt fits in memory.
-    fn admit(&mut self, now: Duration) -> bool {
+    fn admit(&mut self, step: &mut Step) -> bool {
+        let now = step.now;
         if self.running.len() >= self.spec.max_sequences {
             return false;
         }
@@ -279,7 +298,8 @@ impl Engine {
         let Some(hits) = self.cache.claim(&mut sequence.holding, prefix, length.div_ceil(block)) else {
             return false;
         };
-        sequence.computed = hits * block;
+        sequence.computed = hits.blocks * block;
+        step.seconds += self.spec.cost.host_token * f64::from(hits.from_host * block);
         sequence.phase = Phase::Prefilling;
         if sequence.started.is_none() {
             sequence.started = Some(now);
@@ -298,35 +318,47 @@ impl Engine {
         true
     }
 
-    /// Gives a running sequence its share of the step.
-    fn schedule(&mut self, index: usize, step: &mut Step) {
-        let sequence = &mut self.running[index];
-        let length = sequence.length();
-        let (seconds, tokens) = match sequence.phase {
-            Phase::FetchingUntil(at) if at > step.now => return,
-            Phase::Prefilling if step.budget == 0 => return,
-            Phase::Prefilling => {
-                let tokens = step.budget.min(length - sequence.computed);
-                step.budget -= tokens;
-                (self.spec.cost.prefill(sequence.computed, tokens), tokens)
-            }
-            _ => (self.spec.cost.decode(length), length - sequence.computed),
+    /// Gives a sequence that is prefilling what is left of the step's budget.
+    fn prefill(&mut self, index: usize, step: &mut Step) {
+        let sequence = &self.running[index];
+        if sequence.phase != Phase::Prefilling {
+            return;
+        }
+        let tokens = (self.spec.chunk_tokens - step.prefilled).min(sequence.length() - sequence.computed);
+        step.prefilled += tokens;
+        step.seconds += self.spec.cost.prefill(sequence.computed, tokens);
+        self.compute(index, sequence.computed + tokens);
+    }
+
+    /// Gives a sequence its next token, unless it is not ready or its prefill ends in this step.
+    fn decode(&mut self, index: usize, step: &mut Step) {
+        let sequence = &self.running[index];
+        let ready = match sequence.phase {
+            Phase::Prefilling => false,
+            Phase::FetchingUntil(at) => at <= step.now,
+            Phase::Decoding => sequence.computed < sequence.length(),
         };
-        *step.seconds.get_or_insert(0.0) += seconds;
-        sequence.computed += tokens;
-        if sequence.phase != Phase::Decoding {
-            let full =
-                sequence.request.blocks.len().min((sequence.computed / self.spec.block_tokens) as usize);
-            self.cache.publish(&mut sequence.holding, &sequence.request.blocks[..full]);
-            if sequence.computed == length {
-                sequence.phase = Phase::Decoding;
-            }
+        if ready {
+            step.decoding += 1;
+            step.seconds += self.spec.cost.decode(sequence.length());
+            self.compute(index, sequence.length());
+        }
+    }
+
+    /// Gives a sequence the KV of its first `tokens`, and caches the blocks that are now full.
+    fn compute(&mut self, index: usize, tokens: u32) {
+        let sequence = &mut self.running[index];
+        sequence.computed = tokens;
+        let full = sequence.request.blocks.len().min((tokens / self.spec.block_tokens) as usize);
+        self.cache.publish(&mut sequence.holding, &sequence.request.blocks[..full]);
+        if tokens == sequence.length() {
+            sequence.phase = Phase::Decoding;
         }
     }
 
     fn end_step(&mut self, at: Duration, emit: &mut impl FnMut(Token)) {
         self.running.retain_mut(|sequence| {
-            if sequence.phase != Phase::Decoding {
+            if sequence.phase != Phase::Decoding || sequence.computed < sequence.length() {
                 return true;
             }
             sequence.generated += 1;
@@ -350,10 +382,12 @@ impl Engine {
 /// A step being planned.
 struct Step {
     now: Duration,
-    /// Prefill tokens still to give out.
-    budget: u32,
-    /// The cost of the work so far; `None` while there is none.
-    seconds: Option<f64>,
+    /// Prompt tokens so far; at most `chunk_tokens`.
+    prefilled: u32,
+    /// Sequences that decode.
+    decoding: u32,
+    /// What the sequences add to the step's base.
+    seconds: f64,
 }
 
 impl Sequence {

@@ -26,7 +26,7 @@ fn instant() -> Options {
 
 /// No step ever ends while a test runs.
 fn stuck() -> Options {
-    let cost = Cost { step: 3600.0, ..Cost::default() };
+    let cost = Cost { step: 3600.0, prefill_step: 3600.0, ..Cost::default() };
     Options { engine: Spec { cost, ..Spec::default() }, ..Options::default() }
 }
 

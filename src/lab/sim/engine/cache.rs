@@ -4,15 +4,18 @@ use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 
-/// Holds at most `capacity` blocks; the least recently released one makes room for a new one.
+/// Holds at most `capacity` blocks on the GPU; the least recently released one makes room for a new
+/// one. It moves to the host, which forgets its own oldest block beyond `host_capacity`.
 pub struct BlockCache {
     capacity: u32,
     /// Blocks that sequences hold, each counted once.
     held: u32,
     /// Cached blocks that nobody holds.
     evictable: u32,
+    host_capacity: u32,
+    on_host: u32,
     index: FxHashMap<u64, u32>,
-    /// Slot `RING` closes the circular list of evictable blocks: its `next` is the oldest.
+    /// Slots `GPU` and `HOST` each close a circular list of evictable blocks: `next` is the oldest.
     slots: Vec<Slot>,
     vacant: Vec<u32>,
 }
@@ -26,20 +29,40 @@ pub struct Holding {
     private: u32,
 }
 
+/// The leading blocks of a prompt that were cached.
+pub struct Hits {
+    pub blocks: u32,
+    /// How many of them had to come back from the host.
+    pub from_host: u32,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Slot {
     hash: u64,
     holders: u32,
+    /// The list that it is in, while nobody holds it.
+    list: u32,
     previous: u32,
     next: u32,
 }
 
-const RING: u32 = 0;
+const GPU: u32 = 0;
+const HOST: u32 = 1;
 
 impl BlockCache {
-    pub fn new(capacity: u32) -> Self {
-        let slots = vec![Slot::default()];
-        Self { capacity, held: 0, evictable: 0, index: FxHashMap::default(), slots, vacant: Vec::new() }
+    pub fn new(capacity: u32, host_capacity: u32) -> Self {
+        let slots =
+            [GPU, HOST].map(|list| Slot { list, previous: list, next: list, ..Slot::default() }).to_vec();
+        Self {
+            capacity,
+            held: 0,
+            evictable: 0,
+            host_capacity,
+            on_host: 0,
+            index: FxHashMap::default(),
+            slots,
+            vacant: Vec::new(),
+        }
     }
 
     pub fn capacity(&self) -> u32 {
@@ -52,18 +75,20 @@ impl BlockCache {
 
     /// Fills an empty holding with `blocks` blocks, reusing as much of `prefix` as is cached, and
     /// returns how many were reused. If they do not fit, nothing changes.
-    pub fn claim(&mut self, holding: &mut Holding, prefix: &[u64], blocks: u32) -> Option<u32> {
+    pub fn claim(&mut self, holding: &mut Holding, prefix: &[u64], blocks: u32) -> Option<Hits> {
         holding.shared.extend(prefix.iter().map_while(|hash| self.index.get(hash)));
         let in_use = holding.shared.iter().filter(|slot| self.slots[**slot as usize].holders > 0).count();
         if blocks - in_use as u32 > self.capacity - self.held {
             holding.shared.clear();
             return None;
         }
+        let on_host = self.on_host;
         for &slot in &holding.shared {
             self.hold(slot);
         }
+        let hits = Hits { blocks: holding.shared.len() as u32, from_host: on_host - self.on_host };
         self.grow(holding, blocks);
-        Some(holding.shared.len() as u32)
+        Some(hits)
     }
 
     /// Brings a holding up to `blocks`, evicting as needed. False if memory is full.
@@ -75,7 +100,12 @@ impl BlockCache {
         holding.private += more;
         self.held += more;
         while self.evictable > self.capacity - self.held {
-            let oldest = self.slot(RING).next;
+            let oldest = self.slot(GPU).next;
+            self.unlink(oldest);
+            self.link(oldest, HOST);
+        }
+        while self.on_host > self.host_capacity {
+            let oldest = self.slot(HOST).next;
             self.unlink(oldest);
             self.index.remove(&self.slots[oldest as usize].hash);
             self.vacant.push(oldest);
@@ -114,12 +144,8 @@ impl BlockCache {
         while let Some(slot) = holding.shared.pop() {
             self.slot(slot).holders -= 1;
             if self.slot(slot).holders == 0 {
-                let newest = std::mem::replace(&mut self.slot(RING).previous, slot);
-                self.slot(newest).next = slot;
-                self.slot(slot).previous = newest;
-                self.slot(slot).next = RING;
+                self.link(slot, GPU);
                 self.held -= 1;
-                self.evictable += 1;
             }
         }
     }
@@ -132,11 +158,23 @@ impl BlockCache {
         self.slot(slot).holders += 1;
     }
 
+    /// Makes a block the newest of a list.
+    fn link(&mut self, slot: u32, list: u32) {
+        let newest = std::mem::replace(&mut self.slot(list).previous, slot);
+        self.slot(newest).next = slot;
+        *self.slot(slot) = Slot { list, previous: newest, next: list, ..*self.slot(slot) };
+        *self.length(list) += 1;
+    }
+
     fn unlink(&mut self, slot: u32) {
-        let Slot { previous, next, .. } = *self.slot(slot);
+        let Slot { list, previous, next, .. } = *self.slot(slot);
         self.slot(previous).next = next;
         self.slot(next).previous = previous;
-        self.evictable -= 1;
+        *self.length(list) -= 1;
+    }
+
+    fn length(&mut self, list: u32) -> &mut u32 {
+        if list == GPU { &mut self.evictable } else { &mut self.on_host }
     }
 
     fn slot(&mut self, slot: u32) -> &mut Slot {

@@ -11,13 +11,24 @@ pub struct Spec {
     /// KV memory, shared by running sequences and the prefix cache.
     pub cache_tokens: u32,
     pub block_tokens: u32,
+    /// Streams stand still during any prefill, as on SGLang.
+    pub prefill_first: bool,
+    /// Further memory, on the host, that keeps the blocks which the GPU evicts.
+    pub host_tokens: u32,
+    /// Generated tokens are cached like those of the prompt.
+    pub cache_output: bool,
 }
 
 /// What work costs, in seconds. Every value must be finite and not negative.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cost {
-    /// Every step reads the weights once.
+    /// The base of a step that only decodes: it reads the weights once.
     pub step: f64,
+    /// The base of a step that has any prefill, in place of `step`.
+    pub prefill_step: f64,
+    /// Per doubling of the batch, in a step that only decodes. A larger batch wakes more of a
+    /// mixture's experts, but ever fewer new ones.
+    pub batch_doubling: f64,
     /// Per decoding sequence in a step.
     pub sequence: f64,
     /// Per token in the context of a decoding sequence.
@@ -26,6 +37,8 @@ pub struct Cost {
     pub prefill_token: f64,
     /// Per prefilled token, times its position.
     pub prefill_position: f64,
+    /// Per token brought back from host memory. The step waits for it.
+    pub host_token: f64,
     /// Setting up one KV transfer.
     pub transfer: f64,
     /// Per transferred token.
@@ -40,6 +53,9 @@ impl Default for Spec {
             max_sequences: 256,
             cache_tokens: 1_000_000,
             block_tokens: 16,
+            prefill_first: false,
+            host_tokens: 0,
+            cache_output: false,
         }
     }
 }
@@ -48,10 +64,13 @@ impl Default for Cost {
     fn default() -> Self {
         Self {
             step: 6e-3,
+            prefill_step: 6e-3,
+            batch_doubling: 0.0,
             sequence: 28e-6,
             context_token: 21e-9,
             prefill_token: 28e-6,
             prefill_position: 0.9e-9,
+            host_token: 2e-6,
             transfer: 2e-3,
             // About 57 KB of KV per token over a 400 Gbit/s link.
             transfer_token: 1.2e-6,
@@ -63,7 +82,7 @@ impl Spec {
     /// Time to the first token for an uncached prompt on an idle engine.
     pub fn cold_prefill(&self, tokens: u32) -> Duration {
         let steps = tokens.div_ceil(self.chunk_tokens.max(1));
-        Duration::from_secs_f64(f64::from(steps) * self.cost.step + self.cost.prefill(0, tokens))
+        Duration::from_secs_f64(f64::from(steps) * self.cost.prefill_step + self.cost.prefill(0, tokens))
     }
 }
 
@@ -72,13 +91,24 @@ impl Cost {
     pub fn slowed(self, factor: f64) -> Self {
         Self {
             step: self.step * factor,
+            prefill_step: self.prefill_step * factor,
+            batch_doubling: self.batch_doubling * factor,
             sequence: self.sequence * factor,
             context_token: self.context_token * factor,
             prefill_token: self.prefill_token * factor,
             prefill_position: self.prefill_position * factor,
+            host_token: self.host_token * factor,
             transfer: self.transfer * factor,
             transfer_token: self.transfer_token * factor,
         }
+    }
+
+    /// What a step takes beyond the shares of its sequences.
+    pub fn base(&self, prefilled_tokens: u32, decoding: u32) -> f64 {
+        if prefilled_tokens > 0 {
+            return self.prefill_step;
+        }
+        self.step + self.batch_doubling * f64::from(decoding.max(1)).log2()
     }
 
     /// What prefilling `tokens` from position `from` adds to a step.

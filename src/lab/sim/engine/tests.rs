@@ -107,6 +107,53 @@ fn a_decode_request_pays_for_transfer_instead_of_prefill() {
 }
 
 #[test]
+fn a_step_with_any_prefill_has_its_own_base() {
+    let mut engine = Engine::new(Profile::Moe.spec());
+    engine.submit(ZERO, request(1, 1, 1, 2)).unwrap();
+    let tokens = drain(&mut engine);
+    assert_near(tokens[0].at, 40e-3 + 40e-6);
+    assert_near(Profile::Moe.spec().cold_prefill(1), 40e-3 + 40e-6);
+    assert_near(tokens[1].at - tokens[0].at, 15.6e-3 + 176e-6 + 14e-9 * 2.0);
+}
+
+#[test]
+fn with_prefill_first_a_stream_stands_still_during_a_prefill() {
+    let tokens_meanwhile = |prefill_first| {
+        let mut engine = Engine::new(Spec { prefill_first, ..Spec::default() });
+        engine.submit(ZERO, request(1, 1, 16, 100)).unwrap();
+        engine.submit(Duration::from_millis(1), request(2, 2, 5 * 2048, 1)).unwrap();
+        let tokens = drain(&mut engine);
+        assert_eq!(tokens.len(), 101);
+        tokens.iter().take_while(|token| token.id == 1).count() - 1
+    };
+    assert_eq!((tokens_meanwhile(false), tokens_meanwhile(true)), (5, 0));
+}
+
+#[test]
+fn evicted_blocks_come_back_from_the_host_until_it_forgets_them() {
+    let mut engine = Engine::new(Spec { cache_tokens: 11 * 16, host_tokens: 20 * 16, ..Spec::default() });
+    for family in 1..=4 {
+        serve(&mut engine, request(family, family, 161, 1));
+    }
+    let back = serve(&mut engine, request(5, 2, 161, 1));
+    assert_eq!(back.cached_tokens, 160);
+    assert_near(back.prefill, 6e-3 + 160.0 * 2e-6 + 28e-6 + 160.0 * 0.9e-9);
+    assert_near(serve(&mut engine, request(6, 2, 161, 1)).prefill, 6e-3 + 28e-6 + 160.0 * 0.9e-9);
+    assert_eq!(serve(&mut engine, request(7, 1, 161, 1)).cached_tokens, 0);
+}
+
+#[test]
+fn an_answer_is_cached_only_on_request() {
+    let next_turn = |cache_output| {
+        let mut engine = Engine::new(Spec { cache_output, ..Spec::default() });
+        serve(&mut engine, Request { prompt_tokens: 160, ..request(1, 1, 1600, 160) });
+        serve(&mut engine, request(2, 1, 1600, 1)).cached_tokens
+    };
+    // The answer's last token has no KV, so the block that it ends is not cached.
+    assert_eq!((next_turn(false), next_turn(true)), (160, 304));
+}
+
+#[test]
 fn a_late_caller_sees_the_same_tokens_and_no_memory_leaks() {
     let run = |punctual: bool| {
         let mut random = fastrand::Rng::with_seed(7);
