@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::ensure;
 use clap::ValueEnum;
 
 use super::args::Load;
@@ -21,9 +21,7 @@ pub(super) struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     pub fn new(load: &'a Load) -> anyhow::Result<Self> {
-        let read = |path: &Path| {
-            read_trace(path, load.block_tokens).with_context(|| format!("cannot read {}", path.display()))
-        };
+        let read = |path| trace::read(path, load.block_tokens);
         let plan = Self { load, trace: load.trace.as_deref().map(read).transpose()? };
         ensure!(
             plan.trace.is_some() || plan.arrivals() != Arrivals::Recorded,
@@ -110,21 +108,4 @@ impl<'a> Plan<'a> {
 
 fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
-}
-
-fn read_trace(path: &Path, block_tokens: u32) -> anyhow::Result<Vec<Request>> {
-    let bytes = std::fs::read(path)?;
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    // Only numbers are used, so text in another encoding does no harm. PowerShell writes UTF-16.
-    let text = match bytes.as_slice() {
-        [0x1f, 0x8b, ..] => bail!("it is compressed; unpack it with gunzip"),
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes).into(),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes).into(),
-        all => String::from_utf8_lossy(all),
-    };
-    let requests = trace::parse(&text, block_tokens)?;
-    ensure!(!requests.is_empty(), "it has no requests");
-    Ok(requests)
 }

@@ -1,10 +1,12 @@
 //! What a load test sends, and when.
 //!
-//! Nothing here does I/O or reads a clock, and one seed always gives one workload, so the same
+//! Nothing here opens a socket or reads a clock, and one seed always gives one workload, so the same
 //! requests can go over sockets or through a virtual clock.
 
 mod arrivals;
 mod builtin;
+mod file;
+pub mod sessions;
 mod text;
 pub mod trace;
 mod yardstick;
@@ -57,7 +59,9 @@ pub fn as_tenants(workloads: impl IntoIterator<Item = Vec<Request>>) -> Vec<Requ
     for (tenant, requests) in (0..).zip(workloads) {
         let scope = u64::from(tenant).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         for mut request in requests {
-            request.prompt.iter_mut().for_each(|segment| segment.id ^= scope);
+            for segment in &mut request.prompt {
+                segment.id ^= scope;
+            }
             all.push(Request { tenant, ..request });
         }
     }

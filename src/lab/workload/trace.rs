@@ -1,7 +1,9 @@
 //! Traces in Mooncake's format: one JSON object a line.
 
+use std::path::Path;
 use std::time::Duration;
 
+use anyhow::{Context, ensure};
 use serde::Deserialize;
 use serde_json::Number;
 
@@ -11,7 +13,7 @@ use super::{Request, Segment};
 pub const BLOCK_TOKENS: u32 = 512;
 
 /// The longest prompt or answer. A prompt is built in memory, so this holds one to 40 MB.
-const MAX_TOKENS: f64 = 1e7;
+pub(super) const MAX_TOKENS: f64 = 1e7;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("line {line}: {problem}")]
@@ -20,7 +22,16 @@ pub struct Error {
     pub problem: String,
 }
 
-/// Reads a whole trace. Requests come back in order of arrival, the first at zero.
+/// Reads a trace file, gzipped or not, that has at least one request. An error names the file.
+pub fn read(path: &Path, block_tokens: u32) -> anyhow::Result<Vec<Request>> {
+    let failed = || format!("cannot read {}", path.display());
+    let text = super::file::read_text(path).with_context(failed)?;
+    let requests = parse(&text, block_tokens).with_context(failed)?;
+    ensure!(!requests.is_empty(), "{}: it has no requests", failed());
+    Ok(requests)
+}
+
+/// Parses a whole trace. Requests come back in order of arrival, the first at zero.
 pub fn parse(text: &str, block_tokens: u32) -> Result<Vec<Request>, Error> {
     let mut timed = Vec::new();
     for (number, line) in (1..).zip(text.lines()) {
@@ -79,7 +90,7 @@ fn read_line(text: &str, number: usize, block_tokens: u32) -> Result<(f64, Reque
 }
 
 /// Data frames write 7 as 7.0, and hashes may be negative or wider than 64 bits.
-fn block_id(id: &Number) -> u64 {
+pub(super) fn block_id(id: &Number) -> u64 {
     let float = id.as_f64().unwrap_or_default();
     let small = float.fract() == 0.0 && float.abs() < 9e15;
     id.as_i128().map_or(if small { float as i64 as u64 } else { float.to_bits() }, |id| id as u64)
