@@ -3,14 +3,17 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::Options;
 use super::engine::{Cost, EngineArgs, Spec};
+use super::{CachedCounts, HoldBack, Options};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// How many replicas to run
     #[arg(long, value_name = "N", default_value_t = Options::default().replicas)]
     replicas: usize,
+    /// Data-parallel engines behind each port. X-data-parallel-rank picks one
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    ranks: usize,
     /// The first replica's port, with the others after it; 0 takes free ports
     #[arg(long, default_value_t = 8001)]
     port: u16,
@@ -45,6 +48,15 @@ pub struct Args {
     /// Tokens in each streamed event after the first
     #[arg(long, help_heading = "HTTP", value_name = "N", default_value_t = 1)]
     tokens_per_event: u32,
+    /// What the output parser holds back from a stream
+    #[arg(long, help_heading = "HTTP", value_name = "WHAT", value_enum, default_value = "nothing")]
+    hold_back: HoldBack,
+    /// The cached-token count in usage: exact, absent, omit-zero, or a number that is always given
+    #[arg(long, help_heading = "HTTP", value_name = "HOW", default_value = "exact")]
+    cached_counts: CachedCounts,
+    /// Bytes per token differ by cache_salt and by text, instead of being four
+    #[arg(long, help_heading = "HTTP")]
+    varied_tokens: bool,
     /// The length of an answer whose request sets no limit
     #[arg(long, help_heading = "HTTP", value_name = "N", default_value_t = Options::default().output_tokens)]
     output_tokens: u32,
@@ -113,6 +125,7 @@ impl Args {
         let spec = self.engine.spec();
         Options {
             replicas: self.replicas,
+            ranks: self.ranks,
             host: self.host,
             port: self.port,
             model: self.model,
@@ -129,6 +142,9 @@ impl Args {
             context_tokens: self.context_tokens.unwrap_or(self.engine.profile.context_tokens()),
             output_tokens: self.output_tokens,
             tokens_per_event: self.tokens_per_event,
+            hold_back: self.hold_back,
+            cached_counts: self.cached_counts,
+            varied_tokens: self.varied_tokens,
             max_queue: self.max_queue,
             api_key: self.api_key,
             metrics: !self.no_metrics,

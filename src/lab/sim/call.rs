@@ -1,17 +1,22 @@
 //! The fields that the simulator reads from a request body.
 
+use http::HeaderMap;
 use serde_json::Value;
 
 use super::Options;
 use super::engine::{Request, Role};
 use super::error::Refusal;
 use super::prompt::Prompt;
+use super::tokenizer::Tokenizer;
 
 /// A JSON object that names the right model, or none.
 pub struct Call {
     pub body: Value,
     /// The caller's `x-request-id`, or a random one.
     pub id: String,
+    /// `X-data-parallel-rank`. As in vLLM, a value that is not a whole number is ignored.
+    pub rank: Option<i128>,
+    pub tokenizer: Tokenizer,
 }
 
 /// The function that an answer calls. The generated words are its one argument.
@@ -24,7 +29,7 @@ pub struct Tool {
 const MAX_SEQUENCES: usize = 2048;
 
 impl Call {
-    pub fn parse(bytes: &[u8], id: Option<&str>, options: &Options) -> Result<Self, Refusal> {
+    pub fn parse(bytes: &[u8], headers: &HeaderMap, options: &Options) -> Result<Self, Refusal> {
         let body: Value = serde_json::from_slice(bytes)
             .map_err(|error| Refusal::invalid("body", format!("JSON decode error: {error}")))?;
         if !body.is_object() {
@@ -34,7 +39,15 @@ impl Call {
             let message = format!("The model `{model}` does not exist. Valid aliases: {}.", options.model);
             return Err(Refusal::not_found("model", message));
         }
-        Ok(Self { body, id: id.map_or_else(random_id, String::from) })
+        let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+        let id = header("x-request-id").map_or_else(random_id, String::from);
+        let rank = header("x-data-parallel-rank").and_then(|rank| rank.parse().ok());
+        let tokenizer = if options.varied_tokens {
+            Tokenizer::varied(body["cache_salt"].as_str())
+        } else {
+            Tokenizer::Even
+        };
+        Ok(Self { body, id, rank, tokenizer })
     }
 
     /// An optional field that must be at least 1.
@@ -51,7 +64,7 @@ impl Call {
 
     /// The prompt of a chat or of an Anthropic message.
     pub fn conversation(&self) -> Result<Prompt, Refusal> {
-        let mut prompt = Prompt::default();
+        let mut prompt = Prompt::new(self.tokenizer);
         prompt.push_preamble(&self.body["tools"], &self.body["system"]);
         prompt.push_messages(&self.body["messages"], "messages")?;
         Ok(prompt)
@@ -115,7 +128,7 @@ impl Call {
     }
 
     /// vLLM's rules, so that a salt which it would refuse fails here too.
-    fn salt(&self) -> Result<&str, Refusal> {
+    pub fn salt(&self) -> Result<&str, Refusal> {
         match &self.body["cache_salt"] {
             Value::Null => Ok(""),
             Value::String(salt)

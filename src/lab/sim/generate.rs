@@ -34,7 +34,7 @@ pub async fn chat(server: &Server, call: Call) -> Result<Response, Refusal> {
 
 pub async fn completion(server: &Server, call: Call) -> Result<Response, Refusal> {
     let order = Order {
-        prompts: Prompt::batch(&call.body["prompt"], "prompt")?,
+        prompts: Prompt::batch(call.tokenizer, &call.body["prompt"], "prompt")?,
         copies: call.count("n")?.unwrap_or(1),
         limit: call.count("max_tokens")?,
         tool: None,
@@ -53,7 +53,7 @@ pub async fn message(server: &Server, call: Call) -> Result<Response, Refusal> {
 }
 
 pub async fn response(server: &Server, call: Call) -> Result<Response, Refusal> {
-    let mut prompt = Prompt::default();
+    let mut prompt = Prompt::new(call.tokenizer);
     match call.body["previous_response_id"].as_str() {
         Some(id) => prompt.clone_from(&server.store.get(id)?.history),
         None => prompt.push_preamble(&call.body["tools"], &call.body["instructions"]),
@@ -69,7 +69,7 @@ pub async fn response(server: &Server, call: Call) -> Result<Response, Refusal> 
 }
 
 async fn run(server: &Server, call: Call, order: Order, format: impl Format) -> Result<Response, Refusal> {
-    let Order { prompts, copies, limit, tool } = order;
+    let Order { mut prompts, copies, limit, tool } = order;
     let options = &server.options;
     let room = call.body["bootstrap_room"].as_u64();
     let role = match room {
@@ -77,7 +77,8 @@ async fn run(server: &Server, call: Call, order: Order, format: impl Format) -> 
         Some(_) => Role::Decode,
         None => handoff::requested_role(&call)?,
     };
-    let sequences = call.sequences(&prompts, copies as usize, limit, role, options)?;
+    let named = call.rank.map(|rank| server.ranks.named(rank)).transpose()?;
+    let mut sequences = call.sequences(&prompts, copies as usize, limit, role, options)?;
     let prompt_tokens: u32 = prompts.iter().map(Prompt::tokens).sum();
     let blocks = prompt_tokens.div_ceil(options.engine.block_tokens);
     let answer = Answer {
@@ -89,9 +90,18 @@ async fn run(server: &Server, call: Call, order: Order, format: impl Format) -> 
         copies: copies as usize,
         limited: limit.is_some() || role == Role::Prefill,
         tool,
+        cached_counts: options.cached_counts,
         transfer: (role == Role::Prefill && room.is_none())
             .then(|| handoff::transfer_params(&call, server.address, blocks)),
     };
+    // Only the first choice is cached, which bounds the text that is written ahead of its time.
+    if options.engine.cache_output
+        && let Some(sequence) = sequences.first_mut()
+        && let Some(prompt) = prompts.first_mut()
+    {
+        format.append_answer(prompt, &answer, sequence.output_tokens);
+        sequence.blocks = prompt.blocks(options.engine.block_tokens, call.salt()?);
+    }
     let streamed = call.body["stream"] == true;
     // The request may now wait for a long time, and its text is no longer needed.
     drop((call, prompts));
@@ -100,11 +110,15 @@ async fn run(server: &Server, call: Call, order: Order, format: impl Format) -> 
         Some(number) => Some(server.rooms.join(number, role).await?),
         None => None,
     };
-    let job = server.replica.submit(sequences)?;
+    let job = named.unwrap_or_else(|| server.ranks.least_loaded()).submit(sequences)?;
     if let Some(seat) = seat.filter(|seat| seat.role == Role::Prefill) {
         job.finished().await;
         seat.prefilled();
     }
     let reply = Reply { job, answer, format };
-    Ok(if streamed { reply.streamed(options.tokens_per_event) } else { reply.whole().await })
+    Ok(if streamed {
+        reply.streamed(options.tokens_per_event, options.hold_back)
+    } else {
+        reply.whole().await
+    })
 }

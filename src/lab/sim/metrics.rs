@@ -7,7 +7,7 @@ use super::Options;
 use super::engine::{Load, Totals};
 
 pub struct Page<'a> {
-    pub snapshot: Snapshot,
+    pub ranks: Vec<Snapshot>,
     pub options: &'a Options,
     /// Seconds since the Unix epoch.
     pub started: f64,
@@ -45,7 +45,6 @@ impl Histogram {
     }
 
     fn write(&self, out: &mut fmt::Formatter, name: &str, labels: &str) -> fmt::Result {
-        writeln!(out, "# TYPE vllm:{name} histogram")?;
         let mut total = 0;
         for (bound, count) in BOUNDS.iter().zip(self.counts) {
             total += count;
@@ -60,48 +59,89 @@ impl Histogram {
 
 impl Display for Page<'_> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Snapshot { load, totals, latencies } = &self.snapshot;
-        let model = self.options.model.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        let labels = format!("engine=\"0\",model_name=\"{model}\"");
         writeln!(
             out,
             "# TYPE process_start_time_seconds gauge\nprocess_start_time_seconds {}",
             self.started
         )?;
-        for (name, value) in [
-            ("num_requests_running", load.running as f64),
-            ("num_requests_waiting", load.waiting as f64),
-            ("kv_cache_usage_perc", load.kv_usage),
-        ] {
-            writeln!(out, "# TYPE vllm:{name} gauge\nvllm:{name}{{{labels}}} {value:?}")?;
-        }
-        for (name, value) in [
-            ("prefix_cache_queries_total", totals.prompt_tokens),
-            ("prefix_cache_hits_total", totals.cached_tokens),
-            ("num_preemptions_total", totals.preemptions),
-            ("prompt_tokens_total", totals.prompt_tokens),
-            ("prompt_tokens_cached_total", totals.cached_tokens),
-            ("generation_tokens_total", totals.output_tokens),
-        ] {
-            writeln!(out, "# TYPE vllm:{name} counter\nvllm:{name}{{{labels}}} {value}.0")?;
-        }
+        self.gauge(out, "num_requests_running", |load| load.running as f64)?;
+        self.gauge(out, "num_requests_waiting", |load| load.waiting as f64)?;
+        self.gauge(out, "kv_cache_usage_perc", |load| load.kv_usage)?;
+        self.counter(out, "prefix_cache_queries_total", |totals| totals.prompt_tokens)?;
+        self.counter(out, "prefix_cache_hits_total", |totals| totals.cached_tokens)?;
+        self.counter(out, "num_preemptions_total", |totals| totals.preemptions)?;
+        self.counter(out, "prompt_tokens_total", |totals| totals.prompt_tokens)?;
+        self.counter(out, "prompt_tokens_cached_total", |totals| totals.cached_tokens)?;
+        self.counter(out, "generation_tokens_total", |totals| totals.output_tokens)?;
         writeln!(out, "# TYPE vllm:request_success_total counter")?;
-        for (reason, value) in [("length", totals.finished), ("abort", totals.aborted)] {
-            writeln!(out, "vllm:request_success_total{{{labels},finished_reason=\"{reason}\"}} {value}.0")?;
+        for (labels, rank) in self.labelled() {
+            for (reason, value) in [("length", rank.totals.finished), ("abort", rank.totals.aborted)] {
+                writeln!(
+                    out,
+                    "vllm:request_success_total{{{labels},finished_reason=\"{reason}\"}} {value}.0"
+                )?;
+            }
         }
-        latencies.first_token.write(out, "time_to_first_token_seconds", &labels)?;
-        latencies.token_gap.write(out, "inter_token_latency_seconds", &labels)?;
-        latencies.queue.write(out, "request_queue_time_seconds", &labels)?;
-        latencies.prefill.write(out, "request_prefill_time_seconds", &labels)?;
-        latencies.decode.write(out, "request_decode_time_seconds", &labels)?;
+        self.histogram(out, "time_to_first_token_seconds", |times| times.first_token)?;
+        self.histogram(out, "inter_token_latency_seconds", |times| times.token_gap)?;
+        self.histogram(out, "request_queue_time_seconds", |times| times.queue)?;
+        self.histogram(out, "request_prefill_time_seconds", |times| times.prefill)?;
+        self.histogram(out, "request_decode_time_seconds", |times| times.decode)?;
+        self.capacity(out)
+    }
+}
+
+impl Page<'_> {
+    fn labelled(&self) -> impl Iterator<Item = (String, &Snapshot)> {
+        let model = self.options.model.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+        let labels = (0..).map(move |engine: usize| format!("engine=\"{engine}\",model_name=\"{model}\""));
+        labels.zip(&self.ranks)
+    }
+
+    fn gauge(&self, out: &mut fmt::Formatter, name: &str, read: fn(&Load) -> f64) -> fmt::Result {
+        writeln!(out, "# TYPE vllm:{name} gauge")?;
+        for (labels, rank) in self.labelled() {
+            writeln!(out, "vllm:{name}{{{labels}}} {:?}", read(&rank.load))?;
+        }
+        Ok(())
+    }
+
+    fn counter(&self, out: &mut fmt::Formatter, name: &str, read: fn(&Totals) -> u64) -> fmt::Result {
+        writeln!(out, "# TYPE vllm:{name} counter")?;
+        for (labels, rank) in self.labelled() {
+            writeln!(out, "vllm:{name}{{{labels}}} {}.0", read(&rank.totals))?;
+        }
+        Ok(())
+    }
+
+    fn histogram(
+        &self,
+        out: &mut fmt::Formatter,
+        name: &str,
+        read: fn(&Latencies) -> Histogram,
+    ) -> fmt::Result {
+        writeln!(out, "# TYPE vllm:{name} histogram")?;
+        for (labels, rank) in self.labelled() {
+            read(&rank.latencies).write(out, name, &labels)?;
+        }
+        Ok(())
+    }
+
+    /// As in vLLM, every rank repeats the `num_gpu_blocks` of all ranks together, while
+    /// `kv_cache_size_tokens` is its own. Host memory is in neither.
+    fn capacity(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let block = self.options.engine.block_tokens;
         let blocks = self.options.engine.cache_tokens / block;
-        writeln!(
-            out,
-            "# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{{block_size=\"{block}\",\
-             enable_prefix_caching=\"True\",engine=\"0\",kv_cache_size_tokens=\"{}\",\
-             num_gpu_blocks=\"{blocks}\"}} 1.0",
-            blocks * block
-        )
+        let (own_tokens, all_blocks) = (blocks * block, u64::from(blocks) * self.ranks.len() as u64);
+        writeln!(out, "# TYPE vllm:cache_config_info gauge")?;
+        for engine in 0..self.ranks.len() {
+            writeln!(
+                out,
+                "vllm:cache_config_info{{block_size=\"{block}\",enable_prefix_caching=\"True\",\
+                 engine=\"{engine}\",kv_cache_size_tokens=\"{own_tokens}\",\
+                 num_gpu_blocks=\"{all_blocks}\"}} 1.0"
+            )?;
+        }
+        Ok(())
     }
 }

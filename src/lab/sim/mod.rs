@@ -10,9 +10,11 @@ mod handoff;
 mod metrics;
 mod pooling;
 mod prompt;
+mod ranks;
 mod replica;
 mod reply;
 mod server;
+mod tokenizer;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::ExitCode;
@@ -23,8 +25,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 
 pub use args::Args;
-use engine::{Load, Spec, Totals};
-use replica::Replica;
+use engine::{Load, Profile, Spec, Totals};
+use ranks::Ranks;
+pub use reply::habits::{CachedCounts, HoldBack};
 use server::Server;
 
 /// Running replicas. Dropping this closes their ports and cuts their connections.
@@ -35,6 +38,8 @@ pub struct Fleet {
 #[derive(Clone, Debug)]
 pub struct Options {
     pub replicas: usize,
+    /// Engines behind each replica's port.
+    pub ranks: usize,
     pub host: IpAddr,
     /// The first replica's port, with the others after it; 0 takes free ports.
     pub port: u16,
@@ -52,7 +57,11 @@ pub struct Options {
     pub output_tokens: u32,
     /// Tokens in each streamed event after the first.
     pub tokens_per_event: u32,
-    /// Sequences that may wait on one replica; more get a 503.
+    pub hold_back: HoldBack,
+    pub cached_counts: CachedCounts,
+    /// Bytes per token differ by `cache_salt` and by text, instead of being four.
+    pub varied_tokens: bool,
+    /// Sequences that may wait on one engine; more get a 503.
     pub max_queue: usize,
     pub api_key: Option<String>,
     pub metrics: bool,
@@ -63,6 +72,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             replicas: 2,
+            ranks: 1,
             host: Ipv4Addr::LOCALHOST.into(),
             port: 0,
             model: "sim".into(),
@@ -71,9 +81,12 @@ impl Default for Options {
             slow_factor: 2.0,
             prefill: 0,
             engine: Spec::default(),
-            context_tokens: 131_072,
+            context_tokens: Profile::Reference.context_tokens(),
             output_tokens: 64,
             tokens_per_event: 1,
+            hold_back: HoldBack::Nothing,
+            cached_counts: CachedCounts::Exact,
+            varied_tokens: false,
             max_queue: 16_384,
             api_key: None,
             metrics: true,
@@ -84,7 +97,7 @@ impl Default for Options {
 
 struct Member {
     address: SocketAddr,
-    replica: Arc<Replica>,
+    ranks: Arc<Ranks>,
     task: JoinHandle<()>,
 }
 
@@ -102,9 +115,9 @@ pub async fn spawn(options: Options) -> anyhow::Result<Fleet> {
         let address = listener.local_addr()?;
         let slowdown = if index >= options.replicas - options.slow { options.slow_factor } else { 1.0 };
         let spec = Spec { cost: options.engine.cost.slowed(slowdown / options.speed), ..options.engine };
-        let replica = Arc::new(Replica::new(spec, options.max_queue));
-        let server = Server::new(options.clone(), index, address, replica.clone(), Arc::clone(&rooms));
-        fleet.members.push(Member { address, replica, task: tokio::spawn(server.serve(listener)) });
+        let ranks = Arc::new(Ranks::new(options.ranks, spec, options.max_queue));
+        let server = Server::new(options.clone(), index, address, ranks.clone(), Arc::clone(&rooms));
+        fleet.members.push(Member { address, ranks, task: tokio::spawn(server.serve(listener)) });
     }
     Ok(fleet)
 }
@@ -134,14 +147,14 @@ impl Fleet {
         self.members.iter().map(|member| format!("http://{}", member.address)).collect()
     }
 
-    /// What each replica is doing now.
+    /// What each engine is doing now: the first replica's ranks, then the next one's.
     pub fn loads(&self) -> Vec<Load> {
-        self.members.iter().map(|member| member.replica.snapshot().load).collect()
+        self.members.iter().flat_map(|member| member.ranks.snapshots()).map(|rank| rank.load).collect()
     }
 
-    /// What each replica has done so far.
+    /// What each engine has done so far, in the same order.
     pub fn totals(&self) -> Vec<Totals> {
-        self.members.iter().map(|member| member.replica.snapshot().totals).collect()
+        self.members.iter().flat_map(|member| member.ranks.snapshots()).map(|rank| rank.totals).collect()
     }
 
     /// Stops one replica as a crash would.
@@ -154,13 +167,16 @@ impl Fleet {
 
 impl Drop for Fleet {
     fn drop(&mut self) {
-        self.members.iter().for_each(|member| member.task.abort());
+        for member in &self.members {
+            member.task.abort();
+        }
     }
 }
 
 impl Options {
     fn check(&self) -> anyhow::Result<()> {
         ensure!(self.replicas > 0, "--replicas must be at least 1");
+        ensure!((1..=1024).contains(&self.ranks), "--ranks must be between 1 and 1024");
         ensure!(self.slow <= self.replicas, "--slow is more than the {} replicas", self.replicas);
         ensure!(self.prefill <= self.replicas, "--prefill is more than the {} replicas", self.replicas);
         for (flag, factor) in [("--speed", self.speed), ("--slow-factor", self.slow_factor)] {

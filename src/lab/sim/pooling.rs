@@ -16,7 +16,7 @@ use super::server::{Server, unix_time};
 const DIMENSIONS: usize = 32;
 
 pub async fn embed(server: &Server, call: Call) -> Result<Response, Refusal> {
-    let prompts = Prompt::batch(&call.body["input"], "input")?;
+    let prompts = Prompt::batch(call.tokenizer, &call.body["input"], "input")?;
     let tokens = prefill(server, &call, &prompts).await?;
     let data = prompts.iter().enumerate().map(|(index, prompt)| {
         let vector = unit_vector(prompt.hash());
@@ -51,7 +51,8 @@ pub async fn rerank(server: &Server, call: Call) -> Result<Response, Refusal> {
         return Err(Refusal::invalid("documents", "There are too many documents for a query this long."));
     }
     let top = call.body["top_n"].as_u64().filter(|top| *top > 0).map_or(usize::MAX, |top| top as usize);
-    let pairs: Vec<_> = documents.iter().map(|text| Prompt::from_text(&format!("{query}{text}"))).collect();
+    let pairs: Vec<_> =
+        documents.iter().map(|text| Prompt::from_text(call.tokenizer, &format!("{query}{text}"))).collect();
     let tokens = prefill(server, &call, &pairs).await?;
 
     let wanted: HashSet<&str> = query.split_whitespace().collect();
@@ -73,10 +74,10 @@ pub async fn rerank(server: &Server, call: Call) -> Result<Response, Refusal> {
     Ok(Json(body).into_response())
 }
 
-/// Runs the prompts through the engine, and counts their tokens.
+/// Runs the prompts through the engine, and counts their tokens. As in vLLM, no header picks the rank.
 async fn prefill(server: &Server, call: &Call, prompts: &[Prompt]) -> Result<u32, Refusal> {
     let sequences = call.sequences(prompts, 1, Some(1), Role::Whole, &server.options)?;
-    server.replica.submit(sequences)?.finished().await;
+    server.ranks.least_loaded().submit(sequences)?.finished().await;
     Ok(prompts.iter().map(Prompt::tokens).sum())
 }
 

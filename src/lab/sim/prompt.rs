@@ -1,57 +1,61 @@
-//! The simulated tokenizer and chat template: four bytes of text are one token, and each message
-//! adds one for its role.
+//! The simulated chat template: each message is one token for its role, and then its content.
 
 use serde_json::Value;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::error::Refusal;
+use super::tokenizer::{Id, Tokenizer, role_id};
 
-/// Token ids, kept as bytes so that a block can be hashed in place.
-#[derive(Clone, Default)]
-pub struct Prompt(Vec<[u8; 4]>);
-
-/// Ids have 17 bits, like those of a real vocabulary, so `/tokenize` answers at a realistic size.
-const ID_BITS: u32 = 17;
+#[derive(Clone)]
+pub struct Prompt {
+    tokenizer: Tokenizer,
+    ids: Vec<Id>,
+}
 
 impl Prompt {
-    pub fn from_text(text: &str) -> Self {
-        let mut prompt = Self::default();
+    pub fn new(tokenizer: Tokenizer) -> Self {
+        Self { tokenizer, ids: Vec::new() }
+    }
+
+    pub fn from_text(tokenizer: Tokenizer, text: &str) -> Self {
+        let mut prompt = Self::new(tokenizer);
         prompt.push_text(text);
         prompt
     }
 
     /// Reads a text, a list of token ids, or a list of either.
-    pub fn batch(value: &Value, param: &'static str) -> Result<Vec<Self>, Refusal> {
+    pub fn batch(tokenizer: Tokenizer, value: &Value, param: &'static str) -> Result<Vec<Self>, Refusal> {
         let items = match value {
             Value::Array(items) if items.first().is_some_and(|first| !first.is_number()) => items.as_slice(),
             single => std::slice::from_ref(single),
         };
-        let prompts: Option<Vec<Self>> = items.iter().map(Self::from_text_or_ids).collect();
+        let prompts: Option<Vec<Self>> =
+            items.iter().map(|item| Self::from_text_or_ids(tokenizer, item)).collect();
         prompts.filter(|prompts| prompts.iter().all(|prompt| prompt.tokens() > 0)).ok_or_else(|| {
             Refusal::invalid(param, format!("`{param}` must be text or token ids, and must not be empty."))
         })
     }
 
     pub fn tokens(&self) -> u32 {
-        self.0.len() as u32
+        self.ids.len() as u32
     }
 
     pub fn ids(&self) -> impl Iterator<Item = u32> {
-        self.0.iter().map(|id| u32::from_le_bytes(*id))
+        self.ids.iter().map(|id| u32::from_le_bytes(*id))
     }
 
     pub fn hash(&self) -> u64 {
-        xxh3_64(self.0.as_flattened())
+        xxh3_64(self.ids.as_flattened())
     }
 
     /// Chained hashes of the full blocks. Prompts with different salts have none in common.
     pub fn blocks(&self, block_tokens: u32, salt: &str) -> Vec<u64> {
         let mut hash = xxh3_64(salt.as_bytes());
-        let chain = |block: &[[u8; 4]]| {
+        let chain = |block: &[Id]| {
             hash = xxh3_64_with_seed(block.as_flattened(), hash);
             hash
         };
-        self.0.chunks_exact(block_tokens as usize).map(chain).collect()
+        self.ids.chunks_exact(block_tokens as usize).map(chain).collect()
     }
 
     /// Adds what templates put before the messages.
@@ -80,16 +84,12 @@ impl Prompt {
     }
 
     pub fn push_turn(&mut self, role: &str, content: &Value) {
-        self.0.push(id(xxh3_64(role.as_bytes()) as u32));
+        self.ids.push(role_id(role));
         self.push_content(content);
     }
 
     pub fn push_text(&mut self, text: &str) {
-        let (words, rest) = text.as_bytes().as_chunks();
-        self.0.extend(words.iter().map(|word| id(u32::from_le_bytes(*word))));
-        if !rest.is_empty() {
-            self.0.push(id(rest.iter().fold(0, |word, byte| word << 8 | u32::from(*byte))));
-        }
+        self.tokenizer.encode(text, &mut self.ids);
     }
 
     /// A part that is not text, such as an image or a tool call, counts as its JSON.
@@ -97,7 +97,11 @@ impl Prompt {
         match content {
             Value::Null => {}
             Value::String(text) => self.push_text(text),
-            Value::Array(parts) => parts.iter().for_each(|part| self.push_content(part)),
+            Value::Array(parts) => {
+                for part in parts {
+                    self.push_content(part);
+                }
+            }
             part => match part["text"].as_str() {
                 Some(text) => self.push_text(text),
                 None => self.push_text(&part.to_string()),
@@ -105,15 +109,11 @@ impl Prompt {
         }
     }
 
-    fn from_text_or_ids(value: &Value) -> Option<Self> {
+    fn from_text_or_ids(tokenizer: Tokenizer, value: &Value) -> Option<Self> {
         if let Some(text) = value.as_str() {
-            return Some(Self::from_text(text));
+            return Some(Self::from_text(tokenizer, text));
         }
         let ids = value.as_array()?.iter().map(|id| Some(u32::try_from(id.as_u64()?).ok()?.to_le_bytes()));
-        ids.collect::<Option<_>>().map(Self)
+        ids.collect::<Option<_>>().map(|ids| Self { tokenizer, ids })
     }
-}
-
-fn id(word: u32) -> [u8; 4] {
-    (word.wrapping_mul(0x9e37_79b1) >> (32 - ID_BITS)).to_le_bytes()
 }

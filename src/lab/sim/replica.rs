@@ -93,6 +93,12 @@ impl Replica {
         Ok(job)
     }
 
+    /// How many are running or waiting.
+    pub fn sequences(&self) -> usize {
+        let load = self.state.lock().engine.load();
+        load.running + load.waiting
+    }
+
     pub fn snapshot(&self) -> Snapshot {
         let State { engine, latencies, .. } = &*self.state.lock();
         Snapshot { load: engine.load(), totals: engine.totals(), latencies: *latencies }

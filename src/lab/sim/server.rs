@@ -10,7 +10,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
-use http::{Method, Request, StatusCode};
+use http::{HeaderMap, Method, Request, StatusCode};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -24,7 +24,7 @@ use super::error::Refusal;
 use super::handoff::Rooms;
 use super::metrics::Page;
 use super::prompt::Prompt;
-use super::replica::Replica;
+use super::ranks::Ranks;
 use super::reply::responses::Store;
 use super::{Options, generate, pooling};
 
@@ -33,7 +33,7 @@ pub struct Server {
     /// This replica's place in its fleet.
     pub index: usize,
     pub address: SocketAddr,
-    pub replica: Arc<Replica>,
+    pub ranks: Arc<Ranks>,
     pub rooms: Arc<Rooms>,
     pub store: Store,
     started: Duration,
@@ -58,18 +58,20 @@ impl Server {
         options: Arc<Options>,
         index: usize,
         address: SocketAddr,
-        replica: Arc<Replica>,
+        ranks: Arc<Ranks>,
         rooms: Arc<Rooms>,
     ) -> Self {
-        Self { options, index, address, replica, rooms, store: Store::default(), started: unix_time() }
+        Self { options, index, address, ranks, rooms, store: Store::default(), started: unix_time() }
     }
 
-    /// Runs the engine and every connection; all of them end when this future is dropped.
+    /// Runs the engines and every connection; all of them end when this future is dropped.
     pub async fn serve(self, listener: TcpListener) {
         let server = Arc::new(self);
         let mut tasks = JoinSet::new();
-        let replica = server.replica.clone();
-        tasks.spawn(async move { replica.drive().await });
+        for engine in server.ranks.engines() {
+            let engine = Arc::clone(engine);
+            tasks.spawn(async move { engine.drive().await });
+        }
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => drop(tasks.spawn(server.clone().converse(stream))),
@@ -102,7 +104,7 @@ impl Server {
         }
         let result = match head.method {
             Method::GET | Method::HEAD => self.get(path),
-            Method::POST => self.post(path, body, header("x-request-id")).await,
+            Method::POST => self.post(path, body, &head.headers).await,
             _ => Ok(StatusCode::METHOD_NOT_ALLOWED.into_response()),
         };
         let shape =
@@ -116,12 +118,12 @@ impl Server {
             "/version" => Json(json!({"version": "0.32.0+sim"})).into_response(),
             "/v1/models" => Json(self.models()).into_response(),
             "/load" => {
-                let load = self.replica.snapshot().load;
-                Json(json!({"server_load": load.running + load.waiting})).into_response()
+                let load: usize = self.ranks.engines().iter().map(|engine| engine.sequences()).sum();
+                Json(json!({"server_load": load})).into_response()
             }
             "/metrics" if self.options.metrics => {
-                let (snapshot, started) = (self.replica.snapshot(), self.started.as_secs_f64());
-                let page = Page { snapshot, options: &self.options, started }.to_string();
+                let (ranks, started) = (self.ranks.snapshots(), self.started.as_secs_f64());
+                let page = Page { ranks, options: &self.options, started }.to_string();
                 ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page).into_response()
             }
             _ => match path.strip_prefix("/v1/responses/") {
@@ -131,8 +133,8 @@ impl Server {
         })
     }
 
-    async fn post(&self, path: &str, body: bytes::Bytes, id: Option<&str>) -> Result<Response, Refusal> {
-        let call = move || Call::parse(&body, id, &self.options);
+    async fn post(&self, path: &str, body: bytes::Bytes, headers: &HeaderMap) -> Result<Response, Refusal> {
+        let call = move || Call::parse(&body, headers, &self.options);
         match path {
             "/v1/chat/completions" => generate::chat(self, call()?).await,
             "/v1/completions" => generate::completion(self, call()?).await,
@@ -164,7 +166,7 @@ impl Server {
     /// Some routers call this for every request, so the ids are written without a JSON tree.
     fn tokenize(&self, call: &Call) -> Result<Response, Refusal> {
         let prompt = match call.body["prompt"].as_str() {
-            Some(text) => Prompt::from_text(text),
+            Some(text) => Prompt::from_text(call.tokenizer, text),
             None => call.conversation()?,
         };
         let (count, context) = (prompt.tokens(), self.options.context());

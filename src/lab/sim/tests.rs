@@ -1,5 +1,7 @@
 //! The simulator through its sockets.
 
+mod habits;
+
 use std::time::Duration;
 
 use http::{Request, Response};

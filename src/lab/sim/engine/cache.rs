@@ -14,6 +14,8 @@ pub struct BlockCache {
     evictable: u32,
     host_capacity: u32,
     on_host: u32,
+    /// Blocks ever released or published. Each brings a refused claim at most one block nearer to fitting.
+    turnover: u64,
     index: FxHashMap<u64, u32>,
     /// Slots `GPU` and `HOST` each close a circular list of evictable blocks: `next` is the oldest.
     slots: Vec<Slot>,
@@ -27,6 +29,9 @@ pub struct Holding {
     shared: Vec<u32>,
     /// The rest: not yet computed, partial, or output.
     private: u32,
+    /// After a refusal, the turnover before which another claim cannot succeed. It spares every step
+    /// a search for the long prompt that waits at the head of the queue.
+    retry_at: u64,
 }
 
 /// The leading blocks of a prompt that were cached.
@@ -59,6 +64,7 @@ impl BlockCache {
             evictable: 0,
             host_capacity,
             on_host: 0,
+            turnover: 0,
             index: FxHashMap::default(),
             slots,
             vacant: Vec::new(),
@@ -76,9 +82,14 @@ impl BlockCache {
     /// Fills an empty holding with `blocks` blocks, reusing as much of `prefix` as is cached, and
     /// returns how many were reused. If they do not fit, nothing changes.
     pub fn claim(&mut self, holding: &mut Holding, prefix: &[u64], blocks: u32) -> Option<Hits> {
+        if self.turnover < holding.retry_at {
+            return None;
+        }
         holding.shared.extend(prefix.iter().map_while(|hash| self.index.get(hash)));
         let in_use = holding.shared.iter().filter(|slot| self.slots[**slot as usize].holders > 0).count();
-        if blocks - in_use as u32 > self.capacity - self.held {
+        let shortfall = (blocks - in_use as u32).saturating_sub(self.capacity - self.held);
+        if shortfall > 0 {
+            holding.retry_at = self.turnover + u64::from(shortfall);
             holding.shared.clear();
             return None;
         }
@@ -117,6 +128,7 @@ impl BlockCache {
     pub fn publish(&mut self, holding: &mut Holding, hashes: &[u64]) {
         for &hash in hashes.iter().skip(holding.shared.len()) {
             holding.private -= 1;
+            self.turnover += 1;
             let slot = match self.index.entry(hash) {
                 Entry::Occupied(entry) => {
                     // Somebody else computed it too; one copy is enough.
@@ -140,6 +152,7 @@ impl BlockCache {
 
     /// Empties a holding. Its tail is evicted first, being of no use without its head.
     pub fn release(&mut self, holding: &mut Holding) {
+        self.turnover += u64::from(holding.private) + holding.shared.len() as u64;
         self.held -= std::mem::take(&mut holding.private);
         while let Some(slot) = holding.shared.pop() {
             self.slot(slot).holders -= 1;

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::super::prompt::Prompt;
 use super::{Answer, Format, Progress, named_event};
 
 pub struct Message;
@@ -13,6 +14,10 @@ impl Format for Message {
         message["content"] = json!([block(answer, &answer.text(0, tokens))]);
         message["stop_reason"] = json!(stop_reason(answer));
         message
+    }
+
+    fn append_answer(&self, prompt: &mut Prompt, answer: &Answer, tokens: u32) {
+        prompt.push_turn("assistant", &block(answer, &answer.text(0, tokens)));
     }
 
     fn open(&mut self, out: &mut String, answer: &Answer, _choice: usize, progress: &Progress) {
@@ -72,10 +77,11 @@ fn stop_reason(answer: &Answer) -> &'static str {
 /// In this API, `input_tokens` leaves out what was cached.
 fn usage(answer: &Answer, choices: &[Progress]) -> Value {
     let (cached, output) = answer.counts(choices);
-    json!({
-        "input_tokens": answer.prompt_tokens - cached,
-        "output_tokens": output,
-        "cache_read_input_tokens": cached,
-        "cache_creation_input_tokens": 0,
-    })
+    let mut usage =
+        json!({"input_tokens": answer.prompt_tokens - cached.unwrap_or(0), "output_tokens": output});
+    if let Some(cached) = cached {
+        usage["cache_read_input_tokens"] = json!(cached);
+        usage["cache_creation_input_tokens"] = json!(0);
+    }
+    usage
 }

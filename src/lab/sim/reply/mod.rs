@@ -1,6 +1,7 @@
 //! Turns a job's progress into a response, streamed or whole, in any of the APIs' formats.
 
 pub mod anthropic;
+pub mod habits;
 pub mod openai;
 pub mod responses;
 
@@ -16,7 +17,9 @@ use http::header::CONTENT_TYPE;
 use serde_json::{Value, json};
 
 use super::call::Tool;
+use super::prompt::Prompt;
 use super::replica::{Job, Progress};
+use habits::{CachedCounts, HoldBack};
 
 pub struct Reply<F> {
     pub job: Job,
@@ -37,6 +40,7 @@ pub struct Answer {
     /// Whether it ends at the caller's limit.
     pub limited: bool,
     pub tool: Option<Tool>,
+    pub cached_counts: CachedCounts,
     /// `kv_transfer_params` for the decode that will follow.
     pub transfer: Option<Value>,
 }
@@ -45,6 +49,10 @@ pub struct Answer {
 /// choice, then `end`. Only `delta` runs for every token, so only it must be cheap.
 pub trait Format: Send + 'static {
     fn whole(&mut self, answer: &Answer, choices: &[Progress]) -> Value;
+    /// Continues a prompt with its first choice, as the next turn will if it sends that back unchanged.
+    fn append_answer(&self, prompt: &mut Prompt, answer: &Answer, tokens: u32) {
+        prompt.push_turn("assistant", &json!(answer.text(0, tokens)));
+    }
     /// Sent with the headers, before the request has left the queue.
     fn begin(&mut self, _out: &mut String, _answer: &Answer) {}
     fn open(&mut self, out: &mut String, answer: &Answer, choice: usize, progress: &Progress);
@@ -69,10 +77,11 @@ impl<F: Format> Reply<F> {
         Json(self.format.whole(&self.answer, &choices)).into_response()
     }
 
-    pub fn streamed(self, tokens_per_event: u32) -> Response {
+    pub fn streamed(self, tokens_per_event: u32, hold_back: HoldBack) -> Response {
         let sent = vec![Progress::default(); self.job.sequences()];
         let text = String::new();
-        let mut stream = Stream { reply: self, tokens_per_event, sent, text, begun: false, ended: false };
+        let mut stream =
+            Stream { reply: self, tokens_per_event, hold_back, sent, text, begun: false, ended: false };
         let chunks = futures_util::stream::poll_fn(move |context| {
             stream.poll(context).map(|chunk| chunk.map(Ok::<_, Infallible>))
         });
@@ -83,6 +92,7 @@ impl<F: Format> Reply<F> {
 struct Stream<F> {
     reply: Reply<F>,
     tokens_per_event: u32,
+    hold_back: HoldBack,
     /// How much of each choice has been written.
     sent: Vec<Progress>,
     /// Reused for the text of each event.
@@ -117,7 +127,7 @@ impl<F: Format> Stream<F> {
     fn write(&mut self, out: &mut String, choice: usize, context: &Context) -> bool {
         let Reply { job, answer, format } = &mut self.reply;
         let from = self.sent[choice].generated;
-        let wanted = if from == 0 { 1 } else { from.saturating_add(self.tokens_per_event) };
+        let wanted = from.saturating_add(self.hold_back.gathers(answer, from, self.tokens_per_event));
         let Poll::Ready(progress) = job.poll(choice, wanted, context) else { return false };
         let generated = wanted.min(progress.generated);
         let finished = progress.finished && generated == progress.generated;
@@ -167,10 +177,13 @@ impl Answer {
         })
     }
 
-    /// Cached prompt tokens, with each prompt counted once, and output tokens.
-    fn counts(&self, choices: &[Progress]) -> (u32, u64) {
+    /// Cached prompt tokens as they are reported, with each prompt counted once, and output tokens.
+    fn counts(&self, choices: &[Progress]) -> (Option<u32>, u64) {
         let cached = choices.iter().step_by(self.copies).map(|choice| choice.first.cached_tokens).sum();
-        (cached, choices.iter().map(|choice| u64::from(choice.generated)).sum())
+        (
+            self.cached_counts.report(cached, self.prompt_tokens),
+            choices.iter().map(|choice| u64::from(choice.generated)).sum(),
+        )
     }
 }
 

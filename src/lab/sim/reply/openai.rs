@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::super::Options;
 use super::super::call::Call;
+use super::super::prompt::Prompt;
 use super::{Answer, Format, Progress};
 
 pub struct Completion {
@@ -81,6 +82,17 @@ impl Format for Completion {
         })
     }
 
+    fn append_answer(&self, prompt: &mut Prompt, answer: &Answer, tokens: u32) {
+        let text = answer.text(0, tokens);
+        match (self.kind, &answer.tool) {
+            (Kind::Text, _) => prompt.push_text(&text),
+            (Kind::Chat, None) => prompt.push_turn("assistant", &json!(text)),
+            (Kind::Chat, Some(tool)) => {
+                prompt.push_turn("assistant", &tool_call(answer, 0, &tool.name, &text))
+            }
+        }
+    }
+
     fn begin(&mut self, _out: &mut String, answer: &Answer) {
         let object = if self.kind == Kind::Chat { "chat.completion.chunk" } else { "text_completion" };
         let (id, created, model) = (json!(self.id(answer)), answer.created, json!(answer.model));
@@ -150,10 +162,13 @@ fn tool_call(answer: &Answer, choice: usize, name: &str, arguments: &str) -> Val
 
 fn usage(answer: &Answer, choices: &[Progress]) -> Value {
     let (cached, output) = answer.counts(choices);
-    json!({
+    let mut usage = json!({
         "prompt_tokens": answer.prompt_tokens,
         "total_tokens": u64::from(answer.prompt_tokens) + output,
         "completion_tokens": output,
-        "prompt_tokens_details": {"cached_tokens": cached},
-    })
+    });
+    if let Some(cached) = cached {
+        usage["prompt_tokens_details"] = json!({"cached_tokens": cached});
+    }
+    usage
 }

@@ -127,11 +127,13 @@ impl Format for ResponseObject {
         response["output"] = json!([self.item(answer, Some(&text))]);
         response["usage"] = json!({
             "input_tokens": answer.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": cached},
             "output_tokens": output,
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": u64::from(answer.prompt_tokens) + output,
         });
+        if let Some(cached) = cached {
+            response["usage"]["input_tokens_details"] = json!({"cached_tokens": cached});
+        }
         if let Some((store, mut history)) = self.keep.take() {
             history.push_turn("assistant", &json!(text));
             store.0.insert(
