@@ -69,6 +69,7 @@ impl Lane {
         while let Some(decision) = state.scheduler.poll(now) {
             let (job, answer) = match decision {
                 Decision::Dispatch(job, placement) => (job, state.explain(&placement).ok_or(VANISHED)),
+                Decision::Hold(_) => continue,
                 Decision::Refuse(job, refusal) => (job, Err(refusal)),
             };
             if let Some(waiter) = state.waiters.remove(&job) {
@@ -108,7 +109,7 @@ impl Lane {
 impl State {
     fn explain(&self, placement: &Placement) -> Option<(Arc<Replica>, Route)> {
         let named = |estimate: &Estimate| {
-            let Estimate { replica, cached_tokens, backlog, prefill } = *estimate;
+            let Estimate { replica, cached_tokens, backlog, prefill, .. } = *estimate;
             Some(Alternative {
                 replica: self.replicas.get(&replica)?.name.clone(),
                 cached_tokens,

@@ -169,7 +169,7 @@ impl Pool {
             if scrape.cache_tokens != before.cache_tokens {
                 state.scheduler.update_replica(now, replica.id, replica.facts());
             }
-            state.scheduler.report_load(now, replica.id, scrape.load);
+            state.scheduler.report_load(now, replica.id, &[scrape.load]);
         });
     }
 

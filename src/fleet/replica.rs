@@ -171,6 +171,7 @@ impl Replica {
             slots: profile.slots,
             context_tokens: profile.context_tokens,
             cache_tokens: self.scrape().cache_tokens,
+            ranks: 0,
         }
     }
 }

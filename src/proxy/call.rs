@@ -176,6 +176,7 @@ impl Call {
             arrived: fleet::clock(counted_from),
             first_token_by: self.asked.ttft.map(|ttft| fleet::clock(counted_from) + ttft),
             give_up_at: self.asked.timeout.map(|timeout| arrived + timeout),
+            patience: None,
             tpot: self.asked.tpot,
             streamed: self.streamed,
             max_output: self.need.max_output,

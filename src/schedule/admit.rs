@@ -69,7 +69,8 @@ impl Scheduler {
 
     /// The time at which a job with this much work has aged enough to go before any newcomer.
     pub(super) fn rank(&self, job: &Job, work: f64) -> f64 {
-        job.arrived.as_secs_f64() + (AGEING * work).min(self.limits.max_wait.as_secs_f64() / 2.0)
+        job.arrived.as_secs_f64()
+            + (AGEING * work).min(self.limits.max_wait.unwrap_or(super::Limits::WAIT).as_secs_f64() / 2.0)
     }
 
     /// Takes a job out of the queue. It still counts towards its tenant.
@@ -184,7 +185,8 @@ impl Scheduler {
     fn wait_limit(&self, job: &Job) -> Duration {
         match job.first_token_by {
             Some(_) => deadline(job),
-            None => deadline(job).min(job.arrived.saturating_add(self.limits.max_wait)),
+            None => deadline(job)
+                .min(job.arrived.saturating_add(self.limits.max_wait.unwrap_or(super::Limits::WAIT))),
         }
     }
 

@@ -143,6 +143,7 @@ impl Scheduler {
         }
         let estimate = |offer: &Offer| Estimate {
             replica: self.replicas[offer.at].id,
+            rank: None,
             cached_tokens: (offer.held.bytes / self.usual.bytes_per_token) as u32,
             backlog: duration(offer.backlog),
             prefill: duration(offer.prefill),
@@ -150,6 +151,7 @@ impl Scheduler {
         Placement {
             chosen: estimate(chosen),
             reason,
+            held: None,
             prompt_tokens: self.estimate_tokens(&job.prompt),
             calibrated: self.replicas[chosen.at].model.calibrated(),
             others: others.into_iter().map(estimate).collect(),

@@ -275,6 +275,9 @@ impl Replica {
             token_gap: self.pace.last_gap().map(duration),
             hit_rate: (self.hits.1 > 0.0).then(|| self.hits.0 / self.hits.1),
             indexed_tokens: (self.index.held_bytes() / bytes_per_token) as u64,
+            resident_tokens: 0,
+            capacity_tokens: self.facts.cache_tokens,
+            sequence_cap: None,
             samples: self.model.samples,
             warming: self.warmth(now) < 1.0,
         }

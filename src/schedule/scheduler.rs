@@ -119,7 +119,9 @@ impl Scheduler {
         self.fleet_changed();
     }
 
-    pub fn report_load(&mut self, now: Duration, id: ReplicaId, load: EngineLoad) {
+    /// Takes one load for each rank, in order, or a single one from a replica with no ranks.
+    pub fn report_load(&mut self, now: Duration, id: ReplicaId, loads: &[EngineLoad]) {
+        let load = loads.first().copied().unwrap_or_default();
         let (now, usual) = (self.advance(now), self.usual.span);
         if let Some(replica) = self.replica(id) {
             replica.take_report(now, load, usual);
@@ -137,6 +139,8 @@ impl Scheduler {
         Snapshot {
             queued: self.queue.len,
             queued_bytes: self.queue.bytes,
+            held: 0,
+            working_set_tokens: 0,
             oldest_wait: now.saturating_sub(oldest.unwrap_or(now)),
             index_bytes: self.replicas.iter().map(|replica| replica.index.memory()).sum(),
             replicas: self.replicas.iter().map(describe).collect(),

@@ -29,16 +29,22 @@ pub struct Limits {
     pub max_queue: usize,
     /// The sum of [`Job::body_bytes`] over waiting jobs.
     pub max_queue_bytes: u64,
-    /// Per replica; hard.
+    /// Per replica, over all of its ranks; hard.
     pub max_in_flight: Option<u32>,
     /// Hard bound on the prefix index of the whole pool. The oldest prefixes make room.
     pub index_bytes: u64,
-    /// Queue wait for a job with no first-token deadline.
-    pub max_wait: Duration,
+    /// Queue wait for a job with no first-token deadline. If unset it is [`Limits::WAIT`], or
+    /// [`Limits::HOLD`] for a job that is held for cache space.
+    pub max_wait: Option<Duration>,
     pub stage: Stage,
     /// Collect [`News`](super::News) for other gateways.
     pub share: bool,
     pub seed: u64,
+}
+
+impl Limits {
+    pub const WAIT: Duration = Duration::from_secs(60);
+    pub const HOLD: Duration = Duration::from_secs(300);
 }
 
 impl Default for Limits {
@@ -48,7 +54,7 @@ impl Default for Limits {
             max_queue_bytes: 256 << 20,
             max_in_flight: None,
             index_bytes: 64 << 20,
-            max_wait: Duration::from_secs(60),
+            max_wait: None,
             stage: Stage::Mixed,
             share: false,
             seed: 0,
@@ -66,10 +72,13 @@ pub struct ReplicaFacts {
     /// A fixed number of requests at once, as in llama.cpp.
     pub slots: Option<u32>,
     pub context_tokens: Option<u32>,
+    /// Of each rank.
     pub cache_tokens: Option<u64>,
+    /// Data-parallel ranks, each with a cache and a queue of its own. Under 2, there are none to address.
+    pub ranks: u32,
 }
 
-/// An engine's own account of its load, scraped about once a second.
+/// An engine's own account of one rank's load, scraped about once a second.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EngineLoad {
     pub waiting: Option<u32>,
@@ -95,6 +104,8 @@ pub struct Job {
     pub first_token_by: Option<Duration>,
     /// Absolute whole-request timeout: the job is never dispatched at or after it.
     pub give_up_at: Option<Duration>,
+    /// How long its client says that it will wait. It is held for cache space for no longer.
+    pub patience: Option<Duration>,
     /// Target for the mean time per later token.
     pub tpot: Option<Duration>,
     /// If false, `first_token` and `progress` are never called.
@@ -159,6 +170,8 @@ pub enum Reason {
 #[derive(Clone, Copy, Debug)]
 pub struct Estimate {
     pub replica: ReplicaId,
+    /// `None` if the replica has no ranks.
+    pub rank: Option<u32>,
     pub cached_tokens: u32,
     /// The engine's queue ahead of the job.
     pub backlog: Duration,
@@ -169,6 +182,8 @@ pub struct Estimate {
 pub struct Placement {
     pub chosen: Estimate,
     pub reason: Reason,
+    /// How long it was held for cache space, if it was.
+    pub held: Option<Duration>,
     /// An estimate.
     pub prompt_tokens: u32,
     /// There are enough samples to trust the prediction.
@@ -180,19 +195,27 @@ pub struct Placement {
 #[derive(Clone, Debug)]
 pub enum Decision {
     Dispatch(JobId, Placement),
+    /// The job waits for cache space, perhaps for minutes. It is said once, and another decision follows.
+    Hold(JobId),
     /// The job is gone. It may have been pushed out of a full queue by a job with a better claim.
     Refuse(JobId, Refusal),
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
+    /// These three include the jobs that are held.
     pub queued: usize,
     pub queued_bytes: u64,
     pub oldest_wait: Duration,
+    /// Jobs that are held for cache space.
+    pub held: usize,
+    /// The contexts of the conversations that are under way, held or resident, with shared prefixes once.
+    pub working_set_tokens: u64,
     pub index_bytes: u64,
     pub replicas: Vec<ReplicaSnapshot>,
 }
 
+/// A replica's ranks, taken together.
 #[derive(Clone, Debug)]
 pub struct ReplicaSnapshot {
     pub id: ReplicaId,
@@ -203,6 +226,12 @@ pub struct ReplicaSnapshot {
     pub token_gap: Option<Duration>,
     pub hit_rate: Option<f64>,
     pub indexed_tokens: u64,
+    /// The contexts of the conversations that live on it.
+    pub resident_tokens: u64,
+    /// What its caches are believed to hold, over all tiers. `None` until reported or learned.
+    pub capacity_tokens: Option<u64>,
+    /// The most sequences that one rank has been seen to run at once, if it has such a cap.
+    pub sequence_cap: Option<u32>,
     pub samples: u64,
     pub warming: bool,
 }

@@ -70,6 +70,7 @@ impl Router {
     /// The next request that has left the queue.
     pub fn poll(&mut self, now: Duration) -> Option<(usize, Verdict)> {
         match self.scheduler.poll(now)? {
+            Decision::Hold(_) => self.poll(now),
             Decision::Refuse(id, _) => Some((*self.requests.get(&id)?, Verdict::Refused)),
             Decision::Dispatch(id, placement) => {
                 let at = self.ids.iter().position(|&id| id == placement.chosen.replica)?;

@@ -279,7 +279,7 @@ impl<'a> World<'a> {
                     kv_usage: Some(load.kv_usage as f32),
                     preemptions: Some(engine.totals().preemptions),
                 };
-                router.scheduler.report_load(self.now, id, report);
+                router.scheduler.report_load(self.now, id, &[report]);
             }
         }
         self.plan(self.now + SCRAPE, Event::Scrape);

@@ -170,6 +170,7 @@ impl Rig {
         while let Some(decision) = self.scheduler.poll(self.now) {
             match decision {
                 Decision::Dispatch(id, placement) => self.sent.push((id, placement)),
+                Decision::Hold(_) => {}
                 Decision::Refuse(id, refusal) => assert!(self.refused.insert(id, refusal).is_none()),
             }
         }

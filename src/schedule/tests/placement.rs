@@ -244,9 +244,9 @@ fn a_replica_short_of_memory_gets_no_new_work() {
         let mut rig = Rig::taught(2);
         let (warm, _) = rig.visit(rig.job(&[(1, 10 * K)]));
         let calm = EngineLoad { preemptions: Some(4), ..EngineLoad::default() };
-        rig.scheduler.report_load(rig.now, rig.replicas[warm], calm);
+        rig.scheduler.report_load(rig.now, rig.replicas[warm], &[calm]);
         assert_eq!(rig.visit(rig.job(&[(1, 10 * K)])).0, warm);
-        rig.scheduler.report_load(rig.now, rig.replicas[warm], load);
+        rig.scheduler.report_load(rig.now, rig.replicas[warm], &[load]);
         assert_eq!(rig.visit(rig.job(&[(1, 10 * K)])).0, 1 - warm);
     }
 }
@@ -255,7 +255,7 @@ fn a_replica_short_of_memory_gets_no_new_work() {
 fn other_peoples_load_counts_until_the_report_is_stale() {
     let mut rig = Rig::taught(2);
     let load = EngineLoad { waiting: Some(20), running: Some(50), ..EngineLoad::default() };
-    rig.scheduler.report_load(rig.now, rig.replicas[0], load);
+    rig.scheduler.report_load(rig.now, rig.replicas[0], &[load]);
     let visits = |rig: &mut Rig| {
         let jobs: Vec<_> = (0..10).map(|_| rig.fresh(K)).collect();
         jobs.into_iter().filter(|job| rig.visit(job.clone()).0 == 0).count()

@@ -100,7 +100,7 @@ impl Run {
                 let kv_usage = random.choice([0.5, 0.99, f32::NAN, -1.0]);
                 let preemptions = wild(random).map(u64::from);
                 let load = EngineLoad { waiting: wild(random), running: wild(random), kv_usage, preemptions };
-                scheduler.report_load(now, replica, load);
+                scheduler.report_load(now, replica, &[load]);
             }
             95 => scheduler.restarted(now, replica),
             96 => {
