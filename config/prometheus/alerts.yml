@@ -76,6 +76,13 @@ groups:
         annotations:
           summary: Over 5% of requests to pool {{ $labels.pool }} fail or time out
           action: /api/requests?view=troubled on the admin port lists them.
+      - alert: HopwiseCacheSpaceShort
+        expr: max by (job, pool) (max_over_time(hopwise_queue_held_requests[5m])) > 0
+        for: 15m
+        labels: { severity: ticket }
+        annotations:
+          summary: Pool {{ $labels.pool }} keeps holding requests for cache space
+          action: Compare hopwise_working_set_tokens with hopwise_capacity_tokens, and add replicas or KV memory.
       - alert: HopwiseReplicaSlow
         expr: min by (job, pool, replica) (hopwise_replica_slowness_ratio) > 1.5
         for: 30m

@@ -105,7 +105,7 @@ fn process(admin: &Admin, sheet: &mut Sheet) -> Written {
     Ok(())
 }
 
-fn pool(PoolView { pool, queue, replicas }: &PoolView, sheet: &mut Sheet) -> Written {
+fn pool(PoolView { pool, queue, space, replicas }: &PoolView, sheet: &mut Sheet) -> Written {
     let labels = [("pool", &*pool.name)];
     sheet.put("queue_requests", "Requests waiting in the gateway.", &labels, queue.queued as f64)?;
     sheet.put("queue_bytes", "The size of their bodies.", &labels, queue.queued_bytes as f64)?;
@@ -115,9 +115,28 @@ fn pool(PoolView { pool, queue, replicas }: &PoolView, sheet: &mut Sheet) -> Wri
         &labels,
         queue.oldest_wait.as_secs_f64(),
     )?;
+    sheet.put(
+        "queue_held_requests",
+        "Those of them that are held for cache space.",
+        &labels,
+        queue.held as f64,
+    )?;
+    sheet.put(
+        "working_set_tokens",
+        "The contexts of the conversations under way.",
+        &labels,
+        space.working_set_tokens as f64,
+    )?;
+    sheet.put(
+        "capacity_tokens",
+        "What the available replicas' caches are believed to hold.",
+        &labels,
+        space.capacity_tokens.map(|tokens| tokens as f64),
+    )?;
     sheet.put("prefix_index_bytes", "Memory of the prefix index.", &labels, queue.index_bytes as f64)?;
     for (replica, learned) in replicas {
         let labels = [labels[0], ("replica", &*replica.name)];
+        let ranks = replica.ranks();
         let mut put = |name, help, value: Option<f64>| sheet.put(name, help, &labels, value);
         put("replica_available", "Whether it may get work.", Some(u8::from(replica.is_available()).into()))?;
         put("replica_in_flight", "This gateway's requests on it.", Some(learned.in_flight.into()))?;
@@ -145,7 +164,23 @@ fn pool(PoolView { pool, queue, replicas }: &PoolView, sheet: &mut Sheet) -> Wri
         put(
             "replica_kv_usage_ratio",
             "Its KV cache use, as it reports it.",
-            replica.scrape().load.kv_usage.map(Into::into),
+            ranks.load().kv_usage.map(Into::into),
+        )?;
+        put("replica_ranks", "Its data-parallel ranks, or 1.", Some(ranks.count().into()))?;
+        put(
+            "replica_resident_tokens",
+            "The contexts of the conversations that live on it.",
+            Some(learned.resident_tokens as f64),
+        )?;
+        put(
+            "replica_capacity_tokens",
+            "What its caches are believed to hold.",
+            learned.capacity_tokens.map(|tokens| tokens as f64),
+        )?;
+        put(
+            "replica_sequence_cap",
+            "The most sequences that one of its ranks runs at once.",
+            learned.sequence_cap.map(Into::into),
         )?;
     }
     Ok(())

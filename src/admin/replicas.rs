@@ -12,13 +12,14 @@ use serde_json::{Value, json};
 use super::{Admin, Answer, Problem, Shared, millis, parse};
 use crate::config::ReplicaUrl;
 use crate::fleet::{Pool, Replica, Role};
-use crate::observe::{COLD_FOR, Conditions, SLOW_RATIO};
-use crate::schedule::{ReplicaSnapshot, Snapshot};
+use crate::observe::{COLD_FOR, CacheSpace, Conditions, SLOW_RATIO};
+use crate::schedule::{EngineLoad, ReplicaSnapshot, Snapshot};
 
 /// A pool at one moment: its queue, and each replica with what the scheduler knows of it.
 pub(super) struct PoolView {
     pub pool: Arc<Pool>,
     pub queue: Snapshot,
+    pub space: CacheSpace,
     pub replicas: Vec<(Arc<Replica>, ReplicaSnapshot)>,
 }
 
@@ -31,26 +32,33 @@ pub(super) fn view(admin: &Admin) -> Vec<PoolView> {
             Some((replica, learned.clone()))
         };
         let replicas = pool.replicas().into_iter().filter_map(paired).collect();
+        // Prefixes are kept where prefill runs.
+        let caching = if pool.settings().is_disaggregated() { Role::Prefill } else { Role::Main };
+        let space = pool.lane(caching).cache_space(&lanes[caching as usize]);
         let [main, prefill] = lanes;
         let queue = Snapshot {
             queued: main.queued + prefill.queued,
             queued_bytes: main.queued_bytes + prefill.queued_bytes,
             oldest_wait: main.oldest_wait.max(prefill.oldest_wait),
+            held: main.held + prefill.held,
             index_bytes: main.index_bytes + prefill.index_bytes,
             ..main
         };
-        PoolView { pool, queue, replicas }
+        PoolView { pool, queue, space, replicas }
     };
     admin.fleet.pools().into_iter().map(view).collect()
 }
 
 pub(super) async fn list(State(admin): Shared) -> Json<Value> {
-    let pools = view(&admin).into_iter().map(|PoolView { pool, queue, replicas }| {
+    let pools = view(&admin).into_iter().map(|PoolView { pool, queue, space, replicas }| {
         json!({
             "name": pool.name,
             "queued": queue.queued,
             "queued_bytes": queue.queued_bytes,
             "oldest_wait_ms": millis(queue.oldest_wait),
+            "held": queue.held,
+            "working_set_tokens": space.working_set_tokens,
+            "capacity_tokens": space.capacity_tokens,
             "replicas": replicas.iter().map(|(replica, learned)| describe(replica, learned)).collect::<Vec<_>>(),
         })
     });
@@ -58,7 +66,17 @@ pub(super) async fn list(State(admin): Shared) -> Json<Value> {
 }
 
 fn describe(replica: &Replica, learned: &ReplicaSnapshot) -> Value {
-    let (profile, state, scrape) = (replica.profile(), replica.state(), replica.scrape());
+    let (profile, state, ranks) = (replica.profile(), replica.state(), replica.ranks());
+    let mut reported = gauges(ranks.load());
+    reported["cache_tokens"] =
+        json!(ranks.cache_tokens.map(|each| each.saturating_mul(ranks.count().into())));
+    let by_rank = ranks.usable().iter().filter(|_| ranks.count() > 1).map(|rank| {
+        let mut reported = gauges(rank.load);
+        reported["rank"] = json!(rank.address);
+        reported["cache_tokens"] = json!(ranks.cache_tokens);
+        reported
+    });
+    reported["ranks"] = by_rank.collect();
     let Conditions { started_at, slowness, .. } = replica.conditions();
     json!({
         "name": replica.name,
@@ -76,6 +94,7 @@ fn describe(replica: &Replica, learned: &ReplicaSnapshot) -> Value {
         "models": profile.models.as_ref().map(|_| profile.names().collect::<Vec<_>>()),
         "context_tokens": profile.context_tokens,
         "slots": profile.slots,
+        "ranks": ranks.count(),
         "in_flight": learned.in_flight,
         "prefilling": learned.prefilling,
         "backlog_ms": millis(learned.backlog),
@@ -83,14 +102,20 @@ fn describe(replica: &Replica, learned: &ReplicaSnapshot) -> Value {
         "token_gap_ms": learned.token_gap.map(millis),
         "hit_rate": learned.hit_rate,
         "indexed_tokens": learned.indexed_tokens,
+        "resident_tokens": learned.resident_tokens,
+        "capacity_tokens": learned.capacity_tokens,
+        "sequence_cap": learned.sequence_cap,
         "samples": learned.samples,
-        "reported": {
-            "waiting": scrape.load.waiting,
-            "running": scrape.load.running,
-            "kv_usage": scrape.load.kv_usage,
-            "preemptions": scrape.load.preemptions,
-            "cache_tokens": scrape.cache_tokens,
-        },
+        "reported": reported,
+    })
+}
+
+fn gauges(load: EngineLoad) -> Value {
+    json!({
+        "waiting": load.waiting,
+        "running": load.running,
+        "kv_usage": load.kv_usage,
+        "preemptions": load.preemptions,
     })
 }
 

@@ -98,6 +98,7 @@ fn describe(record: &Record) -> Value {
     let cost = |choice: &Alternative| {
         json!({
             "replica": choice.replica,
+            "rank": choice.rank,
             "cached_tokens": choice.cached_tokens,
             "backlog_ms": millis(choice.backlog),
             "prefill_ms": millis(choice.prefill),
@@ -127,6 +128,8 @@ fn describe(record: &Record) -> Value {
         "model": record.model,
         "pool": record.pool,
         "replica": record.route.as_ref().map(|route| &route.chosen.replica),
+        "rank": record.route.as_ref().and_then(|route| route.chosen.rank),
+        "held_ms": record.held().map(millis),
         "stream": record.streamed,
         "status": record.outcome.status,
         "code": record.outcome.code,

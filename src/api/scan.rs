@@ -98,7 +98,7 @@ const CONTROLS: &[&str] = &[
     // SGLang
     "bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank", "disagg_prefill_dp_rank", "rid",
     "extra_key", "lora_path", "session_params", "input_ids", "custom_logit_processor", "custom_params",
-    "custom_labels", "return_hidden_states",
+    "custom_labels", "return_hidden_states", "data_parallel_rank",
     // llama.cpp
     "id_slot", "lora", "verbose", "n_predict", "n_cmpl",
     // TensorRT-LLM

@@ -2,13 +2,12 @@
 //! call goes on for as long as any of them stays.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::sync::{Notify, watch};
 
-use super::{Cache, End, Entry, Head, Key, Label, Terms};
+use super::{Cache, End, Entry, Head, Key, Label, SharedStage, Terms};
 
 pub(super) struct Flight {
     pub label: Label,
@@ -128,9 +127,9 @@ pub struct Follower {
 pub struct Lost;
 
 impl Follower {
-    /// Set once the call has left the queue.
-    pub fn placed(&self) -> Arc<AtomicBool> {
-        self.flight.terms.placed.clone()
+    /// Where the call stands.
+    pub fn stage(&self) -> SharedStage {
+        self.flight.terms.stage.clone()
     }
 
     /// `None` if the leader gave up before the answer began.

@@ -1,10 +1,11 @@
 //! The exact-response cache, and the sharing of one call between identical requests in flight.
 
 mod flight;
+mod stage;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
@@ -16,6 +17,7 @@ use crate::config;
 use crate::store::Purge;
 use flight::Flight;
 pub use flight::{Follower, Leader};
+pub use stage::{SharedStage, Stage};
 
 #[derive(Default)]
 pub struct Cache {
@@ -83,8 +85,8 @@ pub struct Terms {
     pub max_age: Option<Duration>,
     pub priority: i32,
     pub deadline: Option<Instant>,
-    /// Set once its own call, if it makes one, has left the queue.
-    pub placed: Arc<AtomicBool>,
+    /// Of its own call, if it makes one.
+    pub stage: SharedStage,
 }
 
 impl Terms {
@@ -93,7 +95,7 @@ impl Terms {
         let in_time = self
             .deadline
             .is_none_or(|own| leader.deadline.is_some_and(|theirs| theirs <= own + SAME_DEADLINE));
-        leader.placed.load(Relaxed) || (leader.priority >= self.priority && in_time)
+        leader.stage.get() == Stage::Dispatched || (leader.priority >= self.priority && in_time)
     }
 }
 

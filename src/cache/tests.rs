@@ -81,10 +81,12 @@ fn an_urgent_request_waits_only_on_a_call_that_has_left_the_queue() {
         Terms { priority: 5, ..Terms::default() },
         Terms { deadline: Some(Instant::now()), ..Terms::default() },
     ] {
-        for placed in [false, true] {
+        for stage in [Stage::Queued, Stage::Held, Stage::Dispatched] {
             let cache = cache(100);
-            let _batch = lookup(&cache, 1, &Terms { placed: Arc::new(placed.into()), ..Terms::default() });
-            assert_eq!(matches!(lookup(&cache, 1, &urgent), Lookup::Join(_)), placed);
+            let terms = Terms::default();
+            terms.stage.set(stage);
+            let _batch = lookup(&cache, 1, &terms);
+            assert_eq!(matches!(lookup(&cache, 1, &urgent), Lookup::Join(_)), stage == Stage::Dispatched);
         }
     }
 }

@@ -28,7 +28,8 @@ pub struct Pool {
     pub max_in_flight: Option<NonZeroU32>,
     pub max_queue: usize,
     pub max_queue_size: Size,
-    pub max_wait: Time,
+    /// Unset, the scheduler has one limit for the queue and a longer one for cache space.
+    pub max_wait: Option<Time>,
     pub max_index_size: Size,
     pub connect_timeout: Time,
     pub first_token_timeout: Time,
@@ -50,7 +51,7 @@ impl Default for Pool {
             max_in_flight: None,
             max_queue: 1024,
             max_queue_size: Size::mebibytes(256),
-            max_wait: Time::seconds(60),
+            max_wait: None,
             max_index_size: Size::mebibytes(64),
             connect_timeout: Time::seconds(2),
             first_token_timeout: Time::seconds(600),

@@ -2,7 +2,6 @@
 
 use crate::api::Endpoint::{self, Chat, Completions, Embeddings, Messages, Rerank, Responses};
 use crate::config::Engine;
-use crate::schedule::EngineLoad;
 
 #[derive(Debug, PartialEq)]
 pub struct Dialect {
@@ -17,6 +16,8 @@ pub struct Dialect {
     /// A path whose `total_slots` is how many requests run at once.
     pub slots_path: Option<&'static str>,
     pub gauges: Option<Gauges>,
+    /// `None` if its data-parallel ranks cannot be addressed.
+    pub addressing: Option<Addressing>,
     /// The endpoints at which `cache_salt` splits the KV cache. It is sent to no other.
     pub salted: &'static [Endpoint],
     /// Whether `stream_options.include_usage` is known to be accepted.
@@ -38,13 +39,38 @@ pub struct Gauges {
     pub path: &'static str,
     /// What turns them on.
     pub flag: &'static str,
-    waiting: &'static [&'static str],
-    running: &'static [&'static str],
-    kv_usage: &'static [&'static str],
-    preemptions: &'static [&'static str],
-    /// Ways to the KV capacity in tokens, each a product of series or of `series/label`.
-    capacity: &'static [&'static [&'static str]],
+    pub(super) waiting: &'static [&'static str],
+    pub(super) running: &'static [&'static str],
+    pub(super) kv_usage: &'static [&'static str],
+    pub(super) preemptions: &'static [&'static str],
+    pub(super) capacity: &'static [Capacity],
 }
+
+/// A way to the KV capacity in tokens.
+#[derive(Debug, PartialEq)]
+pub(super) struct Capacity {
+    /// It is their product. Each is a series, or `series/label`.
+    pub factors: &'static [&'static str],
+    /// Every rank states the sum over all ranks, in place of its own.
+    pub summed: bool,
+}
+
+/// How an engine shows its data-parallel ranks, and how a request names one beside [`RANK_HEADER`].
+#[derive(Debug, PartialEq)]
+pub struct Addressing {
+    /// The label of its series that numbers them.
+    pub(super) label: &'static str,
+    /// A request names a rank by that number, and not by its place among the ranks of this port.
+    pub(super) by_label: bool,
+    /// A path that lists every rank with its load, even with metrics off.
+    pub(super) loads_path: Option<&'static str>,
+    /// The body field that does what the header does, and its name in releases that have no header.
+    pub field: Option<&'static str>,
+    pub old_field: Option<&'static str>,
+}
+
+/// Read on the routes that generate.
+pub const RANK_HEADER: &str = "x-data-parallel-rank";
 
 const NO_GAUGES: Gauges = Gauges {
     path: "/metrics",
@@ -64,6 +90,7 @@ const BASE: Dialect = Dialect {
     health_path: "/health",
     slots_path: None,
     gauges: None,
+    addressing: None,
     salted: &[],
     streams_usage: true,
     default_tag: None,
@@ -88,10 +115,20 @@ pub static DIALECTS: [Dialect; 6] = [
             kv_usage: &["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"],
             preemptions: &["vllm:num_preemptions_total"],
             capacity: &[
-                &["vllm:cache_config_info/kv_cache_size_tokens"],
-                &["vllm:cache_config_info/num_gpu_blocks", "vllm:cache_config_info/block_size"],
+                Capacity { factors: &["vllm:cache_config_info/kv_cache_size_tokens"], summed: false },
+                Capacity {
+                    factors: &["vllm:cache_config_info/num_gpu_blocks", "vllm:cache_config_info/block_size"],
+                    summed: true,
+                },
             ],
             ..NO_GAUGES
+        }),
+        addressing: Some(Addressing {
+            label: "engine",
+            by_label: false,
+            loads_path: None,
+            field: None,
+            old_field: None,
         }),
         salted: &[Chat, Completions, Responses, Messages, Embeddings, Rerank],
         cached_tokens_flag: Some("--enable-prompt-tokens-details"),
@@ -110,8 +147,15 @@ pub static DIALECTS: [Dialect; 6] = [
             running: &["sglang:num_running_reqs"],
             kv_usage: &["sglang:token_usage"],
             preemptions: &["sglang:num_retracted_requests_total"],
-            capacity: &[&["sglang:max_total_num_tokens"]],
+            capacity: &[Capacity { factors: &["sglang:max_total_num_tokens"], summed: false }],
             ..NO_GAUGES
+        }),
+        addressing: Some(Addressing {
+            label: "dp_rank",
+            by_label: true,
+            loads_path: Some("/v1/loads"),
+            field: Some("routed_dp_rank"),
+            old_field: Some("data_parallel_rank"),
         }),
         salted: &[Chat, Completions, Responses, Messages],
         joins_adapters: true,
@@ -143,7 +187,10 @@ pub static DIALECTS: [Dialect; 6] = [
             waiting: &["trtllm_num_requests_waiting"],
             running: &["trtllm_num_requests_running"],
             kv_usage: &["trtllm_kv_cache_utilization"],
-            capacity: &[&["trtllm_kv_cache_max_blocks", "trtllm_kv_cache_tokens_per_block"]],
+            capacity: &[Capacity {
+                factors: &["trtllm_kv_cache_max_blocks", "trtllm_kv_cache_tokens_per_block"],
+                summed: false,
+            }],
             ..NO_GAUGES
         }),
         salted: &[Chat],
@@ -175,8 +222,8 @@ pub static DIALECTS: [Dialect; 6] = [
 /// Request headers that steer an engine, in lower case. One that ends in `*` is a prefix.
 #[rustfmt::skip]
 const CONTROL_HEADERS: &[&str] = &[
-    "x-vllm-*", "x-data-parallel-rank", "x-session-id", "endpoint-load-metrics-format",
-    "x-override-*", "x-sgl*",
+    "x-vllm-*", RANK_HEADER, "x-session-id", "endpoint-load-metrics-format",
+    "x-override-*", "x-sgl*", "x-custom-labels",
     "x-conversation-id",
     "x-trtllm-*",
     "x-tenant-id", "x-dynamo-*", "x-worker-instance-id", "x-prefill-instance-id", "x-dp-rank", "x-prefill-dp-rank",
@@ -191,74 +238,5 @@ pub fn is_control_header(name: &str) -> bool {
 impl Dialect {
     pub fn of(engine: Engine) -> &'static Self {
         DIALECTS.iter().find(|dialect| dialect.engine == engine).unwrap_or(&GENERIC)
-    }
-}
-
-/// What one scrape says.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Scrape {
-    pub load: EngineLoad,
-    pub cache_tokens: Option<u64>,
-    /// Changes when the engine restarts.
-    pub started: Option<f64>,
-}
-
-impl Gauges {
-    /// Reads Prometheus text. Whatever is missing or absurd is `None`.
-    pub fn read(&self, text: &str) -> Scrape {
-        let lines = text.lines().filter(|line| !line.starts_with('#') && !line.contains("_bucket{"));
-        let samples: Vec<_> = lines.filter_map(Sample::parse).filter(Sample::is_total).collect();
-        let values = |key: &str| -> Vec<f64> {
-            let (name, label) = key.split_once('/').map_or((key, None), |(name, label)| (name, Some(label)));
-            let texts = samples.iter().filter(|sample| sample.name == name);
-            let texts =
-                texts.filter_map(|sample| label.map_or(Some(sample.value), |label| sample.label(label)));
-            texts.filter_map(|text| text.parse().ok()).filter(|value| (0.0..1e12).contains(value)).collect()
-        };
-        let first = |keys: &[&str]| keys.iter().map(|key| values(key)).find(|values| !values.is_empty());
-        // Data-parallel ranks each report their own share.
-        let sum = |keys: &[&str]| first(keys).map(|values| values.iter().sum::<f64>());
-        let requests = |keys: &[&str]| sum(keys).filter(|count| *count < 1e6).map(|count| count as u32);
-        let fullest = first(self.kv_usage).and_then(|values| values.into_iter().reduce(f64::max));
-        let capacity = self.capacity.iter().find_map(|factors| {
-            let (total, sizes) = factors.split_first()?;
-            sizes.iter().try_fold(sum(&[total])?, |product, size| Some(product * values(size).first()?))
-        });
-        Scrape {
-            load: EngineLoad {
-                waiting: requests(self.waiting),
-                running: requests(self.running),
-                kv_usage: fullest.filter(|usage| *usage <= 1.0).map(|usage| usage as f32),
-                preemptions: sum(self.preemptions).map(|count| count as u64),
-            },
-            cache_tokens: capacity.filter(|tokens| (1.0..1e12).contains(tokens)).map(|tokens| tokens as u64),
-            started: values("process_start_time_seconds").first().copied(),
-        }
-    }
-}
-
-struct Sample<'a> {
-    name: &'a str,
-    labels: &'a str,
-    value: &'a str,
-}
-
-impl<'a> Sample<'a> {
-    fn parse(line: &'a str) -> Option<Self> {
-        let (name, rest) = line.split_at(line.find(['{', ' '])?);
-        let (labels, value) = rest.rsplit_once('}').unwrap_or(("", rest));
-        Some(Self { name, labels, value: value.split_whitespace().next()? })
-    }
-
-    fn label(&self, name: &str) -> Option<&'a str> {
-        let mut pairs = self.labels.split(['{', ',']).filter_map(|pair| pair.split_once('='));
-        pairs.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim_matches('"'))
-    }
-
-    /// SGLang repeats its totals for each priority, and for each rank that holds a slice of one model.
-    fn is_total(&self) -> bool {
-        self.label("priority").is_none_or(str::is_empty)
-            && (self.label("dp_rank").is_some_and(|rank| !matches!(rank, "" | "None" | "0"))
-                || ["tp_rank", "pp_rank"].iter().all(|rank| self.label(rank).is_none_or(|rank| rank == "0")))
     }
 }

@@ -60,7 +60,7 @@ async fn look(link: &Link, settings: &Settings, finding: &mut Finding) -> Result
     let profile = monitor::describe(link, settings, None).await?;
     let dialect = profile.dialect;
     monitor::probe(link, settings, dialect).await?;
-    let scrape = monitor::scrape(link, settings, dialect).await.unwrap_or_default();
+    let scrape = monitor::scrape(link, settings, dialect).await;
     let mut found = vec![dialect.name.to_owned()];
     let mut degraded = |text: String| finding.degraded.push(text);
     match &profile.models {
@@ -72,9 +72,14 @@ async fn look(link: &Link, settings: &Settings, finding: &mut Finding) -> Result
     }
     found.extend(profile.context_tokens.map(|tokens| format!("context {tokens}")));
     found.extend(profile.slots.map(|slots| format!("{slots} slots")));
-    found.extend(scrape.cache_tokens.map(|tokens| format!("KV cache {tokens} tokens")));
+    let ranks = Some(scrape.loads.len()).filter(|count| *count > 1);
+    found.extend(ranks.map(|count| format!("{count} ranks")));
+    let each = if ranks.is_some() { " each" } else { "" };
+    found.extend(scrape.cache_tokens.map(|tokens| format!("KV cache {tokens} tokens{each}")));
     match &dialect.gauges {
-        Some(_) if scrape.load.running.is_some() => found.push("reports load".into()),
+        Some(_) if scrape.loads.values().any(|load| load.running.is_some()) => {
+            found.push("reports load".into())
+        }
         Some(gauges) if !gauges.flag.is_empty() => {
             degraded(format!(
                 "no load at {}, so others' traffic is unseen: start it with {}",

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, oneshot};
 
 use super::{Pool, Replica, Role, clock};
-use crate::observe::{Alternative, Route};
+use crate::observe::{Alternative, CacheSpace, Route};
 use crate::schedule::{Decision, Estimate, Finish, Job, JobId, Limits, News, Placement};
 use crate::schedule::{Reason, Refusal, RefusalKind, ReplicaId, Scheduler, Snapshot};
 
@@ -24,14 +24,27 @@ pub(super) struct State {
     waiters: FxHashMap<JobId, oneshot::Sender<Answer>>,
     /// When the timer will next call.
     armed: Option<Duration>,
+    /// What held jobs are told, and the time until which that is fresh enough.
+    space: CacheSpace,
+    space_until: Duration,
 }
 
-type Answer = Result<(Arc<Replica>, Route), Refusal>;
+enum Answer {
+    Placed(Arc<Replica>, Route),
+    Refused(Refusal),
+    /// Another answer follows.
+    Held(CacheSpace, oneshot::Receiver<Answer>),
+}
+
+/// A snapshot looks at every replica, so the holds of this long share one.
+const SPACE_LASTS: Duration = Duration::from_secs(1);
 
 /// A job's place in the queue, then its load on a replica. Dropping it gives either back.
 pub struct Lease {
     /// What the scheduler is told on drop. The default says that the client left.
     pub finish: Finish,
+    /// The request did not go to the rank that the scheduler chose, so its answer must teach nothing of that rank.
+    pub strayed: bool,
     pool: Arc<Pool>,
     role: Role,
     job: JobId,
@@ -41,6 +54,8 @@ pub struct Lease {
 pub struct Grant {
     pub lease: Lease,
     pub replica: Arc<Replica>,
+    /// The address of the data-parallel rank to name, if any.
+    pub rank: Option<u32>,
 }
 
 /// For a job whose replica went away between the decision and its delivery.
@@ -53,11 +68,15 @@ const VANISHED: Refusal = Refusal {
 
 impl Lane {
     pub(super) fn new(limits: Limits) -> Self {
-        let (replicas, waiters) = Default::default();
-        Self {
-            state: Mutex::new(State { scheduler: Scheduler::new(limits), replicas, waiters, armed: None }),
-            rearm: Notify::new(),
-        }
+        let state = State {
+            scheduler: Scheduler::new(limits),
+            replicas: FxHashMap::default(),
+            waiters: FxHashMap::default(),
+            armed: None,
+            space: CacheSpace::default(),
+            space_until: Duration::ZERO,
+        };
+        Self { state: Mutex::new(state), rearm: Notify::new() }
     }
 
     /// Tells the scheduler something, then carries out what it decides.
@@ -67,14 +86,7 @@ impl Lane {
         let now = clock(Instant::now());
         let result = tell(&mut state, now);
         while let Some(decision) = state.scheduler.poll(now) {
-            let (job, answer) = match decision {
-                Decision::Dispatch(job, placement) => (job, state.explain(&placement).ok_or(VANISHED)),
-                Decision::Hold(_) => continue,
-                Decision::Refuse(job, refusal) => (job, Err(refusal)),
-            };
-            if let Some(waiter) = state.waiters.remove(&job) {
-                let _ = waiter.send(answer);
-            }
+            state.deliver(decision, now);
         }
         if let Some(wake) =
             state.scheduler.next_wake().filter(|wake| state.armed.is_none_or(|armed| *wake < armed))
@@ -101,17 +113,54 @@ impl Lane {
         self.with(|state, now| state.scheduler.snapshot(now))
     }
 
+    /// The working set of one of its snapshots, against the capacity of the replicas that may get work.
+    pub fn cache_space(&self, snapshot: &Snapshot) -> CacheSpace {
+        self.state.lock().cache_space(snapshot)
+    }
+
     pub(super) fn hear(&self, gateway: u64, news: Vec<News>) {
         self.with(|state, now| news.into_iter().for_each(|news| state.scheduler.hear(now, gateway, news)));
     }
 }
 
 impl State {
-    fn explain(&self, placement: &Placement) -> Option<(Arc<Replica>, Route)> {
+    fn deliver(&mut self, decision: Decision, now: Duration) {
+        let (Decision::Dispatch(job, _) | Decision::Hold(job) | Decision::Refuse(job, _)) = decision;
+        let Some(waiter) = self.waiters.remove(&job) else { return };
+        let answer = match decision {
+            Decision::Dispatch(_, placement) => self.explain(&placement).unwrap_or(Answer::Refused(VANISHED)),
+            Decision::Refuse(_, refusal) => Answer::Refused(refusal),
+            Decision::Hold(_) => {
+                let (waiter, next) = oneshot::channel();
+                self.waiters.insert(job, waiter);
+                if now >= self.space_until {
+                    self.space = self.cache_space(&self.scheduler.snapshot(now));
+                    self.space_until = now + SPACE_LASTS;
+                }
+                Answer::Held(self.space, next)
+            }
+        };
+        let _ = waiter.send(answer);
+    }
+
+    fn cache_space(&self, snapshot: &Snapshot) -> CacheSpace {
+        let is_available = |id| self.replicas.get(&id).is_some_and(|replica| replica.is_available());
+        let available = snapshot.replicas.iter().filter(|replica| is_available(replica.id));
+        CacheSpace {
+            working_set_tokens: snapshot.working_set_tokens,
+            capacity_tokens: available
+                .filter_map(|replica| replica.capacity_tokens)
+                .reduce(u64::saturating_add),
+        }
+    }
+
+    fn explain(&self, placement: &Placement) -> Option<Answer> {
         let named = |estimate: &Estimate| {
-            let Estimate { replica, cached_tokens, backlog, prefill, .. } = *estimate;
+            let Estimate { replica, rank, cached_tokens, backlog, prefill } = *estimate;
+            let replica = self.replicas.get(&replica)?;
             Some(Alternative {
-                replica: self.replicas.get(&replica)?.name.clone(),
+                replica: replica.name.clone(),
+                rank: rank.and_then(|place| replica.ranks.lock().address(place)),
                 cached_tokens,
                 backlog,
                 prefill,
@@ -127,21 +176,37 @@ impl State {
             others: placement.others.iter().filter_map(named).collect(),
             prompt_tokens: placement.prompt_tokens,
             calibrated: placement.calibrated,
+            held: placement.held,
         };
-        Some((self.replicas.get(&placement.chosen.replica)?.clone(), route))
+        Some(Answer::Placed(self.replicas.get(&placement.chosen.replica)?.clone(), route))
     }
 }
 
 impl Pool {
     /// Queues `job` until the scheduler places or refuses it. Dropping the future gives up its place.
-    pub async fn place(self: &Arc<Self>, role: Role, job: Job) -> Result<(Grant, Route), Refusal> {
-        let (waiter, answer) = oneshot::channel();
+    pub async fn place(
+        self: &Arc<Self>,
+        role: Role,
+        job: Job,
+        on_hold: impl Fn(CacheSpace),
+    ) -> Result<(Grant, Route), Refusal> {
+        let (waiter, mut answer) = oneshot::channel();
         let job = self.lane(role).with(|state, now| {
             state.scheduler.submit(now, job).inspect(|job| drop(state.waiters.insert(*job, waiter)))
         })?;
-        let lease = Lease { finish: Finish::default(), pool: self.clone(), role, job };
-        let (replica, route) = answer.await.unwrap_or(Err(VANISHED))?;
-        Ok((Grant { lease, replica }, route))
+        let lease = Lease { finish: Finish::default(), strayed: false, pool: self.clone(), role, job };
+        loop {
+            match answer.await.unwrap_or(Answer::Refused(VANISHED)) {
+                Answer::Placed(replica, route) => {
+                    return Ok((Grant { lease, replica, rank: route.chosen.rank }, route));
+                }
+                Answer::Refused(refusal) => return Err(refusal),
+                Answer::Held(space, next) => {
+                    on_hold(space);
+                    answer = next;
+                }
+            }
+        }
     }
 }
 
@@ -161,6 +226,10 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
+        if self.strayed {
+            let Finish { rejected, overloaded, events, .. } = self.finish;
+            self.finish = Finish { rejected, overloaded, events, ..Finish::default() };
+        }
         self.pool.lane(self.role).with(|state, now| {
             state.waiters.remove(&self.job);
             state.scheduler.finish(now, self.job, self.finish);

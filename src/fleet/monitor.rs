@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use super::dialect::{DIALECTS, Dialect, GENERIC, Scrape};
+use super::dialect::{DIALECTS, Dialect, GENERIC};
 use super::health::State;
 use super::link::{ConnectError, Link};
 use super::replica::Profile;
+use super::scrape::Scrape;
 use super::{Pool, Replica, Role, Settings};
 
 /// With `OVERDUE` and `SECOND_OPINION`, this takes a dead replica out within 2 s.
@@ -23,6 +24,8 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 /// A replica that has sent bytes within this time is alive, whatever its probes do.
 const RECENT: Duration = Duration::from_millis(1500);
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a replica that is ready waits for the scrape that shows its ranks, before it gets work without.
+const FIRST_SCRAPE: Duration = Duration::from_millis(500);
 /// Adapters come and go, so the model list is read again this often.
 const SCRAPES_PER_DESCRIPTION: u32 = 3;
 
@@ -114,12 +117,23 @@ impl Monitor {
         !matches!(self.replica.state(), State::Unknown | State::Starting(_) | State::Down(_))
     }
 
-    /// A replica that is new or was down may serve anything now, so it is asked first.
+    /// A replica that is new or was down may serve anything now, on any number of ranks, so it is asked first.
     async fn probe(&self, settings: &Settings) -> Result<(), ConnectError> {
-        if !self.has_been_up() {
-            self.adopt(describe(&self.link, settings, None).await?);
+        if self.has_been_up() {
+            return probe(&self.link, settings, self.replica.dialect()).await;
         }
-        probe(&self.link, settings, self.replica.dialect()).await
+        self.adopt(describe(&self.link, settings, None).await?);
+        let dialect = self.replica.dialect();
+        probe(&self.link, settings, dialect).await?;
+        if dialect.addressing.is_some() {
+            self.replica.ranks.lock().doubt();
+            if let Ok(scraped) = timeout(FIRST_SCRAPE, scrape(&self.link, settings, dialect)).await
+                && let Some(pool) = self.pool()
+            {
+                pool.report(&self.replica, &scraped);
+            }
+        }
+        Ok(())
     }
 
     /// Tells a busy replica from a frozen one for as long as a probe is out. Ends only if the replica is gone.
@@ -146,7 +160,7 @@ impl Monitor {
             let (settings, dialect) = (self.pool()?.settings(), self.replica.dialect());
             // A late reading is worse than none.
             let scraped = timeout(2 * SCRAPE_INTERVAL, scrape(&self.link, &settings, dialect)).await;
-            self.pool()?.report(&self.replica, scraped.ok().flatten().unwrap_or_default());
+            self.pool()?.report(&self.replica, &scraped.unwrap_or_default());
             scrapes = scrapes.wrapping_add(1);
             if scrapes.is_multiple_of(SCRAPES_PER_DESCRIPTION)
                 && let Ok(Ok(fresh)) = timeout(PATIENCE, describe(&self.link, &settings, Some(dialect))).await
@@ -219,8 +233,24 @@ pub(super) async fn probe(link: &Link, settings: &Settings, dialect: &Dialect) -
     }
 }
 
-pub(super) async fn scrape(link: &Link, settings: &Settings, dialect: &Dialect) -> Option<Scrape> {
-    let gauges = dialect.gauges.as_ref()?;
-    let (head, body) = link.call("GET", gauges.path, settings, b"").await.ok()?;
-    (head.status == 200).then(|| gauges.read(&String::from_utf8_lossy(&body)))
+pub(super) async fn scrape(link: &Link, settings: &Settings, dialect: &Dialect) -> Scrape {
+    let get = async |path: &str| {
+        let (head, body) = link.call("GET", path, settings, b"").await.ok()?;
+        (head.status == 200).then_some(body)
+    };
+    let addressing = dialect.addressing.as_ref();
+    let mut scrape = Scrape::default();
+    if let Some(gauges) = &dialect.gauges
+        && let Some(body) = get(gauges.path).await
+    {
+        let rank_label = addressing.map(|addressing| addressing.label);
+        scrape = Scrape::from_metrics(&String::from_utf8_lossy(&body), gauges, rank_label);
+    }
+    let may_have_ranks = scrape.numbered || scrape.loads.is_empty();
+    if let Some(path) = addressing.and_then(|addressing| addressing.loads_path).filter(|_| may_have_ranks)
+        && let Some(body) = get(path).await
+    {
+        scrape = scrape.with_loads(&serde_json::from_slice(&body).unwrap_or_default());
+    }
+    scrape
 }

@@ -11,11 +11,12 @@ use tokio::task::JoinSet;
 
 use super::budget::RetryBudget;
 use super::catalog::Catalog;
-use super::dialect::Scrape;
 use super::discovery::{self, Sources};
 use super::health::{Health, State};
 use super::lane::Lane;
+use super::ranks::Ranks;
 use super::replica::{Member, Profile};
+use super::scrape::Scrape;
 use super::{Replica, Settings, monitor};
 use crate::schedule::ReplicaFacts;
 use crate::store::Notice;
@@ -142,35 +143,60 @@ impl Pool {
             let (name, engine) = (&replica.name, profile.dialect.name);
             tracing::warn!("replica {name} ({engine}) has no cache salt: tenants share its prefix cache");
         }
+        // What another kind of engine showed says nothing of this one.
+        if profile.dialect != replica.dialect() {
+            self.update_ranks(replica, |ranks| *ranks = Ranks::default());
+        }
         replica.profile.store(Arc::new(profile));
         self.lane(replica.role)
             .with(|state, now| state.scheduler.update_replica(now, replica.id, replica.facts()));
         self.refresh();
     }
 
-    pub(super) fn report(&self, replica: &Replica, mut scrape: Scrape) {
-        let before = replica.scrape();
-        scrape.cache_tokens = scrape.cache_tokens.or(before.cache_tokens);
-        scrape.started = scrape.started.or(before.started);
-        scrape.load.preemptions = scrape.load.preemptions.or(before.load.preemptions);
-        *replica.scrape.lock() = scrape;
-        {
-            let mut conditions = replica.conditions.lock();
-            (conditions.waiting, conditions.kv_usage) = (scrape.load.waiting, scrape.load.kv_usage);
-            if before.load.preemptions.is_some() && scrape.load.preemptions > before.load.preemptions {
-                conditions.preempted_at = Some(Instant::now());
-            }
-        }
+    pub(super) fn report(&self, replica: &Replica, scrape: &Scrape) {
+        let started_before = *replica.started.lock();
         // One that came back between two probes shows only here.
-        if before.started.is_some_and(|started| Some(started) != scrape.started) {
+        if started_before.zip(scrape.started).is_some_and(|(before, now)| before != now) {
             self.restarted(replica);
+            replica.ranks.lock().doubt();
         }
-        self.lane(replica.role).with(|state, now| {
-            if scrape.cache_tokens != before.cache_tokens {
+        *replica.started.lock() = scrape.started.or(started_before);
+        let addressing = replica.dialect().addressing.as_ref();
+        self.update_ranks(replica, |ranks| ranks.absorb(scrape, addressing, Instant::now()));
+    }
+
+    /// Acts on a replica's word that it has no rank at `address` or above.
+    pub fn cut_ranks(&self, replica: &Replica, address: u32) {
+        self.update_ranks(replica, |ranks| ranks.cut_at(address, Instant::now()));
+    }
+
+    /// Under the lane's lock, so that the scheduler never chooses among other ranks than the replica has.
+    fn update_ranks(&self, replica: &Replica, change: impl FnOnce(&mut Ranks)) {
+        let (before, after) = self.lane(replica.role).with(|state, now| {
+            let before = replica.ranks();
+            change(&mut replica.ranks.lock());
+            let after = replica.ranks();
+            if after.count() != before.count() || after.cache_tokens != before.cache_tokens {
                 state.scheduler.update_replica(now, replica.id, replica.facts());
             }
-            state.scheduler.report_load(now, replica.id, &[scrape.load]);
+            state.scheduler.report_load(now, replica.id, &after.loads());
+            (before, after)
         });
+        if after.count() != before.count() {
+            tracing::info!(
+                "replica {} of pool {} has data-parallel ranks: {}",
+                replica.name,
+                self.name,
+                after.count()
+            );
+        }
+        let (preemptions_before, load) = (before.load().preemptions, after.load());
+        let mut conditions = replica.conditions.lock();
+        conditions.waiting = load.waiting;
+        conditions.kv_usage = load.kv_usage;
+        if preemptions_before.is_some() && load.preemptions > preemptions_before {
+            conditions.preempted_at = Some(Instant::now());
+        }
     }
 
     pub(super) fn news(&self) -> Vec<Notice> {
@@ -216,7 +242,7 @@ impl Pool {
     }
 
     fn restarted(&self, replica: &Replica) {
-        replica.scrape.lock().started = None;
+        *replica.started.lock() = None;
         replica.conditions.lock().started_at = Some(Instant::now());
         if replica.up_since.lock().replace(Instant::now()).is_some() {
             self.lane(replica.role).with(|state, now| state.scheduler.restarted(now, replica.id));

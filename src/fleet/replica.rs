@@ -10,9 +10,10 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::dialect::{DIALECTS, Dialect, GENERIC, Scrape};
+use super::dialect::{DIALECTS, Dialect, GENERIC};
 use super::health::{Health, State};
 use super::link::Link;
+use super::ranks::Ranks;
 use super::{Role, clock, model_key};
 use crate::config::ReplicaUrl;
 use crate::observe::Conditions;
@@ -28,7 +29,10 @@ pub struct Replica {
     pub(super) member: Member,
     pub(super) profile: ArcSwap<Profile>,
     pub(super) health: Mutex<Health>,
-    pub(super) scrape: Mutex<Scrape>,
+    /// Nothing else is locked while this is.
+    pub(super) ranks: Mutex<Ranks>,
+    /// When its process says that it started, in seconds on its own clock.
+    pub(super) started: Mutex<Option<f64>>,
     /// When it last became ready after being down or new.
     pub(super) up_since: Mutex<Option<Instant>>,
     pub(super) conditions: Mutex<Conditions>,
@@ -102,7 +106,8 @@ impl Replica {
                 ..Profile::unlisted(&GENERIC)
             }),
             health: Mutex::default(),
-            scrape: Mutex::default(),
+            ranks: Mutex::default(),
+            started: Mutex::default(),
             up_since: Mutex::default(),
             conditions: Mutex::default(),
             joined_late,
@@ -125,9 +130,9 @@ impl Replica {
         self.health.lock().state.clone()
     }
 
-    /// The engine's gauges at the last scrape.
-    pub fn scrape(&self) -> Scrape {
-        *self.scrape.lock()
+    /// Its ranks, with their gauges at the last scrape.
+    pub fn ranks(&self) -> Ranks {
+        self.ranks.lock().clone()
     }
 
     pub fn conditions(&self) -> Conditions {
@@ -164,14 +169,14 @@ impl Replica {
     }
 
     pub(super) fn facts(&self) -> ReplicaFacts {
-        let profile = self.profile.load();
+        let (profile, ranks) = (self.profile.load(), self.ranks());
         ReplicaFacts {
             identity: self.identity,
             models: profile.names().map(model_key).collect(),
             slots: profile.slots,
             context_tokens: profile.context_tokens,
-            cache_tokens: self.scrape().cache_tokens,
-            ranks: 0,
+            cache_tokens: ranks.cache_tokens,
+            ranks: ranks.count(),
         }
     }
 }

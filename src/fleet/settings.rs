@@ -57,7 +57,7 @@ impl Settings {
             max_queue_bytes: self.config.max_queue_size.0,
             max_in_flight: self.config.max_in_flight.map(Into::into),
             index_bytes: self.config.max_index_size.0,
-            max_wait: Some(self.config.max_wait.0),
+            max_wait: self.config.max_wait.map(|time| time.0),
             stage: match role {
                 Role::Prefill => Stage::Prefill,
                 Role::Main if self.is_disaggregated() => Stage::Decode,

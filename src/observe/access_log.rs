@@ -139,6 +139,7 @@ impl Line {
         self.field("cache", record.cache.map(|result| result.name()));
         self.field("pool", record.pool.as_deref());
         self.field("replica", record.route.as_ref().map(|route| &*route.chosen.replica));
+        self.field("rank", record.route.as_ref().and_then(|route| route.chosen.rank));
         self.field("route", record.route.as_ref().map(|route| route.reason));
         self.field("prompt_tokens", record.usage.prompt);
         self.field("cached_tokens", record.usage.cached);

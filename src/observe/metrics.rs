@@ -18,6 +18,7 @@ pub struct Metrics {
     on_time: IntCounterVec,
     failed_attempts: IntCounterVec,
     routes: IntCounterVec,
+    holds: HistogramVec,
     cache: IntCounterVec,
     cache_age: HistogramVec,
     phases: Vec<Histogram>,
@@ -103,6 +104,12 @@ impl Metrics {
                 "Attempts that gave no first token.",
             )?,
             routes: counter("routes_total", &["pool", "reason"], "Placements by reason.")?,
+            holds: histogram(
+                "held_seconds",
+                &["pool"],
+                SECONDS,
+                "Time held for cache space, for the requests that were.",
+            )?,
             cache: counter("cache_requests_total", &["result"], "Requests by what the response cache did.")?,
             cache_age: histogram(
                 "cache_hit_age_seconds",
@@ -178,6 +185,9 @@ impl Metrics {
         }
         if let Some(on_time) = on_time {
             self.on_time.with_label_values(&[class, if on_time { "true" } else { "false" }]).inc();
+        }
+        if let Some(held) = record.held() {
+            self.holds.with_label_values(&[pool]).observe(held.as_secs_f64());
         }
         for attempt in &record.failed {
             self.failed_attempts.with_label_values(&[pool, attempt.cause]).inc();

@@ -7,6 +7,7 @@ mod diagnosis;
 mod estimate;
 mod export;
 pub mod history;
+mod hold;
 mod metrics;
 mod record;
 mod status;
@@ -18,6 +19,7 @@ mod trace_context;
 
 pub use conditions::Conditions;
 pub use diagnosis::{Account, Cause, ClientView, Part, Place, Timing, Verdict, spoken};
+pub use hold::{CacheSpace, Hold};
 pub use metrics::Metrics;
 pub use record::{Alternative, CacheResult, EndedBy, FailedAttempt, Hop, Link, Outcome, Record, Route};
 pub use status::{Held, Status};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pingora_core::protocols::l4::ext::TCP_INFO;
 
-use super::{Conditions, Phase, Timeline, TraceContext};
+use super::{Conditions, Hold, Phase, Timeline, TraceContext};
 use crate::api::{Endpoint, EngineTimes, Usage};
 
 #[derive(Clone, Debug, Default)]
@@ -34,6 +34,8 @@ pub struct Record {
     pub cache: Option<CacheResult>,
     /// The last placement.
     pub route: Option<Route>,
+    /// Its wait for cache space, if it had one.
+    pub hold: Option<Hold>,
     /// The first token that a refused request was predicted to have, counted from the refusal.
     pub refused_prediction: Option<Duration>,
     /// It went to its class's fallback.
@@ -127,12 +129,16 @@ pub struct Route {
     pub prompt_tokens: u32,
     /// Whether the predictions rest on enough samples to be trusted.
     pub calibrated: bool,
+    /// How long the scheduler held it for cache space before this placement.
+    pub held: Option<Duration>,
 }
 
 /// What a replica was predicted to cost. Its first token is due `backlog + prefill` after dispatch.
 #[derive(Clone, Debug)]
 pub struct Alternative {
     pub replica: Arc<str>,
+    /// The data-parallel rank, as a request names it.
+    pub rank: Option<u32>,
     pub cached_tokens: u32,
     pub backlog: Duration,
     pub prefill: Duration,

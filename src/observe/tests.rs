@@ -21,7 +21,8 @@ pub fn ms(count: u64) -> Duration {
 
 /// A healthy stream from an engine that reports no times: 50 ms at the replica, of which 30 were predicted.
 pub fn served() -> Record {
-    let chosen = Alternative { replica: "a:1".into(), cached_tokens: 0, backlog: ms(5), prefill: ms(31) };
+    let chosen =
+        Alternative { replica: "a:1".into(), rank: None, cached_tokens: 0, backlog: ms(5), prefill: ms(31) };
     Record {
         id: "id".into(),
         timeline: Timeline::of(
@@ -37,6 +38,7 @@ pub fn served() -> Record {
             others: Vec::new(),
             prompt_tokens: 100,
             calibrated: true,
+            held: None,
         }),
         usage: Usage { prompt: Some(100), cached: Some(0), output: Some(11) },
         events: 11,

@@ -94,6 +94,11 @@ impl Timeline {
         (self.phase, self.since) = (next, now);
     }
 
+    /// Books the time that the current phase has taken so far.
+    pub fn catch_up(&mut self) {
+        self.enter(self.phase);
+    }
+
     /// Books the attempt that just failed as `retry`, and returns how long it took.
     pub fn fail_attempt(&mut self) -> Duration {
         self.enter(self.phase);

@@ -40,6 +40,7 @@ impl Record {
             timed(phase.name(), self.timeline.spent(phase), None);
         }
         timed("ttft", self.timeline.first_token, None);
+        timed("held", self.held(), None);
         timed("inbound", self.inbound(), Some("estimate: includes clock skew"));
         timed("client-tls", self.client_link.handshake, None);
         timed("client-rtt", self.client_link.rtt, None);
@@ -65,6 +66,15 @@ impl Record {
         {
             if link.retransmits > 0 {
                 visit(Entry { name, duration: None, description: Some(&link.retransmits.to_string()) });
+            }
+        }
+        if let Some(space) = self.hold.and_then(|hold| hold.space) {
+            for (name, tokens) in
+                [("working-set", Some(space.working_set_tokens)), ("cache-capacity", space.capacity_tokens)]
+            {
+                if let Some(tokens) = tokens {
+                    visit(Entry { name, duration: None, description: Some(&tokens.to_string()) });
+                }
             }
         }
         self.condition_entries(visit);

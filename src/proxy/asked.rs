@@ -18,6 +18,8 @@ pub(super) struct Asked {
     pub ttft: Option<Duration>,
     pub tpot: Option<Duration>,
     pub timeout: Option<Duration>,
+    /// How long the client says that it will wait. It is no target, and bounds only a hold for cache space.
+    pub patience: Option<Duration>,
     pub priority: i32,
     pub overflow: Option<Target>,
     /// `x-hopwise-cache`, or `Some(false)` for `no-store`.
@@ -26,6 +28,8 @@ pub(super) struct Asked {
     pub only_if_cached: bool,
     /// Header lines for the replica.
     pub forwarded: Vec<u8>,
+    /// One of them names a data-parallel rank, as the operator allows.
+    pub names_rank: bool,
     /// Those of them that may change the answer, and so are part of its cache key.
     pub variant: Vec<u8>,
     /// The caller's own credentials, if they are for the replica to judge.
@@ -36,6 +40,8 @@ pub(super) struct Asked {
     pub removed: Vec<String>,
     /// Set only by the gateway itself, to warm one replica.
     pub pinned_to: Option<Route>,
+    /// Likewise: the address of the rank to warm.
+    pub pinned_rank: Option<u32>,
 }
 
 /// The class of a request that names none, and whose tenant has no default.
@@ -61,6 +67,10 @@ impl Asked {
                     _ => return Err(Code::InvalidRequest.because("x-hopwise-cache must be `on` or `off`.")),
                 },
                 "x-hopwise-timestamps" => asked.stamps.extend([text(value), ","]),
+                name @ "x-stainless-timeout" => {
+                    asked.patience = patience(value);
+                    asked.forward(name, value, config);
+                }
                 "cache-control" => asked.read_cache_control(text(value)),
                 name @ ("authorization" | "x-api-key" | "api-key") if tenant.anonymous => {
                     line(&mut asked.credentials, name, value)
@@ -87,6 +97,7 @@ impl Asked {
             return self.removed.push(name.to_owned());
         }
         line(&mut self.forwarded, name, value);
+        self.names_rank |= name == fleet::RANK_HEADER;
         if steers || name.starts_with("anthropic-") || name == "openai-beta" {
             line(&mut self.variant, name, value);
         }
@@ -148,6 +159,12 @@ pub(super) fn text(value: &HeaderValue) -> &str {
     value.to_str().unwrap_or("").trim()
 }
 
+/// SDKs send this header unasked, at times with a value such as `NOT_GIVEN`, so none is an error.
+fn patience(value: &HeaderValue) -> Option<Duration> {
+    let seconds = text(value).parse::<f64>().ok().filter(|seconds| seconds.is_finite() && *seconds > 0.0)?;
+    Some(Duration::from_secs_f64(seconds.min(LONGEST_MILLIS / 1e3)))
+}
+
 fn millis(name: &str, value: &HeaderValue) -> Result<Duration, ApiError> {
     let millis =
         text(value).parse::<f64>().ok().filter(|millis| millis.is_finite() && millis.is_sign_positive());
@@ -178,6 +195,13 @@ mod tests {
     ];
     const VALUES: &[&str] =
         &["1e308", "-0", "NaN", "2.5", "on", "max-age=18446744073709551615, no-cache", "x-other, close"];
+
+    #[test]
+    fn patience_is_a_positive_number_of_seconds_or_is_ignored() {
+        let read = |text| patience(&HeaderValue::from_static(text)).map(|time| time.as_secs_f64());
+        assert_eq!(["600", " 2.5 ", "1e308"].map(read), [600.0, 2.5, LONGEST_MILLIS / 1e3].map(Some));
+        assert_eq!(["NOT_GIVEN", "", "0", "-1", "NaN", "inf", "5s"].map(read), [None; 7]);
+    }
 
     proptest! {
         #![proptest_config(seeded())]

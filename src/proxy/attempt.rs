@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::Notes;
 use super::call::Call;
 use super::head::{line, line_with, number_line};
+use super::rank::{self, Rejection};
 use crate::api::json::Json;
 use crate::api::{self, Edits, Watcher};
 use crate::fleet::{ConnectError, Connection, Grant, Head, Replica, Settings};
@@ -48,6 +49,8 @@ pub(super) enum Blame {
     IfOthersSucceed,
     /// It is full, which is no sickness.
     Overload,
+    /// It does not have the rank that the gateway named, and has done nothing.
+    Rank(Rejection),
     Gateway,
 }
 
@@ -67,6 +70,7 @@ pub(super) async fn attempt(
         notes,
         edits,
         replica: grant.replica.clone(),
+        rank: grant.rank,
         settings: grant.lease.pool().settings(),
     };
     let mut watcher = Watcher::new(call.scan.endpoint, hide_usage);
@@ -109,6 +113,7 @@ struct Attempt<'a> {
     notes: &'a Notes,
     edits: &'a Edits,
     replica: Arc<Replica>,
+    rank: Option<u32>,
     settings: Arc<Settings>,
 }
 
@@ -174,6 +179,7 @@ impl Attempt<'_> {
         line(out, "content-type", "application/json");
         number_line(out, "content-length", length as u64);
         out.extend_from_slice(&asked.forwarded);
+        rank::write_header(self.rank, out);
         let mut record = self.notes.lock();
         record.timeline.enter(Phase::Send);
         let elapsed = record.timeline.elapsed();
@@ -256,6 +262,12 @@ impl Attempt<'_> {
                 api::error_message(out).unwrap_or_else(|| "no message".into())
             )
         };
+        if head.status >= 400
+            && let Some(rejection) = self.rank.and_then(|rank| rank::rejection(out, rank))
+        {
+            let fault = self.fault("rank_rejected", said(head.status), Blame::Rank(rejection));
+            return Err(Fault { delivered: false, ..fault });
+        }
         match head.status {
             // The caller's key never reached it, so the caller must not be told that this is wrong.
             401 if !self.call.tenant.anonymous || self.settings.config.api_key.is_some() => Err(self.fault(

@@ -2,7 +2,6 @@
 
 use std::cell::LazyCell;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
@@ -10,11 +9,11 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 use super::asked::Asked;
 use super::body::Body;
 use super::exchange::Exchange;
-use super::{Ending, Gateway, Notes};
+use super::{Ending, Gateway, Notes, rank};
 use crate::api::{ApiError, Code, Edits, Endpoint, Field, PromptSink, Scan};
-use crate::cache;
+use crate::cache::{self, SharedStage};
 use crate::config::{CacheMode, Config, Engine};
-use crate::fleet::{self, Replica, Role, Route};
+use crate::fleet::{self, Grant, Role, Route};
 use crate::observe::Held;
 use crate::schedule::{Job, Prompt, PromptHasher, ReplicaId};
 use crate::tenant::{Need, Tenant};
@@ -33,8 +32,7 @@ pub(super) struct Call {
     pub need: Need,
     /// `None` if the answer is not to be cached.
     pub cache_key: Option<cache::Key>,
-    /// It has left the queue.
-    pub placed: Arc<AtomicBool>,
+    pub stage: SharedStage,
     prompt: Prompt,
     scope: [u8; 32],
     /// Those that do not depend on the replica.
@@ -121,7 +119,7 @@ impl Call {
             route,
             need,
             cache_key: None,
-            placed: Arc::default(),
+            stage: SharedStage::default(),
             prompt,
             scope,
             edits,
@@ -176,7 +174,10 @@ impl Call {
             arrived: fleet::clock(counted_from),
             first_token_by: self.asked.ttft.map(|ttft| fleet::clock(counted_from) + ttft),
             give_up_at: self.asked.timeout.map(|timeout| arrived + timeout),
-            patience: None,
+            patience: self
+                .asked
+                .patience
+                .map(|patience| patience.saturating_sub(counted_from - self.arrived)),
             tpot: self.asked.tpot,
             streamed: self.streamed,
             max_output: self.need.max_output,
@@ -186,9 +187,11 @@ impl Call {
         }
     }
 
-    /// The edits for `replica`, and whether they ask for a usage event that the client did not.
-    pub fn edits_for(&self, route: &Route, replica: &Replica) -> (Edits, bool) {
-        let (mut edits, dialect, endpoint) = (self.edits.clone(), replica.dialect(), self.scan.endpoint);
+    /// The edits for the replica and rank of `grant`, and whether they ask for a usage event that the client did not.
+    pub fn edits_for(&self, route: &Route, grant: &Grant) -> (Edits, bool) {
+        let (mut edits, dialect, endpoint) =
+            (self.edits.clone(), grant.replica.dialect(), self.scan.endpoint);
+        rank::set_fields(grant, &mut edits);
         if route.model != self.need.model {
             edits.set_text(Field::Model, &route.model);
         }

@@ -7,8 +7,8 @@ use std::time::Instant;
 use super::Notes;
 use super::attempt::{self, Upstream};
 use super::fetch::{Journey, Setback};
-use crate::api::Field;
 use crate::api::json::Json;
+use crate::api::{Edits, Field};
 use crate::config::{Engine, Protocol};
 use crate::fleet::{Grant, Role};
 use crate::observe::{Hop, Phase};
@@ -35,7 +35,7 @@ pub(super) async fn attempt(journey: &mut Journey<'_>) -> Result<Upstream, Setba
 async fn two_step(journey: &mut Journey<'_>) -> Result<Upstream, Setback> {
     let call = journey.call;
     let grant = place_prefill(journey).await?;
-    let (mut edits, _) = call.edits_for(&journey.route, &grant.replica);
+    let (mut edits, _) = call.edits_for(&journey.route, &grant);
     edits.set(Field::Stream, "false");
     edits.remove(Field::StreamOptions);
     edits.remove(Field::MinTokens);
@@ -58,7 +58,7 @@ async fn two_step(journey: &mut Journey<'_>) -> Result<Upstream, Setback> {
             Some(Hop { replica, took: record.timeline.spent(Phase::Replica).unwrap_or_default() });
     }
     let grant = place_decode(journey).await?;
-    let (mut edits, hide_usage) = call.edits_for(&journey.route, &grant.replica);
+    let (mut edits, hide_usage) = call.edits_for(&journey.route, &grant);
     // Without it, decode does the prefill again, which is slow but right.
     transfer.into_iter().for_each(|transfer| edits.set(TRANSFER, transfer));
     Ok(attempt::attempt(call, grant, &edits, hide_usage, &call.notes).await?)
@@ -69,13 +69,11 @@ async fn concurrent(journey: &mut Journey<'_>) -> Result<Upstream, Setback> {
     let call = journey.call;
     let first = place_prefill(journey).await?;
     let second = place_decode(journey).await?;
-    let (mut edits, hide_usage) = call.edits_for(&journey.route, &second.replica);
-    edits.set_text(Field::Control("bootstrap_host"), &first.replica.link.host());
-    edits.set(
-        Field::Control("bootstrap_port"),
-        journey.route.pool.settings().config.bootstrap_port.to_string(),
-    );
-    edits.set(Field::Control("bootstrap_room"), fastrand::u64(..1 << 63).to_string());
+    let (mut prefill_edits, _) = call.edits_for(&journey.route, &first);
+    let (mut edits, hide_usage) = call.edits_for(&journey.route, &second);
+    let room = choose_room(&first);
+    name_room(&mut prefill_edits, &first, room);
+    name_room(&mut edits, &first, room);
     // The timeline follows decode, whose answer the client gets.
     let aside = Notes::new(call.notes.lock().clone().into());
     let (replica, start) = (first.replica.name.clone(), Instant::now());
@@ -83,7 +81,7 @@ async fn concurrent(journey: &mut Journey<'_>) -> Result<Upstream, Setback> {
     let note_hop =
         || call.notes.lock().prefill_hop = Some(Hop { replica: replica.clone(), took: start.elapsed() });
     let mut prefill = tokio::select! {
-        prefill = attempt::attempt(call, first, &edits, false, &aside) => prefill?,
+        prefill = attempt::attempt(call, first, &prefill_edits, false, &aside) => prefill?,
         // A token from decode means that prefill has done its part.
         decode = &mut decode => {
             note_hop();
@@ -111,6 +109,27 @@ async fn concurrent(journey: &mut Journey<'_>) -> Result<Upstream, Setback> {
     Ok(decode.await?)
 }
 
+/// Tells either half where the two meet.
+fn name_room(edits: &mut Edits, prefill: &Grant, room: u64) {
+    edits.set_text(Field::Control("bootstrap_host"), &prefill.replica.link.host());
+    edits.set(
+        Field::Control("bootstrap_port"),
+        prefill.lease.pool().settings().config.bootstrap_port.to_string(),
+    );
+    edits.set(Field::Control("bootstrap_room"), room.to_string());
+    if let Some(rank) = prefill.rank {
+        edits.set(Field::Control("disagg_prefill_dp_rank"), rank.to_string());
+    }
+}
+
+/// Unless it is told otherwise, as older releases cannot be, SGLang takes the room modulo the number of
+/// ranks for the rank that prefills. So the two are made to agree.
+fn choose_room(prefill: &Grant) -> u64 {
+    let Some(rank) = prefill.rank else { return fastrand::u64(..1 << 63) };
+    let random = fastrand::u64(..1 << 62);
+    random - random % u64::from(prefill.replica.ranks().count()) + u64::from(rank)
+}
+
 async fn place_prefill(journey: &mut Journey<'_>) -> Result<Grant, Setback> {
     journey.call.notes.lock().prefill_hop = None;
     journey.place(Role::Prefill, |job| (job.streamed, job.max_output, job.tpot) = (true, Some(1), None)).await
@@ -123,6 +142,7 @@ async fn place_decode(journey: &mut Journey<'_>) -> Result<Grant, Setback> {
     let grant = journey.place(Role::Main, |job| job.first_token_by = None).await?;
     journey.call.notes.lock().route = placed.map(|mut placed| {
         placed.chosen.replica = grant.replica.name.clone();
+        placed.chosen.rank = grant.rank;
         placed
     });
     Ok(grant)

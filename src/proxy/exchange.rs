@@ -1,9 +1,8 @@
 //! One request and its client: what is known so far, and the one way in which it ends.
 
-use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
@@ -11,11 +10,12 @@ use super::asked::{Asked, text};
 use super::call::Call;
 use super::client::Client;
 use super::head::{self, Head, line};
-use super::{Ending, Gateway, Notes};
+use super::{Ending, Gateway, Notes, refusal};
 use crate::api::{ApiError, Code, Endpoint};
+use crate::cache::{SharedStage, Stage};
 use crate::config::Config;
 use crate::fleet::{Sample, Side};
-use crate::observe::{self, CacheResult, EndedBy, Held, Outcome, Phase, Record, Timeline, TraceContext};
+use crate::observe::{self, CacheResult, EndedBy, Held, Outcome, Record, Timeline, TraceContext};
 use crate::tenant::{Need, Permit, Tenant};
 
 pub(super) struct Exchange<'a> {
@@ -29,8 +29,10 @@ pub(super) struct Exchange<'a> {
     pub hide_timing: bool,
     /// For a request that makes no call of its own.
     pub permit: Option<Permit>,
-    /// While it shares another request's call: whether that has left the queue.
-    pub joined: Option<Arc<AtomicBool>>,
+    /// The stage of its own call, or of the one that it has joined.
+    pub awaited: Option<SharedStage>,
+    /// When it arrived, if it asks for a stream.
+    pub stream_arrived: Option<Instant>,
     /// Once the answer has begun as events: whether the last write ended in the middle of one.
     pub inside_event: Option<bool>,
     limit_lines: Vec<u8>,
@@ -40,9 +42,6 @@ pub(super) struct Exchange<'a> {
 }
 
 const MAX_REQUEST_ID: usize = 128;
-
-/// The longest silence after a head was sent early.
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
 
 impl<'a> Exchange<'a> {
     pub fn begin(gateway: &'a Arc<Gateway>, client: &'a mut Client, start: Instant, first: bool) -> Self {
@@ -75,7 +74,8 @@ impl<'a> Exchange<'a> {
             cors_allowed,
             hide_timing: false,
             permit: None,
-            joined: None,
+            awaited: None,
+            stream_arrived: None,
             inside_event: None,
             limit_lines: Vec::new(),
             side: None,
@@ -126,6 +126,8 @@ impl<'a> Exchange<'a> {
         record.streamed = call.streamed;
         record.cache = self.config.cache.as_ref().map(|_| CacheResult::Bypass);
         self.side = call.route.side.clone();
+        self.awaited = Some(call.stage.clone());
+        self.stream_arrived = call.streamed.then_some(call.arrived);
         if !call.asked.removed.is_empty() {
             line(
                 &mut self.lines,
@@ -143,40 +145,9 @@ impl<'a> Exchange<'a> {
         permit
     }
 
-    /// Runs `work` while watching the client. A stream that a replica has had for a long time gets its
-    /// head early, and comments, so that nothing in front takes it for dead.
-    pub async fn await_first_token<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Ending> {
-        let (mut work, status) = (pin!(work), &self.gateway.observer.status);
-        let (start, streamed) = {
-            let record = self.notes.lock();
-            (record.timeline.start, record.streamed)
-        };
-        if !streamed {
-            return self.client.wait(status, work).await;
-        }
-        let silence = self.config.server.keepalive_after.0;
-        let mut due = start + silence;
-        loop {
-            if let Ok(done) =
-                tokio::time::timeout_at(due.into(), self.client.wait(status, work.as_mut())).await
-            {
-                return done;
-            }
-            let is_queued = !self.is_dispatched();
-            due = Instant::now()
-                + silence.min(if is_queued { Duration::from_secs(1) } else { KEEPALIVE_INTERVAL });
-            if !is_queued {
-                let head = (!self.client.begun)
-                    .then(|| self.head(200, None, b"content-type: text/event-stream\r\n", true, false));
-                self.client.send(head, b": waiting for the first token\n\n", false).await?;
-            }
-        }
-    }
-
-    fn is_dispatched(&self) -> bool {
-        let waits =
-            matches!(self.notes.lock().timeline.phase(), Phase::Upload | Phase::Gateway | Phase::Queue);
-        self.client.begun || self.joined.as_ref().map_or(!waits, |placed| placed.load(Relaxed))
+    /// Where the call that it waits for stands.
+    pub fn stage(&self) -> Stage {
+        self.awaited.as_ref().map_or(Stage::Queued, SharedStage::get)
     }
 
     /// The head of the answer, with the `passed` lines of a replica's.
@@ -223,6 +194,7 @@ impl<'a> Exchange<'a> {
         }
         if !self.hide_timing {
             head.add_timing(&record, &self.config.server.name);
+            head.add_route(&record, self.stage());
         }
         head
     }
@@ -261,9 +233,12 @@ impl<'a> Exchange<'a> {
     /// Ends the request short of a whole answer, and tells the client why if it is still there.
     pub async fn fail(&mut self, ending: Ending) {
         let endpoint = self.notes.lock().endpoint.unwrap_or_default();
+        let is_held = self.stage() == Stage::Held;
         let error = match ending {
             Ending::Error(error) => error,
-            Ending::TimedOut if self.is_dispatched() => Code::Timeout
+            Ending::TimedOut if is_held => Code::DeadlineUnreachable
+                .because(format!("The request's timeout passed while it was queued. {}", refusal::HELD)),
+            Ending::TimedOut if self.client.begun || self.stage() == Stage::Dispatched => Code::Timeout
                 .because("The request's own timeout passed (x-hopwise-timeout-ms, or its class's timeout)."),
             Ending::TimedOut => Code::DeadlineUnreachable
                 .because("The request's timeout passed before a replica had room for it."),
@@ -284,6 +259,14 @@ impl<'a> Exchange<'a> {
                 let mut head = self.head(error.code.status(), Some(body.len()), b"", false, false);
                 head.add_error(&error, &self.config.server.name);
                 (Some(head), body)
+            }
+            // Its head went out with only the start of the hold in it.
+            (true, Some(_)) if is_held && !self.hide_timing => {
+                let mut body = b": server-timing ".to_vec();
+                self.notes.lock().write_timing(&mut body);
+                body.push(b'\n');
+                body.extend(error.event(endpoint));
+                (None, body)
             }
             (true, Some(inside)) => {
                 (None, [if inside { &b"\n\n"[..] } else { b"" }, &error.event(endpoint)].concat())

@@ -1,15 +1,16 @@
 //! From the queue to a first token: place the call, attempt it, and move on when a replica fails.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::attempt::{self, Blame, Fault, Upstream};
 use super::call::{self, Call};
-use super::disaggregate;
 use super::live::Live;
+use super::rank::{self, Rejection};
 use super::relay::Reply;
+use super::{disaggregate, refusal};
 use crate::api::{ApiError, Code};
+use crate::cache::Stage;
 use crate::fleet::{Grant, Replica, Role, Route};
 use crate::observe::{FailedAttempt, Phase};
 use crate::schedule::{Job, Refusal, RefusalKind};
@@ -18,6 +19,9 @@ use crate::tenant::{Permit, Used};
 /// A request that crashes whatever reads it must not take the whole fleet along.
 const MAX_DELIVERIES: usize = 3;
 const MAX_ATTEMPTS: usize = 8;
+
+/// After this many rejected ranks, a call names none and leaves the choice to the engine.
+const MAX_RANK_REJECTIONS: usize = 2;
 
 /// A call's progress through the fleet.
 pub(super) struct Journey<'a> {
@@ -68,7 +72,7 @@ impl Journey<'_> {
     /// Places the call on a replica that does both prefill and decode, and sends it there.
     pub async fn attempt(&mut self) -> Result<Upstream, Setback> {
         let grant = self.place(Role::Main, |_| ()).await?;
-        let (edits, hide_usage) = self.call.edits_for(&self.route, &grant.replica);
+        let (edits, hide_usage) = self.call.edits_for(&self.route, &grant);
         Ok(attempt::attempt(self.call, grant, &edits, hide_usage, &self.call.notes).await?)
     }
 
@@ -78,9 +82,25 @@ impl Journey<'_> {
         let mut job =
             self.call.job(&self.route, role, failed.map(|fault| fault.replica.id).collect(), self.start);
         adjust(&mut job);
-        self.call.notes.lock().timeline.enter(Phase::Queue);
-        let (grant, mut placed) = self.route.pool.place(role, job).await.map_err(Setback::Refused)?;
-        self.call.placed.store(true, Relaxed);
+        let (stage, notes) = (&self.call.stage, &self.call.notes);
+        notes.lock().timeline.enter(Phase::Queue);
+        // A call that inherits a hold from one that it had joined keeps it.
+        if stage.get() == Stage::Dispatched {
+            stage.set(Stage::Queued);
+        }
+        let on_hold = |space| {
+            notes.lock().begin_hold(space);
+            stage.set(Stage::Held);
+        };
+        let (mut grant, mut placed) = self.route.pool.place(role, job, on_hold).await.map_err(|refusal| {
+            notes.lock().end_hold(None);
+            Setback::Refused(refusal)
+        })?;
+        stage.set(Stage::Dispatched);
+        if grant.rank.is_some() {
+            self.settle_rank(&mut grant);
+            placed.chosen.rank = grant.rank;
+        }
         // A client that leaves from here on has cost its prompt.
         self.charge(placed.prompt_tokens);
         let mut record = self.call.notes.lock();
@@ -89,8 +109,19 @@ impl Journey<'_> {
             (false, false) => "retry",
             (false, true) => placed.reason,
         };
+        record.end_hold(placed.held);
         record.route = Some(placed);
         Ok(grant)
+    }
+
+    /// Keeps the rank that the scheduler chose, unless this call must name another or none.
+    fn settle_rank(&self, grant: &mut Grant) {
+        let rejections = self.faults.iter().filter(|fault| matches!(fault.blame, Blame::Rank(_))).count();
+        let may_address = rejections < MAX_RANK_REJECTIONS && rank::may_address(self.call, &grant.replica);
+        let rank = self.call.asked.pinned_rank.or(grant.rank).filter(|_| may_address);
+        // Embeddings are never addressed, and their speed must be learned all the same.
+        grant.lease.strayed = rank != grant.rank && self.call.scan.endpoint.generates();
+        grant.rank = rank;
     }
 
     fn charge(&mut self, prompt: u32) {
@@ -132,7 +163,13 @@ impl Journey<'_> {
                 pool.update_health(&fault.replica, |health| health.refused("connection refused".into()))
             }
             Blame::Replica => pool.update_health(&fault.replica, |health| health.fault(Instant::now())),
-            Blame::IfOthersSucceed | Blame::Overload | Blame::Gateway => (),
+            Blame::Rank(Rejection::Gone(address)) => pool.cut_ranks(&fault.replica, address),
+            Blame::Rank(Rejection::Unclear) | Blame::IfOthersSucceed | Blame::Overload | Blame::Gateway => (),
+        }
+        // The same replica will do, and `MAX_RANK_REJECTIONS` bounds these.
+        if matches!(fault.blame, Blame::Rank(_)) {
+            self.faults.push(fault);
+            return true;
         }
         let (role, delivered) = (fault.replica.role, fault.delivered);
         // An engine that says that it is full has done nothing. Otherwise it may have stored the
@@ -145,7 +182,9 @@ impl Journey<'_> {
             replica.role == role
                 && replica.is_available()
                 && replica.profile().serves(&self.route.model)
-                && !self.faults.iter().any(|fault| Arc::ptr_eq(&fault.replica, replica))
+                && !self.faults.iter().any(|fault| {
+                    Arc::ptr_eq(&fault.replica, replica) && !matches!(fault.blame, Blame::Rank(_))
+                })
         };
         hopeful
             && self.route.only.is_none()
@@ -194,7 +233,10 @@ impl Journey<'_> {
         let refusal =
             refusal.filter(|refusal| refusal.kind != RefusalKind::NoReplica || self.faults.is_empty());
         match (refusal, self.faults.last()) {
-            (Some(refusal), _) => self.refused(refusal),
+            (Some(refusal), _) => {
+                self.call.notes.lock().refused_prediction = refusal.predicted;
+                refusal::explain(refusal, self.call, &self.route.pool.settings().config)
+            }
             (None, Some(last)) if last.blame == Blame::Gateway => {
                 Code::QueueFull.because(format!("{}. Try again shortly.", last.detail))
             }
@@ -212,41 +254,5 @@ impl Journey<'_> {
                 }
             }
         }
-    }
-
-    fn refused(&self, refusal: Refusal) -> ApiError {
-        let config = &self.route.pool.settings().config;
-        self.call.notes.lock().refused_prediction = refusal.predicted;
-        let predicted = refusal
-            .predicted
-            .map(|wait| format!(" Its first token was predicted to take another {} ms.", wait.as_millis()));
-        let (code, why) = match refusal.kind {
-            RefusalKind::QueueFull => (
-                Code::QueueFull,
-                format!(
-                    "The queue is full (max_queue {}, max_queue_size {}).",
-                    config.max_queue, config.max_queue_size
-                ),
-            ),
-            RefusalKind::NoReplica => {
-                (Code::NoReplica, format!("No replica that can serve {:?} is ready.", self.call.need.model))
-            }
-            RefusalKind::DeadlineUnreachable => {
-                (Code::DeadlineUnreachable, "This request cannot meet its deadline.".into())
-            }
-            RefusalKind::Expired if self.call.asked.ttft.or(self.call.asked.timeout).is_some() => {
-                (Code::DeadlineUnreachable, "This request's deadline passed while it was queued.".into())
-            }
-            RefusalKind::Expired => (
-                Code::DeadlineUnreachable,
-                format!("No replica had room within max_wait ({}).", config.max_wait),
-            ),
-        };
-        let advice = match refusal.hopeless {
-            true => "Even an idle fleet would miss it: allow more time, or shorten the prompt.".into(),
-            false => format!("Try again in {:.1} s.", refusal.retry_after.as_secs_f64()),
-        };
-        let message = format!("{why}{} {advice}", predicted.unwrap_or_default());
-        ApiError { code, message, retry_after: Some(refusal.retry_after), permanent: refusal.hopeless }
     }
 }

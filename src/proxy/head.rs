@@ -8,6 +8,7 @@ use pingora_http::{RequestHeader, ResponseHeader};
 
 use super::Ending;
 use crate::api::ApiError;
+use crate::cache::Stage;
 use crate::config::Config;
 use crate::observe::{CacheResult, Record};
 use crate::tenant::Standing;
@@ -36,6 +37,14 @@ pub(super) fn number_line(out: &mut Vec<u8>, name: &str, number: u64) {
     line(out, name, itoa::Buffer::new().format(number));
 }
 
+/// Appends `;name=number`, if there is a number.
+fn parameter(out: &mut Vec<u8>, name: &str, number: Option<impl itoa::Integer>) {
+    let Some(number) = number else { return };
+    for part in [";", name, "=", itoa::Buffer::new().format(number)] {
+        out.extend_from_slice(part.as_bytes());
+    }
+}
+
 impl Head {
     pub fn new(status: u16, length: Option<usize>) -> Self {
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
@@ -53,24 +62,35 @@ impl Head {
         &mut self.text
     }
 
-    /// Where the time went and where the request did.
+    /// Where the time went.
     pub fn add_timing(&mut self, record: &Record, name: &str) {
         let out = &mut self.text;
         line_with(out, "server-timing", |out| record.write_timing(out));
         line_with(out, "x-hopwise-timestamps", |out| record.write_stamps("", name, out));
-        if let Some(predicted) = record.refused_prediction {
-            line(out, "x-hopwise-route", format!("refused;predicted-ms={}", predicted.as_millis()));
+    }
+
+    /// Where the request went, and why. `stage` is that of the call which it waits for.
+    pub fn add_route(&mut self, record: &Record, stage: Stage) {
+        let (out, is_held) = (&mut self.text, stage == Stage::Held);
+        if is_held && self.status == StatusCode::OK {
+            return line(out, "x-hopwise-route", "held");
+        }
+        let held = record.held().map(|held| held.as_millis());
+        if is_held || record.refused_prediction.is_some() {
+            line_with(out, "x-hopwise-route", |out| {
+                out.extend_from_slice(b"refused");
+                parameter(out, "predicted-ms", record.refused_prediction.map(|wait| wait.as_millis()));
+                parameter(out, "held-ms", held);
+            });
         } else if let Some(route) = &record.route {
-            let (chosen, mut digits) = (&route.chosen, itoa::Buffer::new());
+            let chosen = &route.chosen;
             line(out, "x-hopwise-replica", chosen.replica.as_bytes());
             line_with(out, "x-hopwise-route", |out| {
                 out.extend_from_slice(route.reason.as_bytes());
-                out.extend_from_slice(b";cached-tokens=");
-                out.extend_from_slice(digits.format(chosen.cached_tokens).as_bytes());
-                out.extend_from_slice(b";predicted-ms=");
-                out.extend_from_slice(
-                    digits.format((chosen.backlog + chosen.prefill).as_millis()).as_bytes(),
-                );
+                parameter(out, "cached-tokens", Some(chosen.cached_tokens));
+                parameter(out, "predicted-ms", Some((chosen.backlog + chosen.prefill).as_millis()));
+                parameter(out, "rank", chosen.rank);
+                parameter(out, "held-ms", held);
             });
         }
     }

@@ -12,7 +12,7 @@ use super::exchange::Exchange;
 use super::relay::{Reply, Rest};
 use super::{Ending, fetch};
 use crate::api::{ApiError, Code};
-use crate::cache::{self, Follower, Label, Leader, Lookup, Terms};
+use crate::cache::{self, Follower, Label, Leader, Lookup, Stage, Terms};
 use crate::observe::{CacheResult, Phase};
 use crate::tenant::{Need, Permit};
 
@@ -33,7 +33,7 @@ pub(super) async fn answer(
         max_age: call.asked.max_age,
         priority: call.asked.priority,
         deadline: call.asked.ttft.map(|ttft| call.arrived + ttft),
-        placed: call.placed.clone(),
+        stage: call.stage.clone(),
     };
     let mut joins = 0;
     loop {
@@ -42,9 +42,11 @@ pub(super) async fn answer(
             true => Lookup::Hit(cache.get(&key, &terms).ok_or_else(not_cached)?),
             false => cache.lookup(key, &label, &terms),
         };
-        (exchange.permit, exchange.joined) = (None, None);
+        exchange.permit = None;
+        exchange.awaited = Some(call.stage.clone());
         match lookup {
             Lookup::Hit(entry) => {
+                exchange.awaited = None;
                 exchange.permit = Some(exchange.admit(&call.tenant, need).await?);
                 exchange.notes.lock().cache = Some(CacheResult::Hit { age: entry.stored.elapsed() });
                 return Ok(Reply {
@@ -57,9 +59,13 @@ pub(super) async fn answer(
                 exchange.permit = Some(exchange.admit(&call.tenant, need).await?);
                 exchange.notes.lock().cache = Some(CacheResult::Joined);
                 exchange.notes.lock().timeline.enter(Phase::Replica);
-                exchange.joined = Some(follower.placed());
+                exchange.awaited = Some(follower.stage());
                 if let Some(reply) = exchange.await_first_token(follow(follower)).await? {
                     return Ok(reply);
+                }
+                // Its own wait may have run out in that call's hold, and then its refusal must say so.
+                if exchange.stage() == Stage::Held {
+                    call.stage.set(Stage::Held);
                 }
                 exchange.notes.lock().timeline.fail_attempt();
                 joins += 1;

@@ -1,5 +1,5 @@
 //! Pinned prefixes: the only inference that the gateway sends of its own accord. Each is sent to
-//! every replica of its model when that joins or restarts, and again before it can go cold.
+//! every rank of every replica of its model when that joins or restarts, and again before it can go cold.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,8 +25,15 @@ const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
 const AFTER_FAILURE: Duration = Duration::from_secs(10);
 const MAX_AT_ONCE: usize = 4;
 
-/// A prefix, and a replica in one of its lives.
-type Target = (u64, u64, Option<Instant>);
+/// A prefix in one cache.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Target {
+    prefix: u64,
+    replica: u64,
+    /// Tells the replica's lives apart.
+    up_since: Option<Instant>,
+    rank: Option<u32>,
+}
 
 /// Runs until the gateway is dropped.
 pub async fn keep_warm(gateway: Weak<Gateway>) {
@@ -41,14 +48,22 @@ pub async fn keep_warm(gateway: Weak<Gateway>) {
             for pin in &tenant.config.pinned {
                 let prefix = xxh3_64_with_seed(pin.text.as_bytes(), tenant.id);
                 for route in routes(&gateway, pin) {
-                    let Some(replica) = &route.only else { continue };
-                    let target =
-                        (prefix ^ fleet::model_key(&route.model), replica.identity, replica.up_since());
-                    let next =
-                        due.entry(target).or_insert(before.remove(&target).unwrap_or(Some(Instant::now())));
-                    if sending.len() < MAX_AT_ONCE && next.take_if(|next| *next <= Instant::now()).is_some() {
-                        let sent = send(gateway.clone(), tenant.clone(), pin.clone(), route);
-                        sending.spawn(async move { (target, sent.await) });
+                    for target in targets(prefix, &route) {
+                        let next = due
+                            .entry(target)
+                            .or_insert(before.remove(&target).unwrap_or(Some(Instant::now())));
+                        if sending.len() < MAX_AT_ONCE
+                            && next.take_if(|next| *next <= Instant::now()).is_some()
+                        {
+                            let sent = send(
+                                gateway.clone(),
+                                tenant.clone(),
+                                pin.clone(),
+                                route.clone(),
+                                target.rank,
+                            );
+                            sending.spawn(async move { (target, sent.await) });
+                        }
                     }
                 }
             }
@@ -88,12 +103,31 @@ fn routes(gateway: &Gateway, pin: &Pin) -> Vec<Route> {
     routes
 }
 
+/// One for each cache of the route's replica.
+fn targets(prefix: u64, route: &Route) -> Vec<Target> {
+    let Some(replica) = &route.only else { return Vec::new() };
+    let ranks = replica.ranks();
+    let target = |place| Target {
+        prefix: prefix ^ fleet::model_key(&route.model),
+        replica: replica.identity,
+        up_since: replica.up_since(),
+        rank: ranks.address(place),
+    };
+    (0..ranks.count()).map(target).collect()
+}
+
 /// Returns how long to leave it.
-async fn send(gateway: Arc<Gateway>, tenant: Arc<Tenant>, pin: Pin, route: Route) -> Duration {
+async fn send(
+    gateway: Arc<Gateway>,
+    tenant: Arc<Tenant>,
+    pin: Pin,
+    route: Route,
+    rank: Option<u32>,
+) -> Duration {
     let messages = json!([{"role": "system", "content": pin.text}, {"role": "user", "content": "."}]);
     let bytes = json!({"model": pin.model, "messages": messages, "max_tokens": 1}).to_string().into();
     let body = Body { bytes, memory: gateway.observer.status.body_bytes.hold(0) };
-    let asked = Asked { priority: i32::MIN, pinned_to: Some(route), ..Asked::default() };
+    let asked = Asked { priority: i32::MIN, pinned_to: Some(route), pinned_rank: rank, ..Asked::default() };
     let id = format!("pin-{:016x}", fastrand::u64(..));
     let notes = Notes::new(Record { id, trace: TraceContext::new(None, 0.0), ..Record::default() }.into());
     let name = tenant.name.clone();

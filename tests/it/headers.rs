@@ -139,7 +139,8 @@ async fn a_long_silent_stream_gets_its_head_early_with_comments() {
     let gateway = Gateway::start(&[&replica], "server.keepalive_after = '30ms'").await;
     let silent = async || {
         let mut client = gateway.open(&Request::stream("Hi")).await;
-        let early = client.until("\n\n:").await;
+        let early = client.until("\n:").await;
+        assert!(!early.text().contains("\n\n"), "a blank line would end an empty event: {early:?}");
         assert!(early.status == 200 && early.text().starts_with(':') && early.events().is_empty());
         assert_eq!(early.header("content-type"), "text/event-stream");
         assert_eq!(early.header("x-accel-buffering"), "no");

@@ -25,6 +25,7 @@ mod ops;
 mod passthrough;
 mod prefixes;
 mod queue;
+mod ranks;
 mod rollouts;
 mod routing;
 mod single_flight;

@@ -10,6 +10,7 @@ export function drawTiles({ minute, classes }, pools, status) {
   const [queued, oldest] = [sum(pools, (pool) => pool.queued), Math.max(0, ...pools.map((pool) => pool.oldest_wait_ms))];
   const replicas = pools.flatMap((pool) => pool.replicas);
   const available = replicas.filter((replica) => replica.available).length;
+  const [held, needed, capacity] = ["held", "working_set_tokens", "capacity_tokens"].map((key) => sum(pools, (pool) => pool[key] ?? 0));
   const isOverspent = classes.some((each) => each.budget_left < 0);
   show(
     "tiles",
@@ -18,6 +19,7 @@ export function drawTiles({ minute, classes }, pools, status) {
     tile("On time", percent(onTime), judged ? `of ${count(judged)}, last hour` : "no request had a target", isOverspent ? "bad" : ""),
     tile("Requests a second", count(minute.per_second), `${count(status.requests)} in flight, ${count(minute.failed)} failed`),
     tile("Queue", count(queued), queued ? `the oldest for ${time(oldest)}` : "nothing waits"),
+    tile("Held for cache space", count(held), `working set ${count(needed)} of ${count(capacity || null)} tokens`, held ? "warn" : ""),
     tile("Replicas", `${available} of ${replicas.length}`, "available", available < replicas.length ? "warn" : ""),
   );
 }
@@ -48,26 +50,30 @@ export function drawClasses({ classes }) {
   show("classes", table(headings, classes.map(row), "No class is configured, and no request has stated a target."));
 }
 
+const rankLoad = ({ rank, running, waiting, kv_usage }) => `Rank ${rank}: ${count(running)} running, ${count(waiting)} waiting, KV ${percent(kv_usage, 0)}`;
+
 export function drawReplicas(pools) {
   const badges = (replica) => [
     replica.draining ? badge("draining", "warn") : badge(replica.state, replica.available ? "good" : "bad", replica.reason),
     replica.role === "prefill" && badge("prefill", "faint"),
+    replica.ranks > 1 && badge(`${replica.ranks} ranks`, "faint", replica.reported.ranks.map(rankLoad).join("\n")),
     replica.cold && badge("cold", "warn", `It started ${replica.up_seconds} s ago.`),
     replica.slow && badge(`slow ${replica.slowness.toFixed(1)}×`, "bad", "Its prefill, against its siblings' median."),
   ];
   const row = (replica) => [
     titled(`${replica.name}, ${replica.engine}`, make("span", replica.name)),
     badges(replica),
-    count(replica.in_flight),
+    titled(replica.sequence_cap && `It runs at most ${replica.sequence_cap} at once on a rank.`, make("span", count(replica.in_flight))),
     time(replica.backlog_ms),
     meter(replica.hit_rate),
     percent(replica.reported.kv_usage, 0),
+    titled("The tokens of the conversations that live on it, against what its caches hold.", make("span", `${count(replica.resident_tokens)} / ${count(replica.capacity_tokens)}`)),
     replica.prefill_tokens_per_second == null ? NONE : `${count(replica.prefill_tokens_per_second)}/s`,
     time(replica.token_gap_ms),
   ];
-  const headings = ["Replica", "<State", "In flight", "Backlog", "Prefix hits", "KV", "Prefill", "Token gap"];
+  const headings = ["Replica", "<State", "In flight", "Backlog", "Prefix hits", "KV", "Resident", "Prefill", "Token gap"];
   const section = (pool) => [
-    pools.length > 1 && make("h3", pool.name, " ", make("small", `${pool.queued} queued`)),
+    pools.length > 1 && make("h3", pool.name, " ", make("small", `${pool.queued} queued, ${pool.held} held for cache space`)),
     table(headings, pool.replicas.map(row), "This pool has no replicas."),
   ];
   show("replicas", pools.map(section));

@@ -81,7 +81,7 @@ export function drawRequest(request) {
 
 function route({ reason, chosen, others, actual_ms, calibrated }) {
   const row = (choice) => [
-    choice === chosen ? make("b", choice.replica) : choice.replica,
+    make(choice === chosen ? "b" : "span", choice.replica, choice.rank != null && ` rank ${choice.rank}`),
     count(choice.cached_tokens),
     ...[choice.backlog_ms, choice.prefill_ms, choice.predicted_ms, choice === chosen ? actual_ms : null].map(time),
   ];

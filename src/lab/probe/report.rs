@@ -91,6 +91,15 @@ fn account(trial: &Trial) -> Account {
     if let (Some(comment), Some(_)) = (&trial.comment, timing.ms("upload")) {
         timing = Timing::parse(comment);
     }
+    // A probe that gave up on a held request has only its early head. For all it knows, the hold went on.
+    let is_still_held =
+        trial.header("x-hopwise-route") == "held" && trial.comment.is_none() && trial.view.events == 0;
+    if let Some(queue) = timing.ms("queue").filter(|_| is_still_held) {
+        let whole = trial.view.total_ms.max(queue);
+        let held = whole - queue + timing.ms("held").unwrap_or(0.0);
+        timing =
+            Timing::parse(&format!("queue;dur={whole}, held;dur={held}, {}", trial.header("server-timing")));
+    }
     let engine = trial.report.engine;
     for (name, time) in
         [("engine-queue", engine.queue), ("engine-prefill", engine.prefill), ("engine-decode", engine.decode)]
@@ -187,6 +196,17 @@ mod tests {
             let transit = report.requests[0].waterfall.iter().find(|part| part.name == "transit");
             assert_eq!(transit.unwrap().ms, 80.0);
         }
+    }
+
+    #[test]
+    fn a_probe_that_gives_up_on_a_held_request_blames_the_hold() {
+        let mut held = trial(0.0, 120_000.0);
+        held.view = ClientView { first_token_ms: 120_000.0, total_ms: 120_000.0, ..ClientView::default() };
+        held.headers.insert("x-hopwise-route", "held".parse().unwrap());
+        held.headers
+            .insert("server-timing", "upload;dur=1, queue;dur=50000, held;dur=49000".parse().unwrap());
+        let verdict = Report::new("url", "model", vec![held]).verdict.unwrap();
+        assert_eq!(verdict.causes, [crate::observe::Cause::HeldForCacheSpace]);
     }
 
     #[test]

@@ -65,7 +65,7 @@ fn bar(part: &Part, whole_ms: f64, colour: bool) -> String {
     format!("  {:<17} {time:>9}  {:from$}{bar}", part.name, "")
 }
 
-fn facts(report: &Report, request: &Request) -> [(&'static str, Option<String>); 6] {
+fn facts(report: &Report, request: &Request) -> [(&'static str, Option<String>); 7] {
     let (timing, tokens, client) = (&request.timing, request.tokens, request.client);
     let prompt = tokens.prompt.map(|prompt| {
         let cached = tokens.cached.map(|cached| format!(" ({cached} cached)")).unwrap_or_default();
@@ -95,6 +95,7 @@ fn facts(report: &Report, request: &Request) -> [(&'static str, Option<String>);
     [
         ("Tokens", prompt),
         ("Route", request.route.clone()),
+        ("Held", timing.ms("held").map(|ms| format!("for cache space, for {}", spoken(ms)))),
         ("RTT", (!rtts.is_empty()).then(|| format!("from the gateway, {}", rtts.join(" and ")))),
         ("Stream", (client.events > 1).then_some(stream)),
         ("Clock", clock),

@@ -196,6 +196,8 @@ impl Trial {
                 view.bunches += u32::from(gap.is_none_or(|gap| gap > BUNCH_MS));
                 view.events = watcher.events;
             }
+            // The timing of a stream that is refused while it is held comes as part of its error event.
+            events.extend(watcher.terminator.iter().flatten());
             let text = String::from_utf8_lossy(&events);
             let comments = text.lines().filter_map(|line| line.strip_prefix(": server-timing "));
             comments.for_each(|comment| self.comment = Some(comment.to_owned()));

@@ -74,6 +74,11 @@ impl Blame<'_> {
     fn gateway(&mut self) {
         self.add(&[Gateway], self.spent(&["gateway"]), "");
         self.add(&[GatewayQueue], self.spent(&["queue"]), "");
+        let space = self.account.gauge("working-set").zip(self.account.gauge("cache-capacity"));
+        let space = space.map(|(needed, capacity)| {
+            format!("the working set was {needed} tokens, against a capacity of {capacity}")
+        });
+        self.add(&[HeldForCacheSpace], self.spent(&["held"]), space.unwrap_or_default());
         let attempt = self.account.innermost("attempt-1").and_then(|attempt| attempt.desc.clone());
         self.add(&[Retry], self.spent(&["retry"]), attempt.unwrap_or_default());
         let inner_upload = self.spent(&["upload"]) - self.account.timing.ms("upload").unwrap_or(0.0);

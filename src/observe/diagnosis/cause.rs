@@ -13,6 +13,7 @@ pub enum Cause {
     TenantLimit,
     Gateway,
     GatewayQueue,
+    HeldForCacheSpace,
     SharedCall,
     Retry,
     ReplicaLink,
@@ -72,6 +73,10 @@ impl Cause {
             Self::GatewayQueue => (
                 "the gateway's queue",
                 "Add replicas, use a class of higher priority, or raise max_in_flight if it is set.",
+            ),
+            Self::HeldForCacheSpace => (
+                "being held for cache space",
+                "The conversations outgrow the KV caches: add replicas or KV memory, or shorten their contexts.",
             ),
             Self::SharedCall => (
                 "waiting for an identical request's answer",

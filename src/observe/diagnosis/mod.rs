@@ -98,10 +98,10 @@ impl Account {
 
     /// How much longer the first token took to reach the client than the last did, if that is because
     /// something gathered the stream into bunches.
-    pub fn held(&self) -> Option<f64> {
+    pub fn buffered(&self) -> Option<f64> {
         let client = self.client?;
         let sent_over = self.timing.ms("total")? - self.timing.ms("ttft")?;
-        let held = sent_over - (client.total_ms - client.first_token_ms);
+        let delay = sent_over - (client.total_ms - client.first_token_ms);
         // A replica that itself sends in bunches has gaps that are as long as the delay. Those
         // would show, so they cannot explain a stream that came all at once.
         let own_gaps = match client.bunches {
@@ -109,12 +109,12 @@ impl Account {
             bunches if bunches.saturating_mul(3) <= client.events => 2.0 * self.timing.ms("stall")?,
             _ => return None,
         };
-        (held > own_gaps.max(20.0)).then_some(held)
+        (delay > own_gaps.max(20.0)).then_some(delay)
     }
 
     /// `None` where only a gateway's own times could tell.
     pub fn is_buffered(&self) -> Option<bool> {
-        self.timing.ms("stall").map(|_| self.held().is_some()).or(self.is_one_bunch().then_some(true))
+        self.timing.ms("stall").map(|_| self.buffered().is_some()).or(self.is_one_bunch().then_some(true))
     }
 
     /// With no gateway to say how the tokens were sent, this is the only sign of buffering.

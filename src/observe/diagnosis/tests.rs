@@ -34,12 +34,23 @@ fn a_healthy_request_blames_nobody_unless_it_missed_a_target() {
 }
 
 #[test]
+fn a_hold_is_told_with_the_working_set_and_never_outgrows_the_queue() {
+    let held = account("queue;dur=9000, held;dur=9999, working-set;desc=900000, cache-capacity;desc=600000");
+    let expected = "being held for cache space cost 9.00 s (the working set was 900000 tokens, against a capacity of 600000)";
+    assert_eq!(held.verdict().sentence, format!("Of 9.23 s, {expected}."));
+    let refused = Account { failure: Some("deadline_unreachable".into()), ..account("held;dur=1") };
+    names(&refused, &[HeldForCacheSpace], true);
+}
+
+#[test]
 fn each_cause_that_the_gateway_measures_is_named_alone() {
     for (changes, cause) in [
         ("client-rtt;dur=150, upload;dur=151", ClientLink),
         ("upload;dur=900", Upload),
         ("gateway;dur=900", Gateway),
         ("queue;dur=900", GatewayQueue),
+        ("queue;dur=900, held;dur=890", HeldForCacheSpace),
+        ("queue;dur=900, held;dur=50", GatewayQueue),
         ("retry;dur=900", Retry),
         ("replica;dur=330, replica-rtt;dur=300", ReplicaLink),
         ("replica;dur=930, engine-queue;dur=900, engine-prefill;dur=25", EngineQueue),
@@ -106,9 +117,9 @@ fn a_client_tells_its_link_from_a_proxy_that_delays_or_buffers() {
     names(&seen(account(""), 1.0, 533.0, 733.0, 21), &[Proxy, ClientLink], false);
     let buffered = seen(account(""), 1.0, 234.0, 234.0, 1);
     names(&buffered, &[BufferingProxy], true);
-    assert_eq!(buffered.held(), Some(200.0));
+    assert_eq!(buffered.buffered(), Some(200.0));
     // The replica sent bunches, and they came as they were sent.
-    assert_eq!(seen(account("stall;dur=90"), 1.0, 34.0, 234.0, 3).held(), None);
+    assert_eq!(seen(account("stall;dur=90"), 1.0, 34.0, 234.0, 3).buffered(), None);
 }
 
 #[test]

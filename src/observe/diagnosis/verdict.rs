@@ -63,6 +63,7 @@ impl Account {
     fn refuser(&self) -> Option<Cause> {
         match self.failure.as_deref()? {
             "rate_limit_exceeded" => Some(Cause::TenantLimit),
+            "deadline_unreachable" if self.innermost("held").is_some() => Some(Cause::HeldForCacheSpace),
             "queue_full" | "deadline_unreachable" => Some(Cause::GatewayQueue),
             "client_stalled" => Some(Cause::SlowReader),
             "replica_failed" if self.timing.ms("retry").is_some() => Some(Cause::Retry),

@@ -63,8 +63,8 @@ impl Account {
             Phase::ALL.iter().filter_map(|phase| timing.ms(&format!("{prefix}{}", phase.name()))).sum()
         };
         let outside = self.client.map(|client| (client.first_token_ms - until_answer("")).max(0.0));
-        let held = self.held().zip(outside).map(|(held, outside)| held.min(outside));
-        parts.push("transit", Place::Client, outside.map(|outside| outside - held.unwrap_or(0.0)), false);
+        let buffered = self.buffered().zip(outside).map(|(buffered, outside)| buffered.min(outside));
+        parts.push("transit", Place::Client, outside.map(|outside| outside - buffered.unwrap_or(0.0)), false);
 
         let mut hops = self.hops().peekable();
         while let Some(prefix) = hops.next() {
@@ -75,7 +75,11 @@ impl Account {
                     Phase::Gateway | Phase::Queue | Phase::Retry => Place::Gateway,
                     _ => Place::Link,
                 };
-                parts.push(&named(phase.name()), place, timing.ms(&named(phase.name())), false);
+                let Some(ms) = timing.ms(&named(phase.name())) else { continue };
+                let held =
+                    timing.ms(&named("held")).filter(|_| *phase == Phase::Queue).map(|held| held.min(ms));
+                parts.push(&named(phase.name()), place, Some(ms - held.unwrap_or(0.0)), false);
+                parts.push(&named("held"), place, held, false);
             }
             let Some(replica) = timing.ms(&named("replica")) else { break };
             if let Some(next) = hops.peek() {
@@ -87,7 +91,7 @@ impl Account {
             parts.push(&named("link"), Place::Link, rtt, true);
             self.engine(replica - rtt.unwrap_or(0.0), "engine", parts);
         }
-        parts.push("buffered", Place::Client, held, false);
+        parts.push("buffered", Place::Client, buffered, false);
 
         let rest = match self.client {
             Some(client) => client.total_ms - client.first_token_ms,

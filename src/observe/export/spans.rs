@@ -113,6 +113,7 @@ fn attributes(record: &Record, account: &Account, span: &mut Message) {
         ("hopwise.class", record.class.as_deref().map(Text)),
         ("hopwise.pool", record.pool.as_deref().map(Text)),
         ("hopwise.replica", route.map(|route| Text(&route.chosen.replica))),
+        ("hopwise.rank", count(route.and_then(|route| route.chosen.rank))),
         ("hopwise.route", route.map(|route| Text(route.reason))),
         ("hopwise.cache", record.cache.map(|result| Text(result.name()))),
         ("hopwise.failed_attempts", Some(record.failed.len() as u64).filter(|count| *count > 0).map(Count)),

@@ -42,6 +42,8 @@ tests:
       - { series: 'hopwise_replica_available{pool="up",replica="c"}', values: 1x40 }
       - { series: 'hopwise_requests_total{pool="up",code="ok"}', values: 0+90x40 }
       - { series: 'hopwise_requests_total{pool="up",code="timeout"}', values: 0+10x40 }
+      - { series: 'hopwise_queue_held_requests{pool="up"}', values: 3x40 }
+      - { series: 'hopwise_queue_held_requests{pool="down"}', values: 0x28 9 0x10 }
       - { series: 'hopwise_replica_slowness_ratio{pool="up",replica="c"}', values: 2x40 }
       - { series: 'hopwise_canary_rolled_back{model="m"}', values: 1x40 }
       - { series: hopwise_config_valid, values: 0x40 }
@@ -54,6 +56,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="HopwiseNoReplica"}', value: 2 }
           - { labels: '{alertname="HopwiseRequestsFailing"}', value: 1 }
+          - { labels: '{alertname="HopwiseCacheSpaceShort"}', value: 1 }
           - { labels: '{alertname="HopwiseReplicaSlow"}', value: 1 }
           - { labels: '{alertname="HopwiseCanaryRolledBack"}', value: 1 }
           - { labels: '{alertname="HopwiseReloadFailed"}', value: 1 }

@@ -5,10 +5,11 @@
 pub struct Metrics(pub String);
 
 /// What a request holds while it lasts.
-const HELD: [&str; 8] = [
+const HELD: [&str; 9] = [
     "requests_in_flight",
     "body_bytes",
     "queue_requests",
+    "queue_held_requests",
     "queue_bytes",
     "replica_in_flight",
     "tenant_in_flight",
