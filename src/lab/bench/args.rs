@@ -8,7 +8,10 @@ use humantime::parse_duration;
 use serde_json::{Map, Value};
 
 use super::compare;
+use super::report::Settings;
+use super::runner::MAX_OPEN;
 use crate::lab::client::parse_header;
+use crate::lab::sim::engine::Profile;
 use crate::lab::workload::{Arrivals, Builtin, Yardstick, trace};
 
 #[derive(clap::Args)]
@@ -21,6 +24,8 @@ pub struct Args {
     pub(super) url: Option<String>,
     #[command(flatten)]
     pub(super) load: Load,
+    #[command(flatten)]
+    pub(super) agents: Agents,
     #[command(flatten)]
     pub(super) targets: Targets,
     #[command(flatten)]
@@ -53,19 +58,19 @@ pub(super) struct Load {
     /// How arrivals are spaced [default: poisson, or recorded for a trace]
     #[arg(long, value_enum)]
     pub arrivals: Option<Arrivals>,
-    /// How long each run sends for [default: 30s, or a whole trace]
+    /// How long each run sends for [default: 30s, a whole trace, or 15m with --users]
     #[arg(long, value_name = "TIME", value_parser = parse_duration, conflicts_with = "requests")]
     pub duration: Option<Duration>,
     /// How many requests each run sends
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub requests: Option<u32>,
-    /// Runs at each rate, reported as their median and spread
+    /// Runs at each rate or number of users, reported as their median and spread
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=100))]
     pub repeats: u32,
     /// Search from --rate for the highest rate that keeps --objective on time
     #[arg(long)]
     pub find_capacity: bool,
-    /// Cut longer prompts to this many tokens, for a model with a short context
+    /// Cut longer prompts to this many tokens, for a model with a short context; with --users, end the session instead
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_prompt_tokens: Option<u32>,
     /// Cut longer answers to this many tokens
@@ -80,6 +85,32 @@ pub(super) struct Load {
 }
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Agents in a closed loop")]
+pub(super) struct Agents {
+    /// Play coding agents' sessions with this many users, who each wait for an answer before the next turn; several make a sweep
+    #[arg(
+        long,
+        value_name = "N,...",
+        value_delimiter = ',',
+        value_parser = clap::value_parser!(u32).range(1..=MAX_OPEN as i64),
+        conflicts_with_all = ["workload", "trace", "block_tokens", "rate", "arrivals", "requests", "find_capacity", "patience"]
+    )]
+    pub users: Vec<u32>,
+    /// Recorded sessions in kv-cache-tester's format: a file, or a folder of them [default: built-in sessions]
+    #[arg(long, value_name = "PATH")]
+    pub sessions: Option<PathBuf>,
+    /// Shorten every prompt and answer to this share of its length, for a small model [default: 1]
+    #[arg(long, value_name = "F", value_parser = scale)]
+    pub length_scale: Option<f64>,
+    /// Cut longer pauses between turns to this [default: 2m]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub max_pause: Option<Duration>,
+    /// Name each turn's session in x-session-id
+    #[arg(long)]
+    pub session_ids: bool,
+}
+
+#[derive(clap::Args)]
 #[command(next_help_heading = "On time")]
 pub(super) struct Targets {
     /// Deadline for the first token, before the allowance for prefill
@@ -88,24 +119,30 @@ pub(super) struct Targets {
     /// Target for the mean time per later token
     #[arg(long, value_name = "TIME", default_value = "100ms", value_parser = parse_duration)]
     tpot: Duration,
-    /// Multiplies the allowance for a cold prefill: 1 suits a 7B model on an H100, 0 allows nothing
+    /// Allow for a cold prefill on this hardware, as in `hopwise sim --profile`
+    #[arg(long, value_name = "NAME", value_enum)]
+    profile: Option<Profile>,
+    /// Multiplies the allowance for a cold prefill: 1 suits --profile, or else a 7B model on an H100; 0 allows nothing
     #[arg(long, value_name = "F", default_value_t = 1.0, value_parser = not_negative)]
     prefill_allowance: f64,
     /// Hang up when no token has come by this many times the deadline
     #[arg(long, value_name = "F", default_value_t = Yardstick::default().patience, value_parser = positive)]
     patience: f64,
-    /// Hang up on any request after this long
+    /// Hang up on any request after this long; with --users, this long after its first token
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_duration)]
     pub timeout: Duration,
-    /// The share of each run that is sent but not counted
-    #[arg(long, value_name = "SHARE", default_value_t = Yardstick::default().warm_up, value_parser = share)]
-    warm_up: f64,
+    /// The share of each run that is sent but not counted [default: 0.2, or a third with --users]
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    pub warm_up: Option<f64>,
     /// The share on time that defines capacity
     #[arg(long, value_name = "SHARE", default_value_t = 0.9, value_parser = share)]
     pub objective: f64,
     /// Do not send the targets as x-hopwise-ttft-ms and x-hopwise-tpot-ms
     #[arg(long)]
-    pub no_deadlines: bool,
+    no_deadlines: bool,
+    /// Send them even with --users, where the default is not to
+    #[arg(long, conflicts_with = "no_deadlines")]
+    deadlines: bool,
 }
 
 #[derive(clap::Args)]
@@ -147,16 +184,75 @@ pub(super) struct Output {
     pub gpus: f64,
 }
 
+impl Args {
+    /// Clap's `requires` would let these pass beside any flag that conflicts with `--users`.
+    pub(super) fn check(&self) -> anyhow::Result<()> {
+        let Agents { users, sessions, length_scale, max_pause, session_ids } = &self.agents;
+        for (flag, given) in [
+            ("--sessions", sessions.is_some()),
+            ("--length-scale", length_scale.is_some()),
+            ("--max-pause", max_pause.is_some()),
+            ("--session-ids", *session_ids),
+        ] {
+            anyhow::ensure!(!given || !users.is_empty(), "{flag} needs --users, such as --users 48");
+        }
+        Ok(())
+    }
+
+    pub(super) fn sends_deadlines(&self) -> bool {
+        self.targets.deadlines || (self.agents.users.is_empty() && !self.targets.no_deadlines)
+    }
+
+    /// The settings that the flags decide by themselves. A plan adds its own.
+    pub(super) fn settings(&self) -> Settings {
+        let yardstick = self.targets.yardstick();
+        Settings {
+            requests: self.load.requests,
+            duration_s: self.load.duration.map(|duration| duration.as_secs_f64()),
+            max_prompt_tokens: self.load.max_prompt_tokens,
+            max_output_tokens: self.load.max_output_tokens,
+            speed: self.load.speed,
+            ttft_ms: yardstick.ttft.as_secs_f64() * 1e3,
+            tpot_ms: yardstick.tpot.as_secs_f64() * 1e3,
+            prefill_us_per_token: yardstick.prefill_per_token * 1e6,
+            profile: self.targets.profile.map(name),
+            patience: Some(yardstick.patience),
+            warm_up: yardstick.warm_up,
+            objective: self.targets.objective,
+            ..Settings::default()
+        }
+    }
+}
+
 impl Targets {
     pub fn yardstick(&self) -> Yardstick {
+        let mut usual = Yardstick::default();
+        if let Some(spec) = self.profile.map(Profile::spec) {
+            usual.prefill_per_token = spec.cost.prefill_token;
+            usual.prefill_per_position = spec.cost.prefill_position;
+            usual.prefill_per_step = spec.cost.prefill_step;
+            usual.step_tokens = spec.chunk_tokens;
+        }
         Yardstick {
             ttft: self.ttft,
             tpot: self.tpot,
             patience: self.patience,
-            warm_up: self.warm_up,
-            ..Yardstick::default().slowed(self.prefill_allowance)
+            warm_up: self.warm_up.unwrap_or(usual.warm_up),
+            ..usual.slowed(self.prefill_allowance)
         }
     }
+}
+
+impl Output {
+    /// What the whole fleet costs for an hour.
+    pub fn hourly_price(&self) -> Option<f64> {
+        self.gpu_hour_price.map(|price| price * self.gpus)
+    }
+}
+
+/// A value as it is written on the command line.
+pub(super) fn name(value: impl clap::ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
 /// The range keeps every time that is scaled by one of these from overflowing.
@@ -170,6 +266,10 @@ fn positive(text: &str) -> Result<f64, &'static str> {
 
 fn not_negative(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|n| (0.0..=1e6).contains(n)).ok_or("expected a number from 0 to 1000000")
+}
+
+fn scale(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|n| (1e-4..=1.0).contains(n)).ok_or("expected a number from 0.0001 to 1")
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {

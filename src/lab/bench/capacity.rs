@@ -14,8 +14,8 @@ impl Capacity {
         let meeting = points.iter().take_while(|point| point.median("on_time") >= Some(objective));
         let count = meeting.count();
         Self {
-            met: points[..count].last().map(|point| point.rate),
-            missed: points.get(count).map(|point| point.rate),
+            met: points[..count].last().map(|point| point.level.value()),
+            missed: points.get(count).map(|point| point.level.value()),
         }
     }
 

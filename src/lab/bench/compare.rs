@@ -5,14 +5,20 @@ use std::process::ExitCode;
 
 use anyhow::{bail, ensure};
 
-use super::metric::{Better, CAPACITY, METRICS, Metric, number};
+use super::metric::{Better, CAPACITY, METRICS, Metric};
 use super::report::Report;
 use super::text;
 
 /// Apart from 1, an error, and 2, a bad command line.
 const EXCEEDED: u8 = 3;
-const DEFAULT_LIMITS: [&str; 5] =
-    ["on_time=0.02", "failed=0.01", "ttft_p95=10%", "tpot_p95=10%", "capacity=5%"];
+const DEFAULT_LIMITS: [&str; 6] = [
+    "on_time=0.02",
+    "failed=0.01",
+    "ttft_p95=10%",
+    "tpot_p95=10%",
+    "capacity=5%",
+    "turns_on_time_per_minute=5%",
+];
 
 #[derive(clap::Args)]
 #[group(id = "compare")]
@@ -22,7 +28,7 @@ pub(super) struct Args {
     /// The result to judge
     candidate: PathBuf,
     /// How much worse a figure may be: in its own unit, or as a percentage of the baseline [default:
-    /// on_time=0.02 failed=0.01 ttft_p95=10% tpot_p95=10% capacity=5%]
+    /// on_time=0.02 failed=0.01 ttft_p95=10% tpot_p95=10% capacity=5% turns_on_time_per_minute=5%]
     #[arg(long, value_name = "FIGURE=AMOUNT", value_parser = Limit::parse)]
     limit: Vec<Limit>,
 }
@@ -63,16 +69,16 @@ fn compare(baseline: &Report, candidate: &Report, asked: &[Limit]) -> anyhow::Re
             check(label.to_owned(), met(baseline), met(candidate));
         }
         for old in &baseline.points {
-            if let Some(new) = candidate.points.iter().find(|new| new.rate == old.rate) {
-                check(format!("{label} at {}/s", number(old.rate)), old.median(key), new.median(key));
+            if let Some(new) = candidate.points.iter().find(|new| new.level == old.level) {
+                check(format!("{label} at {}", old.level), old.median(key), new.median(key));
             }
         }
         ensure!(
             asked.is_empty() || checks.len() > before,
-            "the baseline has no {key} at a rate that both results have"
+            "the baseline has no {key} at a rate or number of users that both results have"
         );
     }
-    ensure!(!checks.is_empty(), "the results have no rate in common");
+    ensure!(!checks.is_empty(), "the results have no rate or number of users in common");
     Ok(checks)
 }
 

@@ -1,15 +1,14 @@
-//! From a run's samples to its figures.
+//! From an open-loop run's samples to its figures.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
+use super::figures::{Figures, millis, percentile, sorted, sum};
 use super::metric::Unit;
 use super::report::{Errors, Run, Slice};
 use super::runner::Recording;
 use super::sample::{Sample, Served};
 use crate::lab::workload::Yardstick;
 
-const PERCENTILES: [u8; 3] = [50, 95, 99];
 /// A timeline has at most this many slices, and at least five requests in the average one.
 const SLICES: usize = 40;
 
@@ -22,54 +21,27 @@ pub(super) fn measure(
 ) -> Run {
     let all = &recording.samples;
     let counted = &all[yardstick.warm_up_count(all.len())..];
-    let served: Vec<&Served> = counted.iter().filter_map(|sample| sample.outcome.as_ref().ok()).collect();
+    let served: Vec<&Served> = counted.iter().filter_map(Sample::served).collect();
     let on_time: Vec<&Sample> = counted.iter().filter(|sample| sample.on_time(yardstick)).collect();
     let (offered, successes, punctual) = (counted.len() as f64, served.len() as f64, on_time.len() as f64);
     // The time it takes to offer that many, so that shares and rates agree.
     let seconds = offered / rate;
 
-    let mut metrics = BTreeMap::new();
-    // A figure with nothing to stand on is left out, never given as zero.
-    let mut put = |key: &str, value: f64| {
-        if value.is_finite() {
-            metrics.insert(key.to_owned(), value);
-        }
-    };
-    put("on_time", punctual / offered);
-    put(
+    let mut figures = Figures::default();
+    figures.put("on_time", punctual / offered);
+    figures.put(
         "tokens_on_time",
         sum(on_time.iter().map(|s| s.prompt_tokens)) / sum(counted.iter().map(|s| s.prompt_tokens)),
     );
-    put("served_on_time", punctual / successes);
-    put("on_time_per_second", punctual / seconds);
-    put("failed", (offered - successes) / offered);
-
+    figures.put("served_on_time", punctual / successes);
+    figures.put("on_time_per_second", punctual / seconds);
+    figures.put("failed", (offered - successes) / offered);
     let ttft = sorted(served.iter().map(|served| millis(served.ttft)));
-    let tpot = sorted(served.iter().filter_map(|served| served.tpot()).map(millis));
-    let total = sorted(served.iter().map(|served| millis(served.total)));
-    for percent in PERCENTILES {
-        for (name, values) in [("ttft", &ttft), ("tpot", &tpot), ("total", &total)] {
-            put(&format!("{name}_p{percent}"), percentile(values, percent));
-        }
-        if !recording.gaps.is_empty() {
-            put(&format!("gap_p{percent}"), recording.gaps.value_at_percentile(percent.into()) as f64 / 1e3);
-        }
-    }
-    put("user_tokens_per_second", 1e3 / percentile(&tpot, 50));
-    put("output_tokens_per_second", sum(served.iter().map(|served| served.tokens())) / seconds);
-    // Some engines leave the count out when it is zero.
-    if served.iter().any(|served| served.cached_tokens.is_some()) {
-        let cached = sum(served.iter().filter_map(|served| served.cached_tokens));
-        put("hit_rate", cached / sum(served.iter().filter_map(|served| served.prompt_tokens)));
-    }
-    let misses = served.iter().filter_map(|served| served.prediction_error);
-    put("prediction_error", percentile(&sorted(misses), 50));
-    if let Some(price) = hourly_price {
-        put("cost_per_success", price * seconds / 3600.0 / successes);
-        put("cost_per_on_time", price * seconds / 3600.0 / punctual);
-    }
+    figures.put_percentiles("ttft", &ttft);
+    figures.put_answers(&served, &recording.gaps, seconds);
+    figures.put_costs(hourly_price, seconds, served.len(), on_time.len());
     let lag = percentile(&sorted(counted.iter().map(|sample| millis(sample.lag))), 99);
-    put("lag_p99", lag);
+    figures.put("lag_p99", lag);
 
     let kept_schedule = lag <= millis(yardstick.ttft) / 20.0;
     let mut warnings = doubts(&served);
@@ -83,7 +55,7 @@ pub(super) fn measure(
     Run {
         requests: counted.len(),
         events: served.iter().map(|served| u64::from(served.events)).sum(),
-        metrics,
+        metrics: figures.into(),
         errors: errors(counted),
         kept_schedule,
         warnings,
@@ -96,7 +68,7 @@ pub(super) fn measure(
 }
 
 /// Reasons to distrust the token figures.
-fn doubts(served: &[&Served]) -> Vec<String> {
+pub(super) fn doubts(served: &[&Served]) -> Vec<String> {
     let mut doubts = Vec::new();
     if served.iter().any(|served| served.output_tokens.is_none()) {
         doubts.push("some answers had no usage, so each of their events was counted as one token".to_owned());
@@ -116,18 +88,17 @@ fn doubts(served: &[&Served]) -> Vec<String> {
 fn errors(samples: &[Sample]) -> BTreeMap<String, Errors> {
     let mut errors = BTreeMap::new();
     for failure in samples.iter().filter_map(|sample| sample.outcome.as_ref().err()) {
-        let first = || Errors { count: 0, example: failure.message.clone() };
-        errors.entry(failure.kind.clone()).or_insert_with(first).count += 1;
+        failure.count_in(&mut errors);
     }
     errors
 }
 
-fn timeline(samples: &[Sample], yardstick: &Yardstick) -> Vec<Slice> {
+pub(super) fn timeline(samples: &[Sample], yardstick: &Yardstick) -> Vec<Slice> {
     let slices = (samples.len() / 5).clamp(1, SLICES);
     let width = samples.last().map_or(0.0, |last| last.arrival.as_secs_f64()) / slices as f64;
     let place = |sample: &Sample| ((sample.arrival.as_secs_f64() / width) as usize).min(slices - 1);
     let slice = |samples: &[Sample]| {
-        let ttft = sorted(samples.iter().filter_map(|s| s.outcome.as_ref().ok()).map(|s| millis(s.ttft)));
+        let ttft = sorted(samples.iter().filter_map(Sample::served).map(|s| millis(s.ttft)));
         Slice {
             second: (place(&samples[0]) as f64 + 0.5) * width,
             requests: samples.len(),
@@ -140,28 +111,10 @@ fn timeline(samples: &[Sample], yardstick: &Yardstick) -> Vec<Slice> {
     samples.chunk_by(|a, b| place(a) == place(b)).map(slice).collect()
 }
 
-pub(super) fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
-    let mut values: Vec<f64> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values
-}
-
-/// By nearest rank. NaN for no values.
-fn percentile(sorted: &[f64], percent: u8) -> f64 {
-    let rank = (sorted.len() * usize::from(percent)).div_ceil(100);
-    sorted.get(rank.saturating_sub(1)).copied().unwrap_or(f64::NAN)
-}
-
-fn sum(counts: impl Iterator<Item = u32>) -> f64 {
-    counts.map(u64::from).sum::<u64>() as f64
-}
-
-fn millis(time: Duration) -> f64 {
-    time.as_micros() as f64 / 1e3
-}
-
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use hdrhistogram::Histogram;
 
     use super::super::metric::METRICS;
@@ -220,8 +173,10 @@ mod tests {
             assert!((run.metrics[key] - value).abs() < 1e-9, "{key} is {}", run.metrics[key]);
         }
         assert_eq!((run.errors["503"].count, run.warnings.len()), (1, 0));
-        assert_eq!(run.metrics.len(), METRICS.len());
-        assert!(METRICS.iter().all(|metric| run.metrics.contains_key(metric.key)));
+        let lacking: Vec<_> =
+            METRICS.iter().map(|metric| metric.key).filter(|key| !run.metrics.contains_key(*key)).collect();
+        assert_eq!(lacking, ["turns_on_time_per_minute", "turns_per_minute", "ttft_max", "still_waiting"]);
+        assert_eq!(run.metrics.len() + lacking.len(), METRICS.len());
     }
 
     #[test]

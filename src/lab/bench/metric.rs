@@ -31,6 +31,8 @@ const fn metric(key: &'static str, label: &'static str, unit: Unit, better: Bett
 
 /// In the order of a report's rows.
 pub(super) const METRICS: &[Metric] = &[
+    metric("turns_on_time_per_minute", "Turns on time a minute", Number, Higher),
+    metric("turns_per_minute", "All turns a minute", Number, Higher),
     metric("on_time", "On time", Share, Higher),
     metric("tokens_on_time", "On time, by prompt tokens", Share, Higher),
     metric("served_on_time", "On time, of those served", Share, Higher),
@@ -39,6 +41,8 @@ pub(super) const METRICS: &[Metric] = &[
     metric("ttft_p50", "First token p50", Millis, Lower),
     metric("ttft_p95", "First token p95", Millis, Lower),
     metric("ttft_p99", "First token p99", Millis, Lower),
+    metric("ttft_max", "First token, longest wait", Millis, Lower),
+    metric("still_waiting", "Turns still waiting at the end", Number, Lower),
     metric("tpot_p50", "Time per token p50", Millis, Lower),
     metric("tpot_p95", "Time per token p95", Millis, Lower),
     metric("tpot_p99", "Time per token p99", Millis, Lower),

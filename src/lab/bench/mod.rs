@@ -1,9 +1,11 @@
-//! `hopwise bench`: an open-loop load test of any OpenAI-style endpoint.
+//! `hopwise bench`: a load test of any OpenAI-style endpoint, in an open or a closed loop.
 
+mod agents;
 mod answer;
 mod args;
 mod capacity;
 mod compare;
+mod figures;
 mod measure;
 mod metric;
 mod page;
@@ -20,14 +22,13 @@ mod text;
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 
 pub use args::Args;
 use metric::{Unit, number};
-use plan::Plan;
-use report::{Capacity, Point, Report, Settings};
+use report::{Capacity, Level, Point, Report, Run, Settings};
 use sender::Sender;
 
 use super::client::{Client, printable};
@@ -47,32 +48,62 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let report = runtime.block_on(bench(&args))?;
     text::print(&text::render(&report));
-    ensure!(report.points.iter().any(|point| point.median("ttft_p50").is_some()), "no request succeeded");
+    ensure!(report.points.iter().any(|point| point.median("total_p50").is_some()), "no request succeeded");
     Ok(ExitCode::SUCCESS)
 }
 
 async fn bench(args: &Args) -> anyhow::Result<Report> {
-    let plan = Plan::new(&args.load)?;
+    args.check()?;
+    if args.agents.users.is_empty() { sweep_rates(args).await } else { sweep_users(args).await }
+}
+
+async fn sweep_rates(args: &Args) -> anyhow::Result<Report> {
+    let plan = plan::Plan::new(args)?;
     let rates = plan.rates()?;
-    for path in [&args.output.json, &args.output.html].into_iter().flatten() {
-        check_writable(path)?;
-    }
-    let sender = Arc::new(connect(args).await?);
-    let mut report = new_report(args, &plan, &sender);
-    eprintln!("Sending {} traffic to {} at {}", report.settings.workload, report.model, report.url);
+    let (sender, mut report) = begin(args, plan.settings()).await?;
     loop {
-        let next = match args.load.find_capacity {
-            true => report.capacity.unwrap_or_default().next_rate(rates[0]),
-            false => rates.get(report.points.len()).copied(),
+        let next = if args.load.find_capacity {
+            report.capacity.unwrap_or_default().next_rate(rates[0])
+        } else {
+            rates.get(report.points.len()).copied()
         };
         let Some(rate) = next else { return Ok(report) };
-        report.add(measure_rate(args, &plan, &sender, rate).await?);
+        let run = async |repeat, title: &str| plan.run(&sender, rate, repeat, title).await;
+        report.add(repeat(args, Level::Rate(rate), run).await?);
         if args.load.find_capacity || rates.len() > 1 {
             report.capacity = Some(Capacity::of(&report.points, args.targets.objective));
         }
         // After every rate, so that a sweep that is stopped keeps what it had.
         save(args, &report)?;
     }
+}
+
+async fn sweep_users(args: &Args) -> anyhow::Result<Report> {
+    let plan = agents::Plan::new(args)?;
+    let (sender, mut report) = begin(args, plan.settings()).await?;
+    for &users in &args.agents.users {
+        let run = async |repeat, title: &str| plan.run(&sender, users, repeat, title).await;
+        report.add(repeat(args, Level::Users(users), run).await?);
+        save(args, &report)?;
+    }
+    Ok(report)
+}
+
+/// Checks what could spoil a run, and starts its report.
+async fn begin(args: &Args, settings: Settings) -> anyhow::Result<(Arc<Sender>, Report)> {
+    for path in [&args.output.json, &args.output.html].into_iter().flatten() {
+        check_writable(path)?;
+    }
+    let sender = connect(args).await?;
+    let report = Report {
+        url: sender.client.base().to_owned(),
+        model: printable(&sender.model),
+        deadlines_sent: sender.deadlines,
+        session_ids_sent: sender.session_ids,
+        ..Report::new(settings)
+    };
+    eprintln!("Sending {} traffic to {} at {}", report.settings.workload, report.model, report.url);
+    Ok((Arc::new(sender), report))
 }
 
 /// Finds the model and tries one small request, so that a wrong key or field fails at once.
@@ -94,7 +125,8 @@ async fn connect(args: &Args) -> anyhow::Result<Sender> {
         extra_body,
         yardstick: targets.yardstick(),
         timeout: targets.timeout,
-        deadlines: !targets.no_deadlines,
+        deadlines: args.sends_deadlines(),
+        session_ids: args.agents.session_ids,
         speed: args.load.speed,
     };
     let prompt = vec![Segment { id: 0, tokens: 8 }];
@@ -118,61 +150,32 @@ async fn connect(args: &Args) -> anyhow::Result<Sender> {
     Ok(sender)
 }
 
-async fn measure_rate(
+/// Makes every run at one level of load. `run` is given the repeat's number and its title.
+async fn repeat(
     args: &Args,
-    plan: &Plan<'_>,
-    sender: &Arc<Sender>,
-    rate: f64,
+    level: Level,
+    run: impl AsyncFn(u32, &str) -> anyhow::Result<Run>,
 ) -> anyhow::Result<Point> {
-    let hourly_price = args.output.gpu_hour_price.map(|price| price * args.output.gpus);
     let mut runs = Vec::new();
     for repeat in 0..args.load.repeats {
         let title = match args.load.repeats {
-            1 => format!("{} requests/s", number(rate)),
-            repeats => format!("{} requests/s, run {} of {repeats}", number(rate), repeat + 1),
+            1 => level.to_string(),
+            repeats => format!("{level}, run {} of {repeats}", repeat + 1),
         };
-        let recording = runner::run(sender, plan.requests(rate, repeat)?, title.clone()).await?;
-        let run = measure::measure(&recording, rate, &sender.yardstick, hourly_price);
-        eprintln!(
-            "{title}: {} on time",
-            Unit::Share.show(run.metrics.get("on_time").copied().unwrap_or(0.0))
-        );
+        let run = run(repeat, &title).await?;
+        let figure = |key| run.metrics.get(key).copied().unwrap_or(0.0);
+        match level {
+            Level::Rate(_) => eprintln!("{title}: {} on time", Unit::Share.show(figure("on_time"))),
+            Level::Users(_) => {
+                eprintln!("{title}: {} turns on time a minute", number(figure("turns_on_time_per_minute")));
+            }
+        }
         for warning in &run.warnings {
             eprintln!("warning: {warning}");
         }
         runs.push(run);
     }
-    Ok(Point::new(rate, runs))
-}
-
-fn new_report(args: &Args, plan: &Plan<'_>, sender: &Sender) -> Report {
-    let (load, yardstick) = (&args.load, &sender.yardstick);
-    Report {
-        format: report::FORMAT.to_owned(),
-        version: report::VERSION,
-        hopwise: env!("CARGO_PKG_VERSION").to_owned(),
-        started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
-        url: sender.client.base().to_owned(),
-        model: printable(&sender.model),
-        deadlines_sent: sender.deadlines,
-        settings: Settings {
-            workload: plan.workload_name(),
-            arrivals: plan.arrivals_name(),
-            requests: load.requests,
-            duration_s: load.duration.map(|duration| duration.as_secs_f64()),
-            max_prompt_tokens: load.max_prompt_tokens,
-            max_output_tokens: load.max_output_tokens,
-            speed: load.speed,
-            ttft_ms: yardstick.ttft.as_secs_f64() * 1e3,
-            tpot_ms: yardstick.tpot.as_secs_f64() * 1e3,
-            prefill_us_per_token: yardstick.prefill_per_token * 1e6,
-            patience: yardstick.patience,
-            warm_up: yardstick.warm_up,
-            objective: args.targets.objective,
-        },
-        capacity: None,
-        points: Vec::new(),
-    }
+    Ok(Point::new(level, runs))
 }
 
 /// Finds a bad path before the run instead of after it, and leaves the path as it was.

@@ -2,7 +2,7 @@
 
 use super::metric::{Unit, number};
 use super::plot::{Line, Plot};
-use super::report::{Point, Report, Run, Slice};
+use super::report::{Level, Point, Report, Run, Slice};
 use super::text;
 
 pub(super) fn render(report: &Report) -> String {
@@ -10,20 +10,24 @@ pub(super) fn render(report: &Report) -> String {
     let mut body = paragraph("note", &format!("{model} at {url}, {started}"));
     let deadlines =
         if report.deadlines_sent { "Deadlines were sent as headers" } else { "No deadlines were sent" };
+    let session_ids = if report.session_ids_sent { " Session ids were sent." } else { "" };
     body += &paragraph(
         "note",
-        &format!("Workload: {}, with {} arrivals. {deadlines}.", settings.workload, settings.arrivals),
+        &format!(
+            "Workload: {}, with {} arrivals. {deadlines}.{session_ids}",
+            settings.workload, settings.arrivals
+        ),
     );
     body += &paragraph("note", &text::yardstick(report));
     body += &paragraph("headline", &headline(report));
     for point in &report.points {
         for warning in point.runs.iter().flat_map(|run| &run.warnings) {
-            body += &paragraph("warning", &format!("At {}/s, {warning}.", number(point.rate)));
+            body += &paragraph("warning", &format!("At {}, {warning}.", point.level));
         }
     }
     match report.points.as_slice() {
         [only] => body += &one_run(only),
-        points => body += &against_load(points),
+        _ => body += &against_load(report),
     }
     body += &format!("<h2>Figures</h2>{}", table(&text::rows(report)));
     body.extend(text::spread(report).map(|note| paragraph("note", &note)));
@@ -33,7 +37,7 @@ pub(super) fn render(report: &Report) -> String {
         body.extend(errors.iter().map(|line| paragraph("error", line)));
     }
     for point in report.points.iter().filter(|_| report.points.len() > 1) {
-        body += &format!("<h2>At {} requests a second</h2>{}", number(point.rate), one_run(point));
+        body += &format!("<h2>At {}</h2>{}", point.level, one_run(point));
     }
     format!(
         "<!doctype html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\
@@ -50,26 +54,49 @@ pub(super) fn render(report: &Report) -> String {
 fn headline(report: &Report) -> String {
     let first = || {
         let point = report.points.first()?;
-        Some(format!(
-            "{} on time at {} requests/s",
-            Unit::Share.show(point.median("on_time")?),
-            number(point.rate)
-        ))
+        Some(format!("{} on time at {}", Unit::Share.show(point.median("on_time")?), point.level))
     };
-    text::capacity(report).or_else(first).unwrap_or_default()
+    text::capacity(report).or_else(|| most_turns(&report.points)).or_else(first).unwrap_or_default()
 }
 
-fn against_load(points: &[Point]) -> String {
+fn most_turns(points: &[Point]) -> Option<String> {
+    let turns =
+        points.iter().filter_map(|point| Some((point.median("turns_on_time_per_minute")?, point.level)));
+    let (most, level) = turns.max_by(|(a, _), (b, _)| a.total_cmp(b))?;
+    let opening = if points.len() > 1 { "At most " } else { "" };
+    Some(format!("{opening}{} turns on time a minute, with {level}", number(most)))
+}
+
+fn against_load(report: &Report) -> String {
     let line = |&(name, key): &(&'static str, &str)| Line {
         name,
-        points: points.iter().filter_map(|point| Some((point.rate, point.median(key)?))).collect(),
+        points: report
+            .points
+            .iter()
+            .filter_map(|point| Some((point.level.value(), point.median(key)?)))
+            .collect(),
     };
     let plot = |title, unit, lines: &[_]| Plot {
         title,
-        x_label: "Requests a second",
+        x_label: text::level_label(report),
         unit,
         lines: lines.iter().map(line).collect(),
     };
+    if report.is_closed_loop() {
+        return plots(&[
+            plot(
+                "Turns a minute",
+                Unit::Number,
+                &[("on time", "turns_on_time_per_minute"), ("all", "turns_per_minute")],
+            ),
+            plot("Prompt tokens cached", Unit::Share, &[("", "hit_rate")]),
+            plot(
+                "First token",
+                Unit::Millis,
+                &[("p50", "ttft_p50"), ("p95", "ttft_p95"), ("longest", "ttft_max")],
+            ),
+        ]);
+    }
     plots(&[
         plot("On time", Unit::Share, &[("requests", "on_time"), ("prompt tokens", "tokens_on_time")]),
         plot("First token", Unit::Millis, &[("p50", "ttft_p50"), ("p95", "ttft_p95"), ("p99", "ttft_p99")]),
@@ -92,15 +119,19 @@ fn one_run(point: &Point) -> String {
         points: run.timeline.iter().filter_map(|slice| Some((slice.second, value(slice)?))).collect(),
     };
     let x_label = "Seconds into the run, warm-up included";
-    let shares = vec![
-        line("on time", |slice| Some(slice.on_time as f64 / slice.requests as f64)),
-        line("served", |slice| Some(slice.served as f64 / slice.requests as f64)),
-    ];
+    let mut shares = vec![line("on time", |slice| Some(slice.on_time as f64 / slice.requests as f64))];
+    let title = match point.level {
+        Level::Rate(_) => {
+            shares.push(line("served", |slice| Some(slice.served as f64 / slice.requests as f64)));
+            "Requests"
+        }
+        Level::Users(_) => "Answered turns on time",
+    };
     let waits = vec![line("p50", |slice| slice.ttft_p50), line("p95", |slice| slice.ttft_p95)];
     let curve =
         Line { name: "", points: (0..).map(f64::from).zip(run.ttft_percentiles.iter().copied()).collect() };
     plots(&[
-        Plot { title: "Requests", x_label, unit: Unit::Share, lines: shares },
+        Plot { title, x_label, unit: Unit::Share, lines: shares },
         Plot { title: "First token", x_label, unit: Unit::Millis, lines: waits },
         Plot {
             title: "First token by percentile",

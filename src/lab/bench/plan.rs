@@ -1,12 +1,15 @@
-//! The requests of each run.
+//! The requests of each open-loop run.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
-use clap::ValueEnum;
 
-use super::args::Load;
+use super::args::{Args, Load, name};
+use super::report::{Run, Settings};
+use super::sender::Sender;
+use super::{measure, runner};
 use crate::lab::workload::{Arrivals, Request, trace};
 
 const DEFAULT_RATE: f64 = 2.0;
@@ -15,14 +18,16 @@ const DEFAULT_DURATION: Duration = Duration::from_secs(30);
 const MAX_REQUESTS: usize = 2_000_000;
 
 pub(super) struct Plan<'a> {
+    args: &'a Args,
     load: &'a Load,
     trace: Option<Vec<Request>>,
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(load: &'a Load) -> anyhow::Result<Self> {
+    pub fn new(args: &'a Args) -> anyhow::Result<Self> {
+        let load = &args.load;
         let read = |path| trace::read(path, load.block_tokens);
-        let plan = Self { load, trace: load.trace.as_deref().map(read).transpose()? };
+        let plan = Self { args, load, trace: load.trace.as_deref().map(read).transpose()? };
         ensure!(
             plan.trace.is_some() || plan.arrivals() != Arrivals::Recorded,
             "recorded arrivals need --trace"
@@ -54,8 +59,23 @@ impl<'a> Plan<'a> {
         }
     }
 
+    pub fn settings(&self) -> Settings {
+        Settings { workload: self.workload_name(), arrivals: name(self.arrivals()), ..self.args.settings() }
+    }
+
+    pub async fn run(
+        &self,
+        sender: &Arc<Sender>,
+        rate: f64,
+        repeat: u32,
+        title: &str,
+    ) -> anyhow::Result<Run> {
+        let recording = runner::run(sender, self.requests(rate, repeat)?, title).await?;
+        Ok(measure::measure(&recording, rate, &sender.yardstick, self.args.output.hourly_price()))
+    }
+
     /// Each repeat draws other requests and arrivals, but the same ones every time the command is run.
-    pub fn requests(&self, rate: f64, repeat: u32) -> anyhow::Result<Vec<Request>> {
+    fn requests(&self, rate: f64, repeat: u32) -> anyhow::Result<Vec<Request>> {
         let (count, seed) = (self.count(rate)?, self.load.seed.wrapping_add(repeat.into()));
         let mut requests = match &self.trace {
             Some(trace) => trace[..count].to_vec(),
@@ -75,15 +95,11 @@ impl<'a> Plan<'a> {
         Ok(requests)
     }
 
-    pub fn workload_name(&self) -> String {
+    fn workload_name(&self) -> String {
         match self.load.trace.as_deref().and_then(Path::file_name) {
             Some(file) => file.to_string_lossy().into_owned(),
             None => name(self.load.workload),
         }
-    }
-
-    pub fn arrivals_name(&self) -> String {
-        name(self.arrivals())
     }
 
     fn arrivals(&self) -> Arrivals {
@@ -104,8 +120,4 @@ impl<'a> Plan<'a> {
         ensure!(count <= MAX_REQUESTS, "a run may have {MAX_REQUESTS} requests, and this would have {count}");
         Ok(count)
     }
-}
-
-fn name(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }

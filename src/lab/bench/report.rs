@@ -1,13 +1,16 @@
 //! The results, as they are stored.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::measure::sorted;
+use super::figures::sorted;
+use super::metric::number;
 
 pub(super) const FORMAT: &str = "hopwise-bench";
 /// Rises when a field goes or changes its meaning, not when one is added.
@@ -22,9 +25,11 @@ pub(super) struct Report {
     pub url: String,
     pub model: String,
     pub deadlines_sent: bool,
+    #[serde(default)]
+    pub session_ids_sent: bool,
     pub settings: Settings,
     pub capacity: Option<Capacity>,
-    /// By rising rate.
+    /// By rising load.
     pub points: Vec<Point>,
 }
 
@@ -41,9 +46,14 @@ pub(super) struct Settings {
     pub ttft_ms: f64,
     pub tpot_ms: f64,
     pub prefill_us_per_token: f64,
-    pub patience: f64,
+    pub profile: Option<String>,
+    /// In a closed loop there is none, because no client hangs up.
+    pub patience: Option<f64>,
     pub warm_up: f64,
     pub objective: f64,
+    /// These two are for a closed loop.
+    pub length_scale: Option<f64>,
+    pub max_pause_s: Option<f64>,
 }
 
 /// The two rates between which capacity lies. One is missing if no rate fell on that side.
@@ -53,12 +63,22 @@ pub(super) struct Capacity {
     pub missed: Option<f64>,
 }
 
-/// All the runs at one rate.
+/// All the runs at one level of load.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Point {
-    pub rate: f64,
+    #[serde(flatten)]
+    pub level: Level,
     pub summary: BTreeMap<String, Spread>,
     pub runs: Vec<Run>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Level {
+    /// Requests a second, in an open loop.
+    Rate(f64),
+    /// Agents in a closed loop.
+    Users(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -82,7 +102,7 @@ pub(super) struct Run {
     pub timeline: Vec<Slice>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Errors {
     pub count: usize,
     pub example: String,
@@ -100,6 +120,17 @@ pub(super) struct Slice {
 }
 
 impl Report {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            format: FORMAT.to_owned(),
+            version: VERSION,
+            hopwise: env!("CARGO_PKG_VERSION").to_owned(),
+            started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+            settings,
+            ..Self::default()
+        }
+    }
+
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let read = || {
             let text = std::fs::read_to_string(path)?;
@@ -112,12 +143,36 @@ impl Report {
     }
 
     pub fn add(&mut self, point: Point) {
-        self.points.insert(self.points.partition_point(|other| other.rate <= point.rate), point);
+        let place = self.points.partition_point(|other| other.level.value() <= point.level.value());
+        self.points.insert(place, point);
+    }
+
+    pub fn is_closed_loop(&self) -> bool {
+        self.points.iter().any(|point| matches!(point.level, Level::Users(_)))
+    }
+}
+
+impl Level {
+    pub fn value(self) -> f64 {
+        match self {
+            Self::Rate(rate) => rate,
+            Self::Users(users) => users.into(),
+        }
+    }
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rate(rate) => write!(out, "{} requests/s", number(*rate)),
+            Self::Users(1) => write!(out, "1 user"),
+            Self::Users(users) => write!(out, "{users} users"),
+        }
     }
 }
 
 impl Point {
-    pub fn new(rate: f64, runs: Vec<Run>) -> Self {
+    pub fn new(level: Level, runs: Vec<Run>) -> Self {
         let keys: BTreeSet<&String> = runs.iter().flat_map(|run| run.metrics.keys()).collect();
         let spread = |key: &String| {
             let values = sorted(runs.iter().filter_map(|run| run.metrics.get(key).copied()));
@@ -125,7 +180,7 @@ impl Point {
             let median = values[last / 2].midpoint(values[last.div_ceil(2)]);
             (key.clone(), Spread { median, min: values[0], max: values[last] })
         };
-        Self { rate, summary: keys.into_iter().map(spread).collect(), runs }
+        Self { level, summary: keys.into_iter().map(spread).collect(), runs }
     }
 
     pub fn median(&self, key: &str) -> Option<f64> {
@@ -142,7 +197,7 @@ impl Point {
             kept_schedule: true,
             ..Run::default()
         };
-        Self::new(rate, values.iter().map(run).collect())
+        Self::new(Level::Rate(rate), values.iter().map(run).collect())
     }
 }
 
@@ -157,6 +212,20 @@ mod tests {
             Spread { median: 2.0, min: 1.0, max: 9.0 }
         );
         assert_eq!(Point::of(1.0, "a", &[1.0, 2.0]).median("a"), Some(1.5));
+    }
+
+    #[test]
+    fn a_result_stored_by_the_first_release_still_opens() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, include_str!("version-1.json")).unwrap();
+        let report = Report::read(file.path()).unwrap();
+        assert_eq!(
+            (report.points[0].level, report.points[0].median("on_time")),
+            (Level::Rate(2.0), Some(1.0))
+        );
+        let today = crate::lab::bench::tests::args("url --requests 2 --max-output-tokens 2");
+        let today = crate::lab::bench::plan::Plan::new(&today).unwrap().settings();
+        assert_eq!(serde_json::to_value(report.settings).unwrap(), serde_json::to_value(today).unwrap());
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! One run: every request is sent at its time, whatever has become of the ones before.
+//! One open-loop run: every request is sent at its time, whatever has become of the ones before.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use super::sender::Sender;
 use crate::lab::workload::Request;
 
 /// Requests open at once, each with a socket and its buffers. One more is not sent, and counts as failed.
-const MAX_OPEN: usize = 25_000;
+pub(super) const MAX_OPEN: usize = 25_000;
 const HOUR_IN_MICROS: u64 = 3_600_000_000;
 
 pub(super) struct Recording {
@@ -27,12 +27,12 @@ pub(super) struct Recording {
 pub(super) async fn run(
     sender: &Arc<Sender>,
     requests: Vec<Request>,
-    title: String,
+    title: &str,
 ) -> anyhow::Result<Recording> {
     // New text for every run, so that none finds its prompts already cached.
     let salt = fastrand::u64(..);
     let warm_up = sender.yardstick.warm_up_count(requests.len());
-    let gaps = Arc::new(Mutex::new(Histogram::new_with_max(HOUR_IN_MICROS, 3)?));
+    let gaps = Arc::new(Mutex::new(gap_histogram()?));
     let mut progress = Progress::new(requests.len(), title, sender)?;
     let mut open = JoinSet::new();
     let start = Instant::now();
@@ -55,9 +55,10 @@ pub(super) async fn run(
                     gaps.lock().saturating_record(gap.as_micros() as u64);
                 }
             };
-            let outcome = match full {
-                true => Err(Failure::new("not_sent", format!("{MAX_OPEN} requests were open already"))),
-                false => sender.send(&request, salt, on_gap).await,
+            let outcome = if full {
+                Err(Failure::new("not_sent", format!("{MAX_OPEN} requests were open already")))
+            } else {
+                sender.send(&request, salt, on_gap).await
             };
             Sample { arrival: request.arrival, lag, prompt_tokens: request.prompt_tokens(), outcome }
         });
@@ -71,7 +72,22 @@ pub(super) async fn run(
     Ok(Recording { samples: progress.finish(), gaps })
 }
 
-/// Gathers samples, and shows how far the run is when standard error is a terminal.
+pub(super) fn gap_histogram() -> anyhow::Result<Histogram<u64>> {
+    Ok(Histogram::new_with_max(HOUR_IN_MICROS, 3)?)
+}
+
+/// A bar that shows only when standard error is a terminal. `count` is its template for how far it is.
+pub(super) fn progress_bar(total: u64, count: &str, title: &str) -> anyhow::Result<ProgressBar> {
+    let style =
+        ProgressStyle::with_template(&format!("{{prefix}} {{bar:20}} {count} {{elapsed}} {{wide_msg}}"))?;
+    let bar = ProgressBar::new(total).with_style(style).with_prefix(title.to_owned());
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(250));
+    }
+    Ok(bar)
+}
+
+/// Gathers samples, and shows how far the run is.
 struct Progress<'a> {
     bar: ProgressBar,
     sender: &'a Sender,
@@ -81,12 +97,8 @@ struct Progress<'a> {
 }
 
 impl<'a> Progress<'a> {
-    fn new(total: usize, title: String, sender: &'a Sender) -> anyhow::Result<Self> {
-        let style = ProgressStyle::with_template("{prefix} {bar:20} {pos}/{len} {elapsed} {wide_msg}")?;
-        let bar = ProgressBar::new(total as u64).with_style(style).with_prefix(title);
-        if !bar.is_hidden() {
-            bar.enable_steady_tick(Duration::from_millis(250));
-        }
+    fn new(total: usize, title: &str, sender: &'a Sender) -> anyhow::Result<Self> {
+        let bar = progress_bar(total as u64, "{pos}/{len}", title)?;
         Ok(Self { bar, sender, samples: Vec::with_capacity(total), on_time: 0, failed: 0 })
     }
 

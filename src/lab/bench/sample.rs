@@ -1,7 +1,9 @@
 //! What became of one request. Times are in the workload's own time, whatever `--speed` is.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::report::Errors;
 use crate::lab::workload::Yardstick;
 
 pub(super) struct Sample {
@@ -34,11 +36,17 @@ pub(super) struct Failure {
     /// A status code or one of a few fixed words, so that there is a bounded number of kinds.
     pub kind: String,
     pub message: String,
+    /// How long the server asked the client to wait, on the clock.
+    pub retry_after: Option<Duration>,
 }
 
 impl Sample {
+    pub fn served(&self) -> Option<&Served> {
+        self.outcome.as_ref().ok()
+    }
+
     pub fn on_time(&self, yardstick: &Yardstick) -> bool {
-        self.outcome.as_ref().is_ok_and(|served| {
+        self.served().is_some_and(|served| {
             yardstick.on_time(self.prompt_tokens, served.ttft, served.tpot().unwrap_or_default())
         })
     }
@@ -57,6 +65,12 @@ impl Served {
 
 impl Failure {
     pub fn new(kind: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { kind: kind.into(), message: message.into() }
+        Self { kind: kind.into(), message: message.into(), retry_after: None }
+    }
+
+    /// The first failure of each kind is kept as its example.
+    pub fn count_in(&self, errors: &mut BTreeMap<String, Errors>) {
+        let first = || Errors { count: 0, example: self.message.clone() };
+        errors.entry(self.kind.clone()).or_insert_with(first).count += 1;
     }
 }

@@ -1,6 +1,6 @@
 //! Sends one request and times its answer.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
@@ -12,7 +12,10 @@ use tokio::time::{Instant, timeout};
 use super::answer::Answer;
 use super::sample::{Failure, Served};
 use crate::lab::client::{Client, error_message, read_document};
-use crate::lab::workload::{Request, Yardstick};
+use crate::lab::workload::{BYTES_PER_TOKEN, Request, Yardstick};
+
+const BEFORE_PROMPT: &[u8] = br#","messages":[{"role":"user","content":""#;
+const AFTER_PROMPT: &[u8] = br#""}]}"#;
 
 pub(super) struct Sender {
     pub client: Client,
@@ -21,21 +24,100 @@ pub(super) struct Sender {
     pub yardstick: Yardstick,
     pub timeout: Duration,
     pub deadlines: bool,
+    pub session_ids: bool,
     /// Seconds of the workload's time in one second of the clock's.
     pub speed: f64,
 }
 
+/// An answer that has had its first token.
+pub(super) struct Stream {
+    body: Incoming,
+    answer: Answer,
+    sent: Instant,
+    ttft: Duration,
+    asked_tokens: u32,
+    prediction: Option<Prediction>,
+}
+
 impl Sender {
-    /// `on_gap` gets the time between each two events that carry output.
+    /// Sends a request as a client that hangs up when its patience runs out.
     pub async fn send(
         &self,
         request: &Request,
         salt: u64,
         on_gap: impl FnMut(Duration),
     ) -> Result<Served, Failure> {
-        let exchange = self.exchange(request, salt, on_gap);
+        let patience = self.real(self.yardstick.hang_up(request.prompt_tokens()));
+        let silent = |_| Failure::new("hung_up", "no token had come by --patience times the deadline");
+        let exchange = async {
+            let stream = timeout(patience, self.first_token(request, salt, None)).await.map_err(silent)??;
+            self.rest(stream, on_gap).await
+        };
+        self.within_timeout(exchange).await
+    }
+
+    /// Sends a request, and waits with no limit for its first token. A head or a comment is not one.
+    pub async fn first_token(
+        &self,
+        request: &Request,
+        salt: u64,
+        session: Option<u64>,
+    ) -> Result<Stream, Failure> {
+        let body = self.body(request, salt);
+        let headers = self.headers(request, session.map(|session| session ^ salt));
+        let sent = Instant::now();
+        let response = self.client.chat(body, headers).await;
+        let (head, mut body) =
+            response.map_err(|error| Failure::new("connection", error.to_string()))?.into_parts();
+        if !head.status.is_success() {
+            let failure = Failure::new(head.status.as_str(), error_message(&read_document(body).await));
+            return Err(Failure { retry_after: retry_after(&head.headers, SystemTime::now()), ..failure });
+        }
+        let mut answer = Answer::default();
+        while answer.events == 0 && read(&mut body, &mut answer).await? {}
+        Ok(Stream {
+            body,
+            answer,
+            sent,
+            ttft: self.since(sent),
+            asked_tokens: request.output_tokens,
+            prediction: prediction(&head.headers),
+        })
+    }
+
+    /// Reads an answer to its end. `on_gap` gets the time between each two events that carry output.
+    pub async fn rest(&self, stream: Stream, mut on_gap: impl FnMut(Duration)) -> Result<Served, Failure> {
+        let Stream { mut body, mut answer, sent, ttft, asked_tokens, prediction } = stream;
+        let mut last_token = ttft;
+        let mut seen = answer.events;
+        while read(&mut body, &mut answer).await? {
+            while seen < answer.events {
+                let now = self.since(sent);
+                on_gap(now.saturating_sub(last_token));
+                last_token = now;
+                seen += 1;
+            }
+        }
+        answer.finish()?;
+        Ok(Served {
+            ttft,
+            decode: last_token.saturating_sub(ttft),
+            total: self.since(sent),
+            events: answer.events,
+            asked_tokens,
+            output_tokens: answer.usage.completion_tokens,
+            prompt_tokens: answer.usage.prompt_tokens,
+            cached_tokens: answer.usage.cached_tokens(),
+            prediction_error: prediction.map(|prediction| prediction.error(self.real(ttft))),
+        })
+    }
+
+    pub async fn within_timeout(
+        &self,
+        answer: impl Future<Output = Result<Served, Failure>>,
+    ) -> Result<Served, Failure> {
         let late = |_| Failure::new("timeout", "the answer had not ended by --timeout");
-        timeout(self.real(self.timeout), exchange).await.map_err(late)?
+        timeout(self.real(self.timeout), answer).await.map_err(late)?
     }
 
     /// How long a stretch of the workload's time takes on the clock.
@@ -43,52 +125,8 @@ impl Sender {
         Duration::try_from_secs_f64(time.as_secs_f64() / self.speed).unwrap_or(Duration::MAX)
     }
 
-    async fn exchange(
-        &self,
-        request: &Request,
-        salt: u64,
-        mut on_gap: impl FnMut(Duration),
-    ) -> Result<Served, Failure> {
-        let (body, headers) = (self.body(request, salt), self.headers(request));
-        let mut answer = Answer::default();
-        let sent = Instant::now();
-        let now = || sent.elapsed().mul_f64(self.speed);
-
-        let first_token = async {
-            let response = self.client.chat(body, headers).await;
-            let (head, mut body) =
-                response.map_err(|error| Failure::new("connection", error.to_string()))?.into_parts();
-            if !head.status.is_success() {
-                return Err(Failure::new(head.status.as_str(), error_message(&read_document(body).await)));
-            }
-            while answer.events == 0 && read(&mut body, &mut answer).await? {}
-            Ok((prediction(&head.headers), body))
-        };
-        let patience = self.real(self.yardstick.hang_up(request.prompt_tokens()));
-        let silent = |_| Failure::new("hung_up", "no token had come by --patience times the deadline");
-        let (prediction, mut body) = timeout(patience, first_token).await.map_err(silent)??;
-
-        let ttft = now();
-        let (mut last_token, mut seen) = (ttft, answer.events);
-        while read(&mut body, &mut answer).await? {
-            while seen < answer.events {
-                let now = now();
-                on_gap(now.saturating_sub(last_token));
-                (last_token, seen) = (now, seen + 1);
-            }
-        }
-        answer.finish()?;
-        Ok(Served {
-            ttft,
-            decode: last_token.saturating_sub(ttft),
-            total: now(),
-            events: answer.events,
-            asked_tokens: request.output_tokens,
-            output_tokens: answer.usage.completion_tokens,
-            prompt_tokens: answer.usage.prompt_tokens,
-            cached_tokens: answer.usage.cached_tokens(),
-            prediction_error: prediction.map(|prediction| prediction.error(self.real(ttft))),
-        })
+    fn since(&self, instant: Instant) -> Duration {
+        instant.elapsed().mul_f64(self.speed)
     }
 
     fn body(&self, request: &Request, salt: u64) -> Bytes {
@@ -106,18 +144,24 @@ impl Sender {
         // The prompt is written in place, because a serialiser would copy it and search it for escapes.
         let mut body = fields.to_string().into_bytes();
         body.pop();
-        body.extend_from_slice(br#","messages":[{"role":"user","content":""#);
+        body.reserve(
+            BEFORE_PROMPT.len() + request.prompt_tokens() as usize * BYTES_PER_TOKEN + AFTER_PROMPT.len(),
+        );
+        body.extend_from_slice(BEFORE_PROMPT);
         request.write_prompt(salt, &mut body);
-        body.extend_from_slice(br#""}]}"#);
+        body.extend_from_slice(AFTER_PROMPT);
         body.into()
     }
 
-    fn headers(&self, request: &Request) -> HeaderMap {
+    fn headers(&self, request: &Request, session: Option<u64>) -> HeaderMap {
         let mut headers = HeaderMap::new();
         if self.deadlines {
             let ms = |time| HeaderValue::from((self.real(time).as_millis() as u64).max(1));
             headers.insert("x-hopwise-ttft-ms", ms(self.yardstick.first_token(request.prompt_tokens())));
             headers.insert("x-hopwise-tpot-ms", ms(self.yardstick.tpot));
+        }
+        if let Some(session) = session.filter(|_| self.session_ids) {
+            headers.insert("x-session-id", session.into());
         }
         headers
     }
@@ -128,6 +172,15 @@ async fn read(body: &mut Incoming, answer: &mut Answer) -> Result<bool, Failure>
     let Some(frame) = body.frame().await else { return Ok(false) };
     let frame = frame.map_err(|_| Failure::new("cut_short", "the connection broke during the answer"))?;
     frame.data_ref().map_or(Ok(()), |data| answer.feed(data)).map(|()| true)
+}
+
+/// As the official SDKs read it: `retry-after-ms`, or else `retry-after` in seconds or as a date.
+fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let text = |name: &str| headers.get(name)?.to_str().ok();
+    let time =
+        |name: &str, unit: f64| Duration::try_from_secs_f64(text(name)?.parse::<f64>().ok()? * unit).ok();
+    let date = || httpdate::parse_http_date(text("retry-after")?).ok()?.duration_since(now).ok();
+    time("retry-after-ms", 1e-3).or_else(|| time("retry-after", 1.0)).or_else(date)
 }
 
 /// A hopwise gateway predicts the first token from the moment of dispatch. Both are real milliseconds.
@@ -159,6 +212,20 @@ fn prediction(headers: &HeaderMap) -> Option<Prediction> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn retry_after_is_read_in_each_of_its_forms() {
+        for (lines, millis) in [
+            (&["retry-after: 2"][..], Some(2000)),
+            (&["retry-after: 2", "retry-after-ms: 1500"], Some(1500)),
+            (&["retry-after: Thu, 01 Jan 1970 00:00:09 GMT"], Some(9000)),
+            (&["retry-after: -1"], None),
+            (&["retry-after: 1e99"], None),
+        ] {
+            let headers = lines.iter().map(|line| crate::lab::client::parse_header(line).unwrap()).collect();
+            assert_eq!(retry_after(&headers, SystemTime::UNIX_EPOCH), millis.map(Duration::from_millis));
+        }
+    }
 
     #[test]
     fn time_in_the_queue_is_no_part_of_a_predictions_error() {

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::lab::sim::engine::Profile;
 
 const TOKEN: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"a b c\"}}]}\n\n";
 const END: &str = "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":10,\"completion_tokens\":6,\
@@ -48,7 +49,7 @@ fn whole(_: usize) -> Response {
         .into_response()
 }
 
-fn args(line: &str) -> Args {
+pub(super) fn args(line: &str) -> Args {
     #[derive(Parser)]
     struct Command {
         #[command(flatten)]
@@ -70,7 +71,7 @@ async fn a_sweep_is_measured_stored_and_compared() {
     assert_eq!(report.capacity, Some(Capacity { met: Some(1000.0), missed: None }));
     let point = &report.points[0];
     assert_eq!(
-        (point.rate, point.median("on_time"), point.median("hit_rate")),
+        (point.level.value(), point.median("on_time"), point.median("hit_rate")),
         (500.0, Some(1.0), Some(0.5))
     );
     assert_eq!((point.runs[0].events, point.median("output_tokens_per_second")), (20, Some(3000.0)));
@@ -156,12 +157,75 @@ async fn a_trace_keeps_its_pace_and_its_sharing_but_a_repeat_starts_cold() {
         |at| format!("{{\"timestamp\":{at},\"input_length\":20,\"output_length\":6,\"hash_ids\":[1]}}\n");
     std::fs::write(&trace, line(0) + &line(10)).unwrap();
     let command = format!("{url} --ttft 1h --repeats 2 --trace {}", trace.path().display());
-    assert_eq!(bench(&args(&command)).await.unwrap().points[0].rate, 200.0);
+    assert_eq!(bench(&args(&command)).await.unwrap().points[0].level, Level::Rate(200.0));
     let prompts: Vec<Value> = seen.lock().iter().map(|(_, body)| body["messages"].clone()).collect();
     assert!(prompts[1] == prompts[2] && prompts[2] != prompts[3] && prompts[3] == prompts[4]);
 
     std::fs::write(&trace, line(0) + "oops").unwrap();
     assert!(format!("{:#}", bench(&args(&command)).await.err().unwrap()).contains("line 2"));
+}
+
+/// The first four tries of one agent. The first is refused, and the second fails after an early head.
+async fn agent_tries(flags: &str) -> Vec<(HeaderMap, Value)> {
+    let enough = Arc::new(tokio::sync::Notify::new());
+    let notify = enough.clone();
+    let (url, seen) = serve(move |number| match number {
+        1 => (StatusCode::SERVICE_UNAVAILABLE, [("retry-after", "0")]).into_response(),
+        2 => ": held\n\ndata: {\"error\":{\"message\":\"full\"}}\n\n".into_response(),
+        4 => {
+            notify.notify_one();
+            whole(number)
+        }
+        _ => [": held\n\n", TOKEN, END].concat().into_response(),
+    })
+    .await;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, r#"{"tool_tokens":64,"requests":[{"in":130,"out":6,"hash_ids":[1,2]}]}"#).unwrap();
+    let load =
+        format!("--users 1 --sessions {} --speed 100 --duration 20d --timeout 20d", file.path().display());
+    let args = args(&format!("{url} {load} {flags}"));
+    tokio::select! {
+        ended = bench(&args) => panic!("the run ended with {:?}", ended.err()),
+        () = enough.notified() => seen.lock()[1..5].to_vec(),
+    }
+}
+
+#[tokio::test]
+async fn an_agent_repeats_a_turn_until_it_is_answered_and_tells_the_server_nothing() {
+    let tries = agent_tries("").await;
+    let prompts: Vec<&str> =
+        tries.iter().map(|(_, body)| body["messages"][0]["content"].as_str().unwrap()).collect();
+    assert!(prompts[0] == prompts[1] && prompts[1] == prompts[2]);
+    assert!(prompts[2][..256] == prompts[3][..256] && prompts[2][256..512] != prompts[3][256..512]);
+    assert!(
+        !tries.iter().flat_map(|(headers, _)| headers.keys()).any(|name| name.as_str().starts_with("x-"))
+    );
+}
+
+#[tokio::test]
+async fn an_agent_sends_deadlines_and_session_ids_when_asked_to() {
+    let tries = agent_tries("--deadlines --session-ids --prefill-allowance 0").await;
+    let ids: Vec<_> = tries.iter().map(|(headers, _)| &headers["x-session-id"]).collect();
+    assert!(ids[0] == ids[2] && ids[2] != ids[3]);
+    assert_eq!(tries[0].0["x-hopwise-ttft-ms"], "20");
+}
+
+#[tokio::test]
+async fn sessions_need_users() {
+    let error = bench(&args("url --sessions a.json --rate 2")).await.err().unwrap();
+    assert!(error.to_string().starts_with("--sessions needs --users"));
+}
+
+#[test]
+fn a_profile_allows_for_its_own_cold_prefill() {
+    for profile in <Profile as clap::ValueEnum>::value_variants() {
+        let yardstick =
+            args(&format!("url --ttft 0s --profile {}", args::name(*profile))).targets.yardstick();
+        for tokens in [1, 8193, 200_000] {
+            let error = yardstick.first_token(tokens).abs_diff(profile.spec().cold_prefill(tokens));
+            assert!(error < Duration::from_millis(1), "{profile:?} at {tokens} tokens is {error:?} off");
+        }
+    }
 }
 
 #[tokio::test]

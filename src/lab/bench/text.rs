@@ -22,14 +22,14 @@ pub(super) fn print(text: &str) {
     let _ = std::io::stdout().write_all(text.as_bytes());
 }
 
-/// A heading row, then a row for each figure that any rate has.
+/// A heading row, then a row for each figure that any level of load has.
 pub(super) fn rows(report: &Report) -> Vec<Vec<String>> {
     let row = |label: &str, cell: &dyn Fn(&Point) -> String| {
         [label.to_owned()].into_iter().chain(report.points.iter().map(cell)).collect()
     };
     let mut rows = vec![
-        row("Requests a second", &|point| number(point.rate)),
-        row("Requests counted", &|point| {
+        row(level_label(report), &|point| number(point.level.value())),
+        row(if report.is_closed_loop() { "Turns counted" } else { "Requests counted" }, &|point| {
             point.runs.iter().map(|run| run.requests).sum::<usize>().to_string()
         }),
     ];
@@ -47,6 +47,10 @@ pub(super) fn rows(report: &Report) -> Vec<Vec<String>> {
         }));
     }
     rows
+}
+
+pub(super) fn level_label(report: &Report) -> &'static str {
+    if report.is_closed_loop() { "Users" } else { "Requests a second" }
 }
 
 pub(super) fn table(rows: &[Vec<String>]) -> String {
@@ -68,7 +72,7 @@ pub(super) fn errors(report: &Report) -> Vec<String> {
             kinds.entry(kind).or_insert((0, &errors.example)).0 += errors.count;
         }
         for (kind, (count, example)) in kinds {
-            lines.push(format!("At {}/s, {count} failed ({kind}): {example}", number(point.rate)));
+            lines.push(format!("At {}, {count} failed ({kind}): {example}", point.level));
         }
     }
     lines
@@ -82,6 +86,9 @@ pub(super) fn yardstick(report: &Report) -> String {
         Unit::Millis.show(settings.ttft_ms),
         Unit::Millis.show(settings.tpot_ms),
     );
+    if report.is_closed_loop() {
+        text += " A turn that fails is sent again, and its wait counts from the first try.";
+    }
     if settings.speed != 1.0 {
         text += &format!(" Times are simulated, at {} times the clock.", number(settings.speed));
     }

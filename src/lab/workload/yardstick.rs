@@ -12,6 +12,9 @@ pub struct Yardstick {
     pub prefill_per_token: f64,
     /// Seconds more for each token before that one in the prompt.
     pub prefill_per_position: f64,
+    /// Seconds more for each step of the engine, which prefills at most `step_tokens`.
+    pub prefill_per_step: f64,
+    pub step_tokens: u32,
     /// A client with no token yet hangs up at this many times its first-token deadline.
     pub patience: f64,
     /// The share of a run's requests, from its start, that is sent but not counted.
@@ -27,6 +30,9 @@ impl Default for Yardstick {
             tpot: Duration::from_millis(100),
             prefill_per_token: 31e-6,
             prefill_per_position: 0.9e-9,
+            // Spread over the tokens, above.
+            prefill_per_step: 0.0,
+            step_tokens: 2048,
             patience: 3.0,
             warm_up: 0.2,
         }
@@ -41,6 +47,7 @@ impl Yardstick {
             tpot: seconds(self.tpot.as_secs_f64() * factor),
             prefill_per_token: self.prefill_per_token * factor,
             prefill_per_position: self.prefill_per_position * factor,
+            prefill_per_step: self.prefill_per_step * factor,
             ..self
         }
     }
@@ -49,7 +56,8 @@ impl Yardstick {
     pub fn first_token(&self, prompt_tokens: u32) -> Duration {
         let tokens = f64::from(prompt_tokens);
         let prefill = tokens * (self.prefill_per_token + self.prefill_per_position * tokens / 2.0);
-        seconds(self.ttft.as_secs_f64() + prefill)
+        let steps = f64::from(prompt_tokens.div_ceil(self.step_tokens.max(1)));
+        seconds(self.ttft.as_secs_f64() + prefill + steps * self.prefill_per_step)
     }
 
     /// How long a client waits for the first token.

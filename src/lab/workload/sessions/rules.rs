@@ -46,6 +46,12 @@ impl Rules {
         Self { ramp: share(self.ramp), warm_up: share(self.warm_up), duration, ..self }
     }
 
+    /// The same rules with another warm-up, of which the ramp keeps its share.
+    pub fn warming_up_for(self, warm_up: Duration) -> Self {
+        let ramp = warm_up.mul_f64(self.ramp.div_duration_f64(self.warm_up).min(1.0));
+        Self { ramp, warm_up, ..self }
+    }
+
     /// The length of the part of the run that counts.
     pub fn counted(&self) -> Duration {
         self.duration.saturating_sub(self.warm_up)
@@ -56,7 +62,7 @@ impl Rules {
         ensure!(
             sessions.iter().any(|session| self.playable_turns(session) > 0),
             "every session starts with a prompt of more than {} tokens, which is the limit",
-            self.max_prompt_tokens
+            self.scaled(self.max_prompt_tokens)
         );
         Ok(())
     }
@@ -66,6 +72,7 @@ impl Rules {
     }
 
     pub(super) fn scaled(&self, tokens: u32) -> u32 {
-        (f64::from(tokens) * self.scale).ceil() as u32
+        // A product that should be whole may come out a hair above, and must not round up.
+        (f64::from(tokens) * self.scale - 1e-6).ceil() as u32
     }
 }
