@@ -90,6 +90,9 @@ struct CostArgs {
     /// The base of a step that has any prefill, in place of --step-ms [reference: 6]
     #[arg(long, value_name = "MS", value_parser = cost)]
     prefill_step_ms: Option<f64>,
+    /// The least that a step with prefill takes if it has over 512 tokens [reference: 0]
+    #[arg(long, value_name = "MS", value_parser = cost)]
+    large_step_floor_ms: Option<f64>,
     /// Per doubling of the batch, in a step that only decodes [reference: 0]
     #[arg(long, value_name = "MS", value_parser = cost)]
     batch_doubling_ms: Option<f64>,
@@ -163,6 +166,7 @@ impl CostArgs {
         Cost {
             step: seconds(self.step_ms, MILLI, profile.step),
             prefill_step: seconds(self.prefill_step_ms.or(self.step_ms), MILLI, profile.prefill_step),
+            large_step_floor: seconds(self.large_step_floor_ms, MILLI, profile.large_step_floor),
             batch_doubling: seconds(self.batch_doubling_ms, MILLI, profile.batch_doubling),
             sequence: seconds(self.sequence_us, MICRO, profile.sequence),
             context_token: seconds(self.context_token_ns, NANO, profile.context_token),

@@ -252,8 +252,11 @@ impl Engine {
             }
         }
         if step.prefilled > 0 || step.decoding > 0 {
-            let length =
-                Duration::from_secs_f64(self.spec.cost.base(step.prefilled, step.decoding) + step.seconds);
+            let length = Duration::from_secs_f64(self.spec.cost.whole_step(
+                step.prefilled,
+                step.decoding,
+                step.seconds,
+            ));
             self.totals.busy += length;
             return State::StepUntil(now + length);
         }

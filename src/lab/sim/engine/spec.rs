@@ -26,6 +26,9 @@ pub struct Cost {
     pub step: f64,
     /// The base of a step that has any prefill, in place of `step`.
     pub prefill_step: f64,
+    /// The least that a step with prefill takes if it has over 512 tokens. It is too large for a captured
+    /// CUDA graph, so its kernels are launched one by one.
+    pub large_step_floor: f64,
     /// Per doubling of the batch, in a step that only decodes. A larger batch wakes more of a
     /// mixture's experts, but ever fewer new ones.
     pub batch_doubling: f64,
@@ -44,6 +47,9 @@ pub struct Cost {
     /// Per transferred token.
     pub transfer_token: f64,
 }
+
+/// The largest step that vLLM captures as a CUDA graph by default.
+const GRAPH_TOKENS: u32 = 512;
 
 impl Default for Spec {
     fn default() -> Self {
@@ -65,6 +71,7 @@ impl Default for Cost {
         Self {
             step: 6e-3,
             prefill_step: 6e-3,
+            large_step_floor: 0.0,
             batch_doubling: 0.0,
             sequence: 28e-6,
             context_token: 21e-9,
@@ -81,8 +88,12 @@ impl Default for Cost {
 impl Spec {
     /// Time to the first token for an uncached prompt on an idle engine.
     pub fn cold_prefill(&self, tokens: u32) -> Duration {
-        let steps = tokens.div_ceil(self.chunk_tokens.max(1));
-        Duration::from_secs_f64(f64::from(steps) * self.cost.prefill_step + self.cost.prefill(0, tokens))
+        let chunk = self.chunk_tokens.max(1);
+        let steps = (0..tokens).step_by(chunk as usize).map(|from| {
+            let length = chunk.min(tokens - from);
+            self.cost.whole_step(length, 0, self.cost.prefill(from, length))
+        });
+        Duration::from_secs_f64(steps.fold(0.0, |total, step| total + step))
     }
 }
 
@@ -92,6 +103,7 @@ impl Cost {
         Self {
             step: self.step * factor,
             prefill_step: self.prefill_step * factor,
+            large_step_floor: self.large_step_floor * factor,
             batch_doubling: self.batch_doubling * factor,
             sequence: self.sequence * factor,
             context_token: self.context_token * factor,
@@ -103,12 +115,13 @@ impl Cost {
         }
     }
 
-    /// What a step takes beyond the shares of its sequences.
-    pub fn base(&self, prefilled_tokens: u32, decoding: u32) -> f64 {
-        if prefilled_tokens > 0 {
-            return self.prefill_step;
+    /// The length of a step, given the sum of what its sequences add.
+    pub fn whole_step(&self, prefilled_tokens: u32, decoding: u32, shares: f64) -> f64 {
+        if prefilled_tokens == 0 {
+            return self.step + self.batch_doubling * f64::from(decoding.max(1)).log2() + shares;
         }
-        self.step + self.batch_doubling * f64::from(decoding.max(1)).log2()
+        let large = prefilled_tokens.saturating_add(decoding) > GRAPH_TOKENS;
+        (self.prefill_step + shares).max(if large { self.large_step_floor } else { 0.0 })
     }
 
     /// What prefilling `tokens` from position `from` adds to a step.

@@ -117,6 +117,40 @@ fn a_step_with_any_prefill_has_its_own_base() {
 }
 
 #[test]
+fn a_large_mixture_decodes_concavely_and_has_a_floor_under_large_steps() {
+    let spec = Profile::DeepseekV4B300.spec();
+    let token_gap = |batch: u64| {
+        let mut engine = Engine::new(spec);
+        for id in 0..batch {
+            engine.submit(ZERO, request(id, id, 16, 2)).unwrap();
+        }
+        let tokens = drain(&mut engine);
+        tokens[tokens.len() - 1].at - tokens[0].at
+    };
+    assert!(token_gap(9) - token_gap(1) > (token_gap(33) - token_gap(25)) * 3);
+
+    let first_token = |prompt_tokens| serve(&mut Engine::new(spec), request(1, 1, prompt_tokens, 1)).prefill;
+    assert!(first_token(512) * 3 < first_token(513) * 2);
+    assert_eq!(first_token(513), first_token(2000));
+    assert_near(first_token(9000), spec.cold_prefill(9000).as_secs_f64());
+}
+
+#[test]
+fn a_refused_claim_succeeds_as_soon_as_it_fits() {
+    let prefix = [1, 2, 3, 4];
+    let mut cache = BlockCache::new(8, 0);
+    let [mut running, mut sharing, mut other] = std::array::from_fn(|_| Holding::default());
+    assert!(cache.claim(&mut running, &prefix, 6).is_some());
+    for computed in 0..=4 {
+        cache.publish(&mut running, &prefix[..computed]);
+        assert_eq!(cache.claim(&mut sharing, &prefix, 6).is_some(), computed == 4);
+    }
+    assert!(cache.claim(&mut other, &[], 2).is_none());
+    cache.release(&mut sharing);
+    assert!(cache.claim(&mut other, &[], 2).is_some());
+}
+
+#[test]
 fn with_prefill_first_a_stream_stands_still_during_a_prefill() {
     let tokens_meanwhile = |prefill_first| {
         let mut engine = Engine::new(Spec { prefill_first, ..Spec::default() });
