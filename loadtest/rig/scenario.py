@@ -1,19 +1,15 @@
-"""Scenarios, and one run of one."""
+"""The scenario file."""
 
-import json
-import time
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import aiperf, fleet, gateways
+from . import gateways, programs
 from .results import Row
-from .stage import RigError, Stage, idle_seconds
+from .stage import RigError
 
-BYTES_PER_TOKEN = 4
-SETTINGS = ("metrics", "sized", "shed", "flags", "from", "to")
-WEIGHTS = {"smg": 2, "vllm-router": 6}
-TENANTS = '[tenants.steady]\nkeys = ["sk-load-test-steady"]\n[tenants.flood]\nkeys = ["sk-load-test-flood"]\n'
+SETTINGS = ("metrics", "sized", "shed", "programs", "session_ids", "flags", "from", "to")
 
 
 @dataclass(frozen=True)
@@ -21,7 +17,12 @@ class Scenario:
     name: str
     about: str
     # Requests a second, in simulated time.
-    rates: list[float]
+    rates: list[float] = field(default_factory=list)
+    # In place of rates: numbers of coding agents, who play sessions for `duration` simulated seconds.
+    users: list[int] = field(default_factory=list)
+    duration: int = 900
+    # Beside the agents, `workload` arrives at this rate with no deadlines. Both are reported.
+    chat_rate: float = 0
     # "trace", or a built-in workload of `hopwise bench`.
     workload: str = "trace"
     requests: int = 3000
@@ -29,7 +30,13 @@ class Scenario:
     speed: float = 4
     tokens_per_event: int = 16
     replicas: int = 8
+    # The hardware, for `hopwise sim` and for the yardstick.
+    profile: str = ""
+    # Engines behind each replica's port.
+    ranks: int = 1
+    # What one engine holds on its GPUs, whatever the profile, and in host memory.
     cache_tokens: int = 1_000_000
+    host_tokens: int = 0
     # More flags for `hopwise sim` and `hopwise bench`.
     sim: list[object] = field(default_factory=list)
     bench: list[object] = field(default_factory=list)
@@ -37,7 +44,7 @@ class Scenario:
     flood_rate: float = 0
     generator: str = "bench"
     gateways: list[str] = field(default_factory=lambda: list(gateways.USUAL))
-    # For each peer, the settings to try. Its best at each rate is the one reported.
+    # For each peer, the settings to try. Its best at each load is the one reported.
     settings: dict[str, list[Row]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -45,9 +52,17 @@ class Scenario:
             if not holds:
                 raise RigError(f"scenario {self.name}: {problem}")
 
-        rates = self.rates if isinstance(self.rates, list) else []
-        positive = [isinstance(rate, int | float) and rate > 0 for rate in rates]
-        check(bool(positive) and all(positive), "rates must be a list of numbers above 0")
+        check(bool(self.rates) != bool(self.users), "give either rates or users")
+        kinds = (int,) if self.users else (int, float)
+        loads = self.loads if isinstance(self.loads, list) else []
+        positive = [isinstance(load, kinds) and load > 0 for load in loads]
+        expected = (
+            "users must be a list of whole numbers" if self.users else "rates must be a list of numbers"
+        )
+        check(bool(positive) and all(positive), f"{expected} above 0")
+        check(bool(self.users) or not self.chat_rate, "chat_rate needs users")
+        check(not (self.users and self.flood_rate), "flood_rate needs rates")
+        check(not self.users or self.generator == "bench", "only the generator bench can play users")
         for name in [*self.gateways, *self.settings]:
             check(name in gateways.COMMANDS, f"{name} is not one of {', '.join(gateways.COMMANDS)}")
         for name, entries in self.settings.items():
@@ -56,112 +71,49 @@ class Scenario:
                 check(
                     key in SETTINGS, f"settings.{name} has {key}, which is not one of {', '.join(SETTINGS)}"
                 )
+            if any("programs" in entry for entry in entries):
+                check(name == "vllm-router", f"settings.{name} has programs, which is for vllm-router")
+                known = (self.profile or "reference") in programs.COSTS
+                check(known or name not in self.gateways, f"rig/programs.py has no costs for {self.profile}")
         for name in self.gateways:
-            for rate in rates:
-                check(bool(self.settings_at(name, rate)), f"no entry of settings.{name} covers {rate:g}/s")
+            for load in loads:
+                check(
+                    bool(self.settings_at(name, load)),
+                    f"no entry of settings.{name} covers {self.show(load)}",
+                )
 
-    def settings_at(self, gateway: str, rate: float) -> list[Row]:
+    @property
+    def loads(self) -> Sequence[float]:
+        return self.users or self.rates
+
+    @property
+    def load_key(self) -> str:
+        """Where a stored run has its load."""
+        return "users" if self.users else "rate"
+
+    @property
+    def needs_trace(self) -> bool:
+        return self.workload == "trace" and bool(self.rates or self.chat_rate)
+
+    def show(self, load: float) -> str:
+        return f"{load:g} users" if self.users else f"{load:g}/s"
+
+    def settings_at(self, gateway: str, load: float) -> list[Row]:
         entries = self.settings.get(gateway, [{}])
-        return [entry for entry in entries if entry.get("from", 0) <= rate <= entry.get("to", rate)]
+        return [entry for entry in entries if entry.get("from", 0) <= load <= entry.get("to", load)]
 
 
 def read(path: Path) -> dict[str, Scenario]:
     try:
         tables = tomllib.loads(path.read_text())
-        common = tables.pop("settings", {})
-        return {
-            name: Scenario(name, **keys | {"settings": common | keys.get("settings", {})})
-            for name, keys in tables.items()
-        }
+        common = {"settings": tables.pop("settings", {})}
+        complete: dict[str, Row] = {}
+        for name, keys in tables.items():
+            like = keys.pop("like", None)
+            if like is not None and like not in complete:
+                raise RigError(f"scenario {name}: like must name an earlier scenario, not {like}")
+            base = complete.get(like, common)
+            complete[name] = base | keys | {"settings": base["settings"] | keys.get("settings", {})}
+        return {name: Scenario(name, **keys) for name, keys in complete.items()}
     except (OSError, AttributeError, TypeError, tomllib.TOMLDecodeError) as error:
         raise RigError(f"cannot read {path}: {error}") from error
-
-
-@dataclass(frozen=True)
-class Run:
-    scenario: Scenario
-    gateway: str
-    # scenarios.toml explains the keys.
-    settings: Row
-    rate: float
-    seed: int
-
-    def __str__(self) -> str:
-        settings = f" {json.dumps(self.settings)}" if self.settings else ""
-        return f"{self.scenario.name} at {self.rate:g}/s, {self.gateway}{settings}"
-
-    @property
-    def weight(self) -> float:
-        """Requests in a real second, weighted by roughly what one costs the machine."""
-        return (self.rate + self.scenario.flood_rate) * self.scenario.speed * WEIGHTS.get(self.gateway, 1)
-
-    def measure(self, hopwise: Path, trace: Path | None) -> Row:
-        scenario = self.scenario
-        with Stage() as stage:
-            port = self._start(stage, hopwise)
-            idle, start = idle_seconds(), time.monotonic()
-            if scenario.generator == "aiperf" and trace:
-                figures = aiperf.measure(stage, port, trace, scenario.requests, self.rate, scenario.speed)
-            else:
-                figures = self._bench(stage, port, hopwise, trace)
-            busy = 1 - (idle_seconds() - idle) / (time.monotonic() - start)
-        run = {"gateway": self.gateway, "settings": self.settings, "rate": self.rate, "seed": self.seed}
-        return run | {"speed": scenario.speed, "machine_busy": busy} | figures
-
-    def _start(self, stage: Stage, hopwise: Path) -> int:
-        scenario, settings = self.scenario, self.settings
-        flags = [
-            *("--speed", scenario.speed, "--tokens-per-event", scenario.tokens_per_event),
-            *("--cache-tokens", scenario.cache_tokens, *scenario.sim),
-            *([] if settings.get("metrics", True) else ["--no-metrics"]),
-        ]
-        # smg can be told how much the fleet really caches, and trim its index to that often.
-        index = scenario.cache_tokens * BYTES_PER_TOKEN * scenario.replicas
-        sized = (
-            ("--max-tree-size", str(index), "--eviction-interval-secs", "2") if settings.get("sized") else ()
-        )
-        setup = gateways.Setup(
-            hopwise,
-            fleet.start(stage, hopwise, scenario.replicas, flags),
-            shed=settings.get("shed", 0),
-            queue_ms=max(1, round(500 / scenario.speed)),
-            flags=(*sized, *settings.get("flags", "").split()),
-            config=TENANTS if scenario.flood_rate else "",
-            key="sk-load-test-steady",
-        )
-        return gateways.start(self.gateway, stage, setup)[1]
-
-    def _bench(self, stage: Stage, port: int, hopwise: Path, trace: Path | None) -> Row:
-        scenario = self.scenario
-        source = ["--trace", trace] if scenario.workload == "trace" else ["--workload", scenario.workload]
-        bench = [hopwise, "bench", f"127.0.0.1:{port}", "--model", fleet.MODEL, "--speed", scenario.speed]
-        bench += [*source, *scenario.bench]
-        flood = None
-        if scenario.flood_rate:
-            count = round(scenario.requests * scenario.flood_rate / self.rate)
-            load = ["--rate", scenario.flood_rate, "--requests", count, "--json", "flood.json"]
-            flood = stage.start([*bench, *load, "--api-key", "sk-load-test-flood"])
-        load = [
-            "--rate",
-            self.rate,
-            "--requests",
-            scenario.requests,
-            "--seed",
-            self.seed,
-            "--json",
-            "run.json",
-        ]
-        steady = stage.start([*bench, *load, "--api-key", "sk-load-test-steady"])
-
-        runs: list[Row] = []
-        for process, file in [(steady, "run.json"), *([(flood, "flood.json")] if flood else [])]:
-            # Its status is an error if nothing was served, and that is a result too.
-            process.child.wait()
-            if not (stage.folder / file).exists():
-                process.fail("bench failed")
-            runs.append(json.loads((stage.folder / file).read_text())["points"][0]["runs"][0])
-        return {
-            "kept_schedule": all(run["kept_schedule"] for run in runs),
-            "metrics": runs[0]["metrics"],
-            "errors": runs[0]["errors"],
-        } | ({"flood": runs[1]["metrics"]} if flood else {})
