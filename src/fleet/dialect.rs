@@ -67,6 +67,8 @@ pub struct Addressing {
     /// The body field that does what the header does, and its name in releases that have no header.
     pub field: Option<&'static str>,
     pub old_field: Option<&'static str>,
+    /// How its errors begin when it has no such rank, with `#` for the rank.
+    pub rejections: &'static [&'static str],
 }
 
 /// Read on the routes that generate.
@@ -129,6 +131,7 @@ pub static DIALECTS: [Dialect; 6] = [
             loads_path: None,
             field: None,
             old_field: None,
+            rejections: &["data_parallel_rank # is out of range"],
         }),
         salted: &[Chat, Completions, Responses, Messages, Embeddings, Rerank],
         cached_tokens_flag: Some("--enable-prompt-tokens-details"),
@@ -156,6 +159,7 @@ pub static DIALECTS: [Dialect; 6] = [
             loads_path: Some("/v1/loads"),
             field: Some("routed_dp_rank"),
             old_field: Some("data_parallel_rank"),
+            rejections: &["routed_dp_rank=# out of range", "DP rank # is not active"],
         }),
         salted: &[Chat, Completions, Responses, Messages],
         joins_adapters: true,

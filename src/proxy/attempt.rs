@@ -263,7 +263,9 @@ impl Attempt<'_> {
             )
         };
         if head.status >= 400
-            && let Some(rejection) = self.rank.and_then(|rank| rank::rejection(out, rank))
+            && let Some(rank) = self.rank
+            && let Some(addressing) = &self.replica.dialect().addressing
+            && let Some(rejection) = rank::rejection(out, rank, addressing.rejections)
         {
             let fault = self.fault("rank_rejected", said(head.status), Blame::Rank(rejection));
             return Err(Fault { delivered: false, ..fault });

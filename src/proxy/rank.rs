@@ -42,15 +42,11 @@ pub(super) fn set_fields(grant: &Grant, edits: &mut Edits) {
     }
 }
 
-/// Reads the error that a request for `rank` was answered with.
-pub(super) fn rejection(body: &[u8], rank: u32) -> Option<Rejection> {
+/// Reads the error that a request for `rank` was answered with. `openings` are the engine's known words.
+pub(super) fn rejection(body: &[u8], rank: u32, openings: &[&str]) -> Option<Rejection> {
     let message = api::error_message(body)?;
-    let openings = [
-        format!("data_parallel_rank {rank} is out of range"),
-        format!("routed_dp_rank={rank} out of range"),
-        format!("DP rank {rank} is not active"),
-    ];
-    if let Some(rest) = openings.iter().find_map(|opening| message.strip_prefix(opening)) {
+    let mut openings = openings.iter().map(|opening| opening.replace('#', &rank.to_string()));
+    if let Some(rest) = openings.find_map(|opening| message.strip_prefix(&opening)) {
         let count = rest.strip_prefix(" [0, ").and_then(|rest| rest.split(')').next()?.parse().ok());
         return Some(Rejection::Gone(rank.min(count.unwrap_or(rank))));
     }
@@ -67,17 +63,18 @@ mod tests {
 
     #[test]
     fn only_an_engines_own_words_about_the_rank_that_was_sent_remove_ranks() {
+        let openings = ["data_parallel_rank # is out of range", "DP rank # is not active"];
         for (message, expected) in [
             ("data_parallel_rank 3 is out of range [0, 2).", Some(Rejection::Gone(2))),
-            ("routed_dp_rank=3 out of range [0, 1)", Some(Rejection::Gone(1))),
-            ("routed_dp_rank=3 out of range [0, 99999999999)", Some(Rejection::Gone(3))),
+            ("data_parallel_rank 3 is out of range [0, 1).", Some(Rejection::Gone(1))),
+            ("data_parallel_rank 3 is out of range [0, 99999999999).", Some(Rejection::Gone(3))),
             ("DP rank 3 is not active.", Some(Rejection::Gone(3))),
             ("data_parallel_rank 0 is out of range [0, 0).", Some(Rejection::Unclear)),
             ("Bad role: data_parallel_rank 3 is out of range [0, 1).", Some(Rejection::Unclear)),
             ("temperature is out of range", None),
         ] {
             let body = json!({"error": {"message": message}}).to_string();
-            assert_eq!(rejection(body.as_bytes(), 3), expected, "{message}");
+            assert_eq!(rejection(body.as_bytes(), 3, &openings), expected, "{message}");
         }
     }
 }
