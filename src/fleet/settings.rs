@@ -65,6 +65,7 @@ impl Settings {
             },
             share: self.shared && (role == Role::Main || self.is_disaggregated()),
             seed: fastrand::u64(..),
+            ..Limits::default()
         }
     }
 }

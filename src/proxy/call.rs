@@ -168,6 +168,7 @@ impl Call {
         Job {
             prompt: self.prompt.clone(),
             model: fleet::model_key(&route.model),
+            route: self.scan.endpoint as u8,
             tenant: self.tenant.id,
             weight: self.tenant.config.weight.unwrap_or(1.0),
             priority: self.asked.priority,

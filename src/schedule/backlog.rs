@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::prefill::{Curve, Sample, Span};
+use super::{Mechanism, Mechanisms};
 
 #[derive(Debug, Default)]
 pub(super) struct Backlog {
@@ -16,6 +17,7 @@ pub(super) struct Backlog {
     freed_at: f64,
     /// Everything that it was ever sent.
     sent: Span,
+    pub mechanisms: Mechanisms,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -81,7 +83,11 @@ impl Backlog {
         // One silent request proves nothing about the engine, and only a new job can show that a
         // stall is over.
         let tested = self.entries.back().is_some_and(|last| now - last.sent_at < RETEST.max(curve.latency));
-        let stall = if tested && self.entries.len() >= STALL_JOBS { self.overdue(now, curve) } else { 0.0 };
+        let stall = if tested && self.mechanisms.has(Mechanism::Stall) && self.entries.len() >= STALL_JOBS {
+            self.overdue(now, curve)
+        } else {
+            0.0
+        };
         (self.left(now, curve) + 2.0 * stall).max(0.0)
     }
 
@@ -118,6 +124,20 @@ impl Backlog {
             alone: false,
         });
         self.work += curve.work(span);
+    }
+
+    /// When a job's work should have been done, if nothing is ahead of it.
+    pub fn head_due(&self, key: u64, curve: &Curve) -> Option<f64> {
+        let head = self.entries.front().filter(|head| head.key == key)?;
+        Some(head.sent_at.max(self.freed_at) + curve.work(head.span))
+    }
+
+    /// Notes that the engine could not start the first job until `at`.
+    pub fn restart_head(&mut self, at: f64) {
+        if let Some(head) = self.entries.front_mut() {
+            head.sent_at = at;
+            head.alone = true;
+        }
     }
 
     /// Notes a first token, and returns how long it took unless unseen work muddled the timing.

@@ -1,37 +1,46 @@
-//! Late binding: waiters get a replica only when it has room for them.
+//! Late binding: waiters get a worker only when it has room for them.
 
 use std::time::Duration;
 
+use super::admit::{RefusalStreak, Waiter};
 use super::backlog::Sight;
 use super::feedback::Running;
-use super::place::Offer;
+use super::index::Belief;
+use super::place::{Candidates, Offer};
 use super::queue::Ticket;
-use super::{Decision, Job, JobId, ReplicaId, Scheduler, Stage, duration};
+use super::tuning::*;
+use super::worker::WorkerId;
+use super::{Decision, JobId, Mechanism, Scheduler, Stage, duration};
 
-/// A waiter's choice to wait for a busy replica while others have room. It stands for a while, so
-/// that each pass does not weigh every waiter against every replica again.
+/// A waiter's choice to wait for a busy worker while others have room. It stands for a while, so
+/// that each pass does not weigh every waiter against every worker again.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Hold {
-    /// None if it wants a replica that has room, but must leave that to shorter prompts.
-    replica: Option<ReplicaId>,
+pub(super) struct Preference {
+    /// None if it wants a worker that has room, but must leave that to shorter prompts.
+    worker: Option<WorkerId>,
     until: f64,
-    /// The replicas that had room then, as a set of bits, if any other would have done as well.
+    /// The workers that had room then, as a set of bits, if any other would have done as well.
     passed_over: Option<u64>,
 }
 
-impl Hold {
+impl Preference {
     pub fn is_particular(&self) -> bool {
         self.passed_over.is_none()
     }
 }
 
-/// Seconds for which new room is left to another gateway's better waiter: time for its news to come.
-const YIELD: f64 = 0.08;
+/// What one walk through the queue has found.
+#[derive(Default)]
+struct Pass {
+    /// The first waiter that is to leave the queue.
+    leaver: Option<(JobId, Candidates)>,
+    /// Seconds until the next pass is needed.
+    review_in: f64,
+}
+
 /// The most waiters weighed for one dispatch. Those that chose to wait are skipped next time, so a
 /// pass that stops here is taken up again at once.
 const MAX_WEIGHED: usize = 16;
-/// Seconds between passes while jobs wait, for changes that no event announces.
-const REVIEW: (f64, f64) = (0.001, 0.25);
 
 impl Scheduler {
     /// The next decision, if there is one. Very cheap when nothing has changed.
@@ -45,151 +54,174 @@ impl Scheduler {
 
     /// When [`Scheduler::poll`] may next have a decision although nothing else has happened.
     pub fn next_wake(&self) -> Option<Duration> {
-        self.timers.first().map(|&(due, _)| due.min(self.review_at).max(self.now))
+        let &(due, _) = self.timers.first()?;
+        let for_time = if self.queue.len > 0 { self.review_at } else { due };
+        let for_space = if self.held.queue.len > 0 { self.held.review_at } else { due };
+        Some(due.min(for_time).min(for_space).max(self.now))
     }
 
     /// Makes every decision that is due.
     pub(super) fn catch_up(&mut self) {
         let now = self.now.as_secs_f64();
         self.expire(now);
-        if self.review_at > self.now {
-            return;
+        self.review_held(now);
+        if self.review_at <= self.now {
+            while self.queue.len > 0 && self.pass(now) {}
+            // A job that has just been held again may have no time left.
+            self.expire(now);
         }
-        while self.queue.len > 0 && self.pass(now) {}
     }
 
-    /// Sends `job` to the replica that [`Scheduler::choose`] has just offered.
-    pub(super) fn dispatch(&mut self, now: f64, id: JobId, job: Job, offer: &Offer) {
-        let placement = self.placement(&job, offer);
-        let (span, stage) = (self.span(&job, &offer.held), self.limits.stage);
+    /// Sends a job, which counts towards its tenant but is in no queue, to the best of `candidates`.
+    pub(super) fn dispatch(&mut self, now: f64, waiter: Waiter, candidates: &Candidates) {
+        let Waiter { job, ticket: Ticket { id, .. }, session, hold, .. } = waiter;
+        let (offer, stage) = (&candidates.best, self.limits.stage);
+        let mut placement = self.placement(&job, candidates);
+        placement.held = hold.map(|hold| duration(now - hold.began));
+        let span = self.span(&job, &offer.held);
         // A call with next to no output ends with its first token.
         let watched = job.streamed || stage == Stage::Prefill || job.max_output.is_some_and(|most| most <= 1);
 
         let fresh = job.prompt.bytes() as f64 - offer.held.bytes;
         let charged = self.usual.charge(stage, fresh, self.usual.expected_output(&job));
         self.queue.serve(&job, charged);
-        self.usual.span = self.usual.span.times(31.0).plus(span).times(1.0 / 32.0);
+        self.usual.span =
+            self.usual.span.times(1.0 - 1.0 / USUAL_MEMORY).plus(span.times(1.0 / USUAL_MEMORY));
 
-        let replica = &mut self.replicas[offer.at];
-        let belief = match stage {
-            Stage::Decode => Default::default(),
-            _ => replica.index.insert(&job.prompt, offer.held.blocks),
-        };
-        let context_bytes = job.prompt.bytes() - belief.popular;
-        let mark = if watched { Default::default() } else { replica.backlog.mark(now, &replica.curve) };
+        let worker = &self.workers[offer.at];
+        let mark = if watched { Default::default() } else { worker.backlog.mark(now, &worker.curve) };
+        let (mut belief, mut turn_of) = (Belief::default(), None);
         if stage != Stage::Decode {
-            replica.send(now, id.0, span, if watched { Sight::Watched } else { Sight::Unseen });
+            let applicant = self.applicant(now, &job, session, hold);
+            self.displace(now, offer.at, &offer.held, &applicant);
+            belief = self.workers[offer.at].index.pin(&job.prompt, offer.held.blocks);
+            turn_of = self.move_in(now, offer.at, &applicant, &belief);
+            let sight = if watched { Sight::Watched } else { Sight::Unseen };
+            self.workers[offer.at].send(now, id.0, span, sight);
         }
-        replica.write(now, fresh);
-        replica.in_flight += 1;
-        replica.context_bytes += context_bytes;
+        let worker = &mut self.workers[offer.at];
+        worker.write(now, fresh);
+        worker.in_flight += 1;
+        worker.sequence_cap.sent(worker.in_flight);
+        worker.context_bytes += job.prompt.bytes();
         if let Some(target) = job.tpot {
-            replica.pace.add_target(target);
+            worker.pace.add_target(target);
         }
-        let replica = replica.id;
-        self.tell_placed(offer.at, id, &job.prompt, watched);
-        self.drought = (0, now);
-        self.running.insert(
+        let worker = worker.id;
+        self.count_replica_jobs(offer.at);
+        self.tell_placed(offer.at, id, &job, watched, hold.is_some());
+        self.refusals = RefusalStreak { count: 0, since: now };
+        let running = Running {
             id,
-            Running {
-                id,
-                job,
-                replica,
-                sent_at: now,
-                predicted: offer.first_token(),
-                mark,
-                watched,
-                belief,
-                context_bytes,
-                charged,
-                stream: None,
-            },
-        );
+            job,
+            worker,
+            session: turn_of,
+            sent_at: now,
+            predicted: offer.first_token(),
+            mark,
+            watched,
+            belief,
+            timed_hit: None,
+            charged,
+            stream: None,
+        };
+        self.running.insert(id, running);
         self.decisions.push_back(Decision::Dispatch(id, placement));
     }
 
-    /// Goes through the waiters in order until one is dispatched or refused, and says if one was.
+    /// Goes through the waiters in order until one leaves the queue, and says if one did.
     fn pass(&mut self, now: f64) -> bool {
-        let mut review = REVIEW.1;
+        let mut pass = Pass { leaver: None, review_in: LATEST_REVIEW };
         let mut open = Vec::new();
-        for (at, replica) in self.replicas.iter_mut().enumerate() {
-            let blocked =
-                !replica.available || replica.blocked(now, &self.limits, self.usual.bytes_per_token);
-            let opens_in = if blocked { REVIEW.1 } else { replica.opens_in(now) };
+        for (at, worker) in self.workers.iter_mut().enumerate() {
+            let blocked = !worker.available || worker.blocked(now, &self.limits);
+            let opens_in = if blocked { LATEST_REVIEW } else { worker.opens_in(now) };
             if opens_in == 0.0 {
-                replica.open_since.get_or_insert(now);
-                open.extend(self.queue.wants(replica.id, &replica.facts.models).then_some(at));
+                worker.open_since.get_or_insert(now);
+                open.extend(self.queue.wants(worker.replica, &worker.facts.models).then_some(at));
             } else {
-                replica.open_since = None;
-                review = review.min(opens_in);
+                worker.open_since = None;
+                pass.review_in = pass.review_in.min(opens_in);
             }
         }
-        let outcome = if open.is_empty() { None } else { self.weigh_waiters(now, &open, &mut review) };
-        self.review_at = self.now + duration(review.max(REVIEW.0));
-        let Some((id, job, offer)) = outcome else { return false };
-        if offer.too_late() {
-            let refusal = self.unreachable(now, &job, 0.0);
+        if !open.is_empty() {
+            self.weigh_waiters(now, &open, &mut pass);
+        }
+        self.review_at = self.now + duration(pass.review_in.max(SOONEST_REVIEW));
+        let Some((id, candidates)) = pass.leaver else { return false };
+        let Some(job) = self.waiters.get(&id).map(|waiter| &waiter.job) else { return false };
+        if !candidates.have_space {
+            if let Some(waiter) = self.dequeue(id) {
+                self.hold(now, waiter, &candidates);
+            }
+        } else if candidates.best.too_late() {
+            let refusal = self.unreachable(now, &job.clone(), 0.0, &candidates);
             self.refuse(id, refusal);
         } else {
-            self.unqueue(id);
-            self.dispatch(now, id, job, &offer);
+            // Counted twice for a moment, so that its tenant's place in the order is not lost.
+            self.queue.enter(job);
+            if let Some(waiter) = self.dequeue(id) {
+                self.dispatch(now, waiter, &candidates);
+            }
         }
         true
     }
 
-    /// Finds the first waiter that wants one of the `open` replicas, or that none can serve in time.
-    fn weigh_waiters(&mut self, now: f64, open: &[usize], review: &mut f64) -> Option<(JobId, Job, Offer)> {
+    /// Finds the first waiter that wants one of the `open` workers, or that none can serve.
+    fn weigh_waiters(&mut self, now: f64, open: &[usize], pass: &mut Pass) {
         let open_bits = open.iter().fold(0, |bits, at| bits | 1 << (at % 64));
-        // Set aside, so that waiters can be weighed while it is walked.
-        let queue = std::mem::take(&mut self.queue);
-        let (mut weighed, mut outcome) = (0, None);
-        for id in queue.iter() {
+        let mut weighed = 0;
+        for id in self.queue.iter() {
             let Some(waiter) = self.waiters.get(&id) else { continue };
             let Ticket { work, rank, .. } = waiter.ticket;
-            let standing = waiter.hold.filter(|hold| {
-                now < hold.until && hold.passed_over.is_none_or(|passed| open_bits & !passed == 0)
+            let work = if self.uses(Mechanism::Claims) { work } else { 0.0 };
+            let standing = waiter.preference.filter(|preference| {
+                now < preference.until && preference.passed_over.is_none_or(|passed| open_bits & !passed == 0)
             });
-            if let Some(hold) = standing {
-                let wanted = hold.replica.and_then(|id| self.position(id));
+            if let Some(preference) = standing {
+                let wanted = preference.worker.and_then(|id| self.position(id));
                 if wanted.is_none_or(|at| open.binary_search(&at).is_err()) {
-                    wanted.inspect(|&at| self.replicas[at].claimed += work);
-                    *review = review.min(hold.until - now);
+                    if let Some(at) = wanted {
+                        self.workers[at].claimed += work;
+                    }
+                    pass.review_in = pass.review_in.min(preference.until - now);
                     continue;
                 }
             }
-            if !open.iter().any(|&at| self.replicas[at].serves(&waiter.job)) {
+            let job = &waiter.job;
+            if !open.iter().any(|&at| self.workers[at].serves(job)) {
                 continue;
             }
             if weighed == MAX_WEIGHED {
-                *review = 0.0;
+                pass.review_in = 0.0;
                 break;
             }
             weighed += 1;
-            let job = waiter.job.clone();
-            let Some(best) = self.choose(now, &job, queue.crowd(&job)) else { continue };
-            let turn = self.replicas[best.at].open_since.unwrap_or(now) + YIELD - now;
-            if best.open && turn > 0.0 && !best.too_late() && self.exchange.outranked(now, &job, rank) {
-                *review = review.min(turn);
+            let applicant = self.applicant(now, job, waiter.session, waiter.hold);
+            let Some(candidates) = self.choose(now, job, &applicant) else { continue };
+            let best = candidates.best;
+            let turn = self.workers[best.at].open_since.unwrap_or(now) + PEER_YIELD - now;
+            if best.open && turn > 0.0 && !best.too_late() && self.outranked(now, job, rank) {
+                pass.review_in = pass.review_in.min(turn);
                 break;
             }
-            if best.open || best.too_late() {
-                outcome = Some((id, job, best));
+            if best.open || best.too_late() || !candidates.have_space {
+                pass.leaver = Some((id, candidates));
                 break;
             }
             let busy = open.binary_search(&best.at).is_err();
             let colder = |offer: &Offer| offer.at == best.at || offer.held.bytes < best.held.bytes;
-            let passed_over = (!busy || !self.offers.iter().all(colder)).then_some(open_bits);
-            let replica = &mut self.replicas[best.at];
-            replica.claimed += if busy { work } else { 0.0 };
-            let stands = (2.0 * replica.window()).min(REVIEW.1);
-            *review = review.min(stands);
-            let hold = Hold { replica: busy.then_some(replica.id), until: now + stands, passed_over };
-            self.waiters.entry(id).and_modify(|waiter| waiter.hold = Some(hold));
+            let passed_over = (!busy || !candidates.offers.iter().all(colder)).then_some(open_bits);
+            let worker = &mut self.workers[best.at];
+            worker.claimed += if busy { work } else { 0.0 };
+            let stands = (2.0 * worker.window()).min(LATEST_REVIEW);
+            pass.review_in = pass.review_in.min(stands);
+            let preference =
+                Preference { worker: busy.then_some(worker.id), until: now + stands, passed_over };
+            self.waiters.entry(id).and_modify(|waiter| waiter.preference = Some(preference));
         }
-        self.queue = queue;
-        for replica in &mut self.replicas {
-            replica.claimed = 0.0;
+        for worker in &mut self.workers {
+            worker.claimed = 0.0;
         }
-        outcome
     }
 }

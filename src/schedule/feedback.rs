@@ -2,152 +2,79 @@
 
 use std::time::Duration;
 
+use super::capacity::Counts;
 use super::index::Belief;
 use super::pace::Stretch;
-use super::prefill::{PrefillModel, Sample, Span};
-use super::{Finish, Job, JobId, ReplicaId, Scheduler, Stage, blend};
+use super::prefill::{Sample, Span};
+use super::session::SessionId;
+use super::tuning::*;
+use super::worker::{ROUTES, WorkerId};
+use super::{Decision, Finish, Job, JobId, Mechanism, Scheduler, Stage, blend};
 
 #[derive(Debug)]
 pub(super) struct Running {
     pub id: JobId,
     pub job: Job,
-    pub replica: ReplicaId,
+    pub worker: WorkerId,
+    pub session: Option<SessionId>,
     pub sent_at: f64,
     /// Seconds from then to its first token.
     pub predicted: f64,
-    /// How far its replica had got then, if it is not watched.
+    /// How far its worker had got then, if it is not watched.
     pub mark: Span,
     /// Whether its first token will be seen, if only as its end.
     pub watched: bool,
     pub belief: Belief,
-    pub context_bytes: u64,
+    /// Whether the engine had its prefix, if the time to its first token leaves no doubt.
+    pub timed_hit: Option<bool>,
     /// The work that its tenant has paid for so far.
     pub charged: f64,
-    /// Once tokens are arriving: when it last reported, and its events by then.
-    pub stream: Option<(f64, u32)>,
+    /// Once tokens are arriving.
+    pub stream: Option<Progress>,
 }
 
-/// Running means over the whole pool.
-#[derive(Debug)]
-pub(super) struct Usual {
-    pub model: PrefillModel,
-    /// The prefill in a job.
-    pub span: Span,
-    pub bytes_per_token: f64,
-    output_tokens: f64,
-    tokens_per_event: f64,
-    /// Recent sums of prompt bytes and of the tokens reported for them.
-    text: (f64, f64),
-    /// The same for output tokens and their events.
-    events: (f64, f64),
-}
-
-/// In fair shares, an output token counts as this many prompt tokens, and a request as this many.
-const OUTPUT_COST: f64 = 4.0;
-const REQUEST_COST: f64 = 16.0;
-/// A report outside this range of bytes per token is garbage, or counts something besides the text.
-const BYTES_PER_TOKEN: (f64, f64) = (0.5, 16.0);
-/// An answer is overdue after this many times its expected time, and this many seconds more.
-const OVERDUE: (f64, f64) = (4.0, 0.1);
-const MAX_TOKENS_PER_EVENT: u32 = 256;
-const MAX_OUTPUT_TOKENS: u32 = 1 << 18;
-
-impl Default for Usual {
-    fn default() -> Self {
-        Self {
-            model: PrefillModel::default(),
-            span: Span::new(0.0, 4096.0),
-            bytes_per_token: 4.0,
-            output_tokens: 128.0,
-            tokens_per_event: 1.0,
-            text: (1024.0, 256.0),
-            events: (0.0, 0.0),
-        }
-    }
-}
-
-impl Usual {
-    pub fn expected_output(&self, job: &Job) -> f64 {
-        job.max_output.map_or(self.output_tokens, |most| self.output_tokens.min(f64::from(most)))
-    }
-
-    /// A job's work for fair shares, in prompt tokens.
-    pub fn charge(&self, stage: Stage, fresh_bytes: f64, output_tokens: f64) -> f64 {
-        let prompt = if stage == Stage::Decode { 0.0 } else { fresh_bytes / self.bytes_per_token };
-        let output = if stage == Stage::Prefill { 0.0 } else { OUTPUT_COST * output_tokens };
-        REQUEST_COST + prompt + output
-    }
-
-    /// Returns the reported prompt tokens if they are believable.
-    fn learn_text(&mut self, job: &Job, finish: &Finish) -> Option<f64> {
-        let (bytes, tokens) = (job.prompt.bytes() as f64, f64::from(finish.prompt_tokens?));
-        if !job.prompt.is_text() || !(BYTES_PER_TOKEN.0..=BYTES_PER_TOKEN.1).contains(&(bytes / tokens)) {
-            return None;
-        }
-        self.text = (self.text.0 * 0.98 + bytes, self.text.1 * 0.98 + tokens);
-        self.bytes_per_token = self.text.0 / self.text.1;
-        Some(tokens)
-    }
-
-    /// Returns the job's output tokens, as reported if that is believable.
-    fn learn_output(&mut self, job: &Job, finish: &Finish) -> f64 {
-        let most = match finish.events {
-            events if job.streamed => events.max(1).saturating_mul(MAX_TOKENS_PER_EVENT),
-            _ => MAX_OUTPUT_TOKENS,
-        };
-        let reported = finish.output_tokens.filter(|&tokens| tokens <= most).map(f64::from);
-        if let Some(tokens) = reported.filter(|_| job.streamed && finish.completed && finish.events >= 4) {
-            // The first event has one token, however many the others have.
-            self.events =
-                (self.events.0 * 0.9 + tokens - 1.0, self.events.1 * 0.9 + f64::from(finish.events - 1));
-            self.tokens_per_event = (self.events.0 / self.events.1).max(0.5);
-        }
-        let tokens = reported.unwrap_or(match finish.events {
-            _ if !job.streamed && !finish.rejected => self.expected_output(job),
-            events => f64::from(events) * self.tokens_per_event,
-        });
-        if finish.completed && tokens > 0.0 {
-            blend(&mut self.output_tokens, tokens, 32.0);
-        }
-        tokens
-    }
+/// When a stream last reported, and its events by then.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Progress {
+    at: f64,
+    events: u32,
 }
 
 impl Scheduler {
     pub fn first_token(&mut self, now: Duration, job: JobId) {
         let now = self.advance(now);
-        let Some(running) = self.running.get_mut(&job).filter(|running| running.stream.is_none()) else {
-            return;
-        };
-        running.stream = Some((now, 1));
-        let (id, belief, bytes) = (running.replica, running.belief, running.job.prompt.bytes());
-        if let Some(at) = self.position(id) {
-            self.replicas[at].streams += 1;
-            self.learn_first_token(now, at, job, &belief, bytes);
+        let Some(mut running) = self.running.remove(&job) else { return };
+        if running.stream.is_none() {
+            running.stream = Some(Progress { at: now, events: 1 });
+            if let Some(at) = self.position(running.worker) {
+                self.workers[at].streams += 1;
+                self.learn_sequence_cap(now, at, job);
+                self.learn_first_token(now, at, &mut running);
+            }
+            self.review_at = Duration::ZERO;
         }
-        self.review_at = Duration::ZERO;
+        self.running.insert(job, running);
     }
 
     /// `events` is the stream's total so far.
     pub fn progress(&mut self, now: Duration, job: JobId, events: u32) {
         let now = self.advance(now);
-        let Some(Running { replica, stream: Some(last), .. }) = self.running.get_mut(&job) else { return };
-        if events <= last.1 {
+        let Some(Running { worker, stream: Some(last), .. }) = self.running.get_mut(&job) else { return };
+        if events <= last.events {
             return;
         }
-        let (id, (since, before)) = (*replica, std::mem::replace(last, (now, events)));
+        let (id, before) = (*worker, std::mem::replace(last, Progress { at: now, events }));
         let Some(at) = self.position(id) else { return };
-        let replica = &mut self.replicas[at];
-        let strained = replica.strained(now);
-        let (events, tokens_per_event) = (f64::from(events - before), self.usual.tokens_per_event);
-        let quiet = replica.backlog.quiet_since(since, now, &replica.curve);
-        replica.pace.observe(
-            now,
-            Stretch { seconds: now - since, events, tokens_per_event, quiet },
-            replica.streams,
-            replica.curve.unit(),
-        );
-        if strained && !replica.strained(now) {
+        let worker = &mut self.workers[at];
+        let strained = worker.strained(now);
+        let stretch = Stretch {
+            seconds: now - before.at,
+            events: f64::from(events - before.events),
+            tokens_per_event: self.usual.tokens_per_event,
+            quiet: worker.backlog.quiet_since(before.at, now, &worker.curve),
+        };
+        worker.pace.observe(now, stretch, worker.streams, worker.curve.unit());
+        if strained && !worker.strained(now) {
             self.review_at = Duration::ZERO;
         }
     }
@@ -155,19 +82,22 @@ impl Scheduler {
     /// Ends a job, queued or running. Call it once for every submitted job.
     pub fn finish(&mut self, now: Duration, job: JobId, finish: Finish) {
         let now = self.advance(now);
-        self.decisions.retain(|decision| !matches!(decision, super::Decision::Dispatch(id, _) if *id == job));
-        if let Some(waiting) = self.unqueue(job) {
-            self.queue.leave(&waiting);
-        }
-        let Some(running) = self.running.remove(&job) else { return };
+        self.decisions.retain(
+            |decision| !matches!(decision, Decision::Dispatch(id, _) | Decision::Hold(id) if *id == job),
+        );
+        self.dequeue(job);
+        let Some(mut running) = self.running.remove(&job) else { return };
         let output = self.usual.learn_output(&running.job, &finish);
         let bytes = running.job.prompt.bytes() as f64;
         let fresh = if finish.rejected { 0.0 } else { bytes - running.belief.held.bytes };
         self.queue
             .charge(&running.job, self.usual.charge(self.limits.stage, fresh, output) - running.charged);
         self.queue.leave(&running.job);
-        if let Some(at) = self.position(running.replica) {
-            self.release(now, at, &running, &finish);
+        if let Some(session) = running.session {
+            self.sessions.end_turn(now, session);
+        }
+        if let Some(at) = self.position(running.worker) {
+            self.release(now, at, &mut running, &finish, output);
             if !finish.rejected {
                 self.learn_usage(now, at, &running, &finish, output);
             }
@@ -175,115 +105,177 @@ impl Scheduler {
         self.review_at = Duration::ZERO;
     }
 
-    fn release(&mut self, now: f64, at: usize, running: &Running, finish: &Finish) {
-        let Running { id, job, belief, .. } = running;
-        let turned_away = finish.overloaded || self.was_let_down(now, running, finish);
-        let replica = &mut self.replicas[at];
-        replica.in_flight -= 1;
-        replica.context_bytes -= running.context_bytes;
-        if let Some(target) = job.tpot {
-            replica.pace.remove_target(target);
+    pub(super) fn learn(&mut self, now: f64, at: usize, sample: Sample) {
+        self.workers[at].learn(now, sample);
+        let pool = &mut self.usual.model;
+        pool.learn(now, sample);
+        // Until a worker has samples enough of its own, it is presumed to be like the rest.
+        let all = pool.samples < 32 || pool.samples.is_multiple_of(16);
+        for worker in if all { &mut self.workers[..] } else { &mut self.workers[at..=at] } {
+            worker.presume(pool);
         }
-        if finish.rejected {
-            replica.index.retract(&job.prompt, belief);
+    }
+
+    fn release(&mut self, now: f64, at: usize, running: &mut Running, finish: &Finish, output: f64) {
+        let turned_away = finish.overloaded || self.was_let_down(now, running, finish);
+        let (worker, job) = (&mut self.workers[at], &running.job);
+        worker.in_flight -= 1;
+        worker.context_bytes -= job.prompt.bytes();
+        if let Some(target) = job.tpot {
+            worker.pace.remove_target(target);
+        }
+        if self.limits.stage != Stage::Decode {
+            let kept = if finish.rejected { running.belief.held.blocks } else { usize::MAX };
+            worker.index.release(&job.prompt, kept, output * self.usual.bytes_per_token);
         }
         if turned_away {
-            replica.turned_away(now);
+            worker.turned_away(now);
         } else if finish.completed {
-            replica.full.1 /= 2.0;
+            worker.backoff /= 2.0;
         }
         if running.stream.is_some() {
-            replica.streams -= 1;
+            // Several may end in one step.
+            if now - worker.stream_ended_at > MIN_WINDOW {
+                worker.streams_before = 0;
+            }
+            worker.streams_before = worker.streams_before.max(worker.streams);
+            worker.stream_ended_at = now;
+            worker.streams -= 1;
         } else if finish.completed && running.watched {
-            self.learn_first_token(now, at, *id, belief, job.prompt.bytes());
+            self.learn_first_token(now, at, running);
         } else {
-            replica.backlog.remove(now, id.0, &replica.curve);
+            worker.backlog.remove(now, running.id.0, &worker.curve);
         }
+        self.count_replica_jobs(at);
+        self.tell_ended(at, running.id);
     }
 
     /// Whether its client gave up on a job that should long have been answered. A wedged replica
     /// that passes its probes shows in no other way.
     fn was_let_down(&self, now: f64, running: &Running, finish: &Finish) -> bool {
-        let usual = || self.replicas.iter().map(|replica| replica.hold_time).fold(0.0, f64::max);
+        let usual = || self.workers.iter().map(|worker| worker.hold_time).fold(0.0, f64::max);
         let expected = || running.predicted + if running.watched { 0.0 } else { usual() };
         !finish.completed
             && !finish.rejected
             && running.stream.is_none()
-            && now - running.sent_at > OVERDUE.0 * expected() + OVERDUE.1
+            && now - running.sent_at > ABANDONED_AFTER * expected() + FIRST_BACKOFF
     }
 
-    fn learn_first_token(&mut self, now: f64, at: usize, job: JobId, belief: &Belief, bytes: u64) {
-        self.tell_started(at, job);
-        let replica = &mut self.replicas[at];
-        let curve = replica.curve;
-        let Some(mut sample) = replica.backlog.first_token(now, job.0, &curve) else { return };
+    /// A first token that comes soon after another stream's end, and long after its own turn, had waited for that end.
+    fn learn_sequence_cap(&mut self, now: f64, at: usize, job: JobId) {
+        let worker = &mut self.workers[at];
+        worker.sequence_cap.ran(worker.streams);
+        let Some(due) = worker.backlog.head_due(job.0, &worker.curve) else { return };
+        let (waited, took) = (worker.stream_ended_at - due, now - worker.stream_ended_at);
+        if waited > took + TIMING_NOISE && worker.streams <= worker.streams_before {
+            worker.sequence_cap.waited(worker.streams_before);
+            if worker.sequence_cap.known().is_some() {
+                worker.backlog.restart_head(worker.stream_ended_at);
+            }
+        }
+    }
+
+    fn learn_first_token(&mut self, now: f64, at: usize, running: &mut Running) {
+        self.tell_started(at, running.id);
+        let worker = &mut self.workers[at];
+        let curve = worker.curve;
+        let Some(mut sample) = worker.backlog.first_token(now, running.id.0, &curve) else { return };
 
         // Where a hit and a miss would take very different times, the time says which it was.
-        let cold = Span::new(0.0, bytes as f64);
-        let warm_time = curve.latency + curve.work(sample.span) + replica.window();
-        if replica.model.support(cold) == 1.0 && belief.held.bytes > 0.0 && curve.work(cold) > 2.0 * warm_time
+        let (trial, bytes) = (running.belief.trial, running.job.prompt.bytes() as f64);
+        let (warm, cold) = (Span::new(trial.end, bytes), Span::new(trial.start, bytes));
+        let warm_time = curve.latency + curve.work(warm) + worker.window();
+        if worker.model.support(cold) == 1.0
+            && curve.work(cold) > 2.0 * warm_time
+            && worker.mechanisms.has(Mechanism::TimedHits)
         {
-            let missed = sample.seconds > 0.75 * curve.work(cold);
-            if replica.hits.1 == 0.0 {
-                replica.index.correct(belief, if missed { 0.0 } else { belief.held.bytes });
-            }
-            if missed {
-                sample.span = cold;
+            let believed = running.belief.held.bytes > trial.start.midpoint(trial.end);
+            if sample.seconds > TIMED_MISS * curve.work(cold) {
+                running.timed_hit = Some(false);
+                if believed {
+                    sample.span = cold;
+                }
+            } else if sample.seconds < warm_time.max(TIMED_HIT * curve.work(cold)) {
+                running.timed_hit = Some(true);
+                if !believed {
+                    sample.span = warm;
+                }
             }
         }
         self.learn(now, at, sample);
     }
 
-    pub(super) fn learn(&mut self, now: f64, at: usize, sample: Sample) {
-        self.replicas[at].learn(now, sample);
-        let pool = &mut self.usual.model;
-        pool.learn(now, sample);
-        // Until a replica has samples enough of its own, it is presumed to be like the rest.
-        let all = pool.samples < 32 || pool.samples.is_multiple_of(16);
-        for replica in if all { &mut self.replicas[..] } else { &mut self.replicas[at..=at] } {
-            replica.presume(pool);
-        }
-    }
-
     fn learn_usage(&mut self, now: f64, at: usize, running: &Running, finish: &Finish, output: f64) {
-        let Running { job, belief, .. } = running;
-        let tokens = self.usual.learn_text(job, finish);
-        let replica = &mut self.replicas[at];
-        replica.size_index(self.usual.bytes_per_token);
-        replica.index.displace(output * self.usual.bytes_per_token);
-        if let Some((tokens, cached)) = tokens.zip(finish.cached_tokens.map(f64::from))
-            && cached <= tokens
-        {
-            replica.hits = (replica.hits.0 * 0.99 + cached, replica.hits.1 * 0.99 + tokens);
-            replica.index.correct(belief, job.prompt.bytes() as f64 * cached / tokens);
-        }
+        let tokens = self.usual.learn_text(&running.job, finish);
+        self.workers[at].size_index(self.usual.bytes_per_token);
+        self.learn_capacity(at, running, tokens, finish.cached_tokens);
         if !finish.completed {
             return;
         }
+        let worker = &mut self.workers[at];
         let held = now - running.sent_at;
-        let memory = if replica.hold_time > 0.0 { 8.0 } else { 1.0 };
-        blend(&mut replica.hold_time, held, memory);
-        if let Some((_, answers)) = &mut replica.joined {
-            *answers = answers.saturating_add(1);
-        }
-        let seen_at = replica.backlog.seen_at();
-        let blind = !running.watched && (seen_at == 0.0 || now - seen_at > 4.0 * held);
-        if blind && self.limits.stage == Stage::Mixed && finish.output_tokens.is_some() {
+        let memory = if worker.hold_time > 0.0 { HOLD_TIME_MEMORY } else { 1.0 };
+        blend(&mut worker.hold_time, held, memory);
+        worker.answers = worker.answers.saturating_add(1);
+        let seen_at = worker.backlog.seen_at();
+        let blind = !running.watched && (seen_at == 0.0 || now - seen_at > BLIND_AFTER * held);
+        if blind
+            && self.limits.stage == Stage::Mixed
+            && finish.output_tokens.is_some()
+            && self.uses(Mechanism::WholeResponses)
+        {
             self.learn_whole_response(now, at, running, output);
         }
     }
 
-    /// All the prefill that the replica did meanwhile is part of a whole response's time. That is a
+    fn learn_capacity(&mut self, at: usize, running: &Running, tokens: Option<f64>, cached: Option<u32>) {
+        let (worker, trial) = (&mut self.workers[at], running.belief.trial);
+        let counts = &mut worker.counts[usize::from(running.job.route) % ROUTES];
+        // Several engines leave a count of zero out.
+        let cached = cached.or((*counts == Counts::Trusted).then_some(0));
+        let mut found = None;
+        if let Some((tokens, cached)) =
+            tokens.zip(cached).filter(|&(tokens, cached)| f64::from(cached) <= tokens)
+        {
+            let keep = 1.0 - 1.0 / HIT_RATE_MEMORY;
+            worker.hits.cached_tokens = worker.hits.cached_tokens * keep + f64::from(cached);
+            worker.hits.prompt_tokens = worker.hits.prompt_tokens * keep + tokens;
+            let bytes = running.job.prompt.bytes() as f64 * f64::from(cached) / tokens;
+            counts.check(cached, bytes, trial.end);
+            found = Some(bytes).filter(|_| *counts == Counts::Trusted);
+        }
+        let found = match (found, running.timed_hit) {
+            // No engine computes a prompt in a fraction of the time, whatever it counts.
+            (Some(bytes), Some(true)) if bytes < trial.start.midpoint(trial.end) => trial.end,
+            (Some(bytes), _) => bytes,
+            (None, Some(true)) => trial.end,
+            (None, Some(false)) => trial.start,
+            (None, None) => return,
+        };
+        if worker.mechanisms.has(Mechanism::LearnedCapacity) {
+            let was_bounded = worker.index.capacity().bound().is_some();
+            worker.index.change_capacity(|capacity| capacity.observe(trial, found));
+            // Every miss is dear, so workers that report the same size need not each have their own.
+            let (size, bound) = (worker.facts.cache_tokens, worker.index.capacity().bound());
+            if let Some(bound) = bound.filter(|_| !was_bounded) {
+                for twin in self.workers.iter_mut().filter(|twin| twin.facts.cache_tokens == size) {
+                    twin.index.change_capacity(|capacity| capacity.presume(bound));
+                }
+            }
+        }
+    }
+
+    /// All the prefill that the worker did meanwhile is part of a whole response's time. That is a
     /// rough measure, for use only where no first tokens are to be had.
     fn learn_whole_response(&mut self, now: f64, at: usize, running: &Running, output: f64) {
-        let (replica, held) = (&mut self.replicas[at], now - running.sent_at);
-        let span = replica.backlog.since(running.mark, now, &replica.curve);
+        let (worker, held) = (&mut self.workers[at], now - running.sent_at);
+        let span = worker.backlog.since(running.mark, now, &worker.curve);
         if output > 1.0 {
             let (seconds, tokens_per_event) =
                 ((held - running.predicted).max(0.0), self.usual.tokens_per_event);
-            let quiet = replica.curve.work(span) < running.predicted + seconds / 4.0;
+            let quiet = worker.curve.work(span) < running.predicted + QUIET_SHARE * seconds;
             let stretch = Stretch { seconds, events: output / tokens_per_event, tokens_per_event, quiet };
-            replica.pace.observe(now, stretch, replica.in_flight, replica.curve.unit());
+            worker.pace.observe(now, stretch, worker.in_flight, worker.curve.unit());
         }
         self.learn(now, at, Sample { span, seconds: held, from_dispatch: true, alone: false, output });
     }

@@ -1,13 +1,14 @@
-//! Which prefixes one replica is believed to hold.
+//! Which prefixes one worker is believed to hold: a model of its least-recently-used cache.
 //!
-//! Engines evict the least recently used blocks. Instead of keeping that list, the index keeps a
-//! clock that counts the bytes pushed through the cache, and stamps each block when it is used. A
-//! block is gone once the clock has moved a cache's worth, the *horizon*, past its stamp. Blocks are
-//! remembered for twice that long, so that a hit on one shows the horizon to be too short.
+//! As in an engine, a job's blocks are pinned while it runs and are then released tail first. Blocks
+//! are remembered well past the capacity, so that a hit on one can show the capacity to be larger.
 
 use rustc_hash::FxHashMap;
 
+use super::capacity::{Capacity, Trial};
 use super::prompt::{Prompt, covered};
+use super::recency::{PINNED, Recency};
+use super::tuning::REMEMBERED_CAPACITIES;
 
 #[derive(Debug, Default)]
 pub(super) struct Index {
@@ -15,51 +16,51 @@ pub(super) struct Index {
     blocks: FxHashMap<u64, Block>,
     max_blocks: usize,
     sweep_at: usize,
-    clock: f64,
-    /// The cache's size in bytes of text, as reported or guessed.
-    capacity: f64,
-    /// The logarithm of what hits and misses have shown `capacity` to be wrong by.
-    correction: f64,
-    horizon: f64,
+    recency: Recency,
+    capacity: Capacity,
+    /// The oldest stamps that are believed to be held at all, and in the fastest tier.
+    held_from: u64,
+    fast_from: u64,
 }
 
-/// The part of a prompt that a replica holds.
+/// The part of a prompt that a worker holds.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Match {
     pub blocks: usize,
     pub bytes: f64,
+    /// Those of the bytes that lie past the capacity that the engine reports, and so in a slower tier.
+    pub slow_bytes: f64,
     /// How many recent prompts shared all of it: about 1 for a conversation, many for a system prompt.
     pub uses: f64,
     /// The last prompt through here went on another way, so this one is not its next turn.
     pub forks: bool,
-    age: f64,
 }
 
 /// What the index believed at dispatch, to be checked against what the engine does.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Belief {
     pub held: Match,
-    remembered: Match,
-    /// The bytes that several recent prompts share, which are in memory once however many use them.
-    pub popular: u64,
+    pub trial: Trial,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Block {
-    stamp: f64,
+    stamp: u64,
+    /// The running jobs that hold it.
+    pins: u32,
     uses: f32,
     /// How far past this block the next prompt is expected to agree with the last one.
     beyond: u32,
+    /// The bytes that it stands for: its own and, if a prompt ended here, the rest of that and its answer.
+    bytes: u32,
     /// The last prompt ended here.
     last: bool,
 }
 
 /// A table entry, its control byte and the table's spare room just after it has doubled.
-const BLOCK_BYTES: u64 = 64;
+const BLOCK_BYTES: u64 = 80;
 /// Keeps a sweep to a millisecond or two, whatever the budget.
 const MAX_BLOCKS: usize = 1 << 16;
-/// Engines cache whole blocks of their own, so a miss on less text than this proves nothing.
-const TELLING_BYTES: f64 = 1024.0;
 
 impl Index {
     pub fn set_budget(&mut self, bytes: u64) {
@@ -69,14 +70,22 @@ impl Index {
         }
     }
 
-    pub fn set_capacity(&mut self, bytes: f64) {
-        self.capacity = bytes.max(TELLING_BYTES);
-        self.horizon = self.capacity * self.correction.exp();
+    pub fn capacity(&self) -> &Capacity {
+        &self.capacity
+    }
+
+    pub fn change_capacity(&mut self, change: impl FnOnce(&mut Capacity)) {
+        let before = (self.capacity.horizon(), self.capacity.reported());
+        change(&mut self.capacity);
+        if before != (self.capacity.horizon(), self.capacity.reported()) {
+            self.settle();
+        }
     }
 
     pub fn clear(&mut self) {
         self.blocks = FxHashMap::default();
-        self.clock = 0.0;
+        self.recency = Recency::default();
+        self.settle();
     }
 
     pub fn memory(&self) -> u64 {
@@ -84,106 +93,146 @@ impl Index {
     }
 
     pub fn held_bytes(&self) -> f64 {
-        self.clock.min(self.horizon)
+        self.recency.total().min(self.capacity.bytes())
     }
 
-    /// `guess` is the likely number of matching blocks. Most replicas hold the same amount of a
+    /// The bytes that running jobs hold, with shared prefixes once.
+    pub fn pinned_bytes(&self) -> f64 {
+        self.recency.depth(PINNED)
+    }
+
+    /// How deep in the cache the block with this hash lies. Infinite if it is forgotten.
+    pub fn depth(&self, hash: u64) -> f64 {
+        self.blocks.get(&hash).map_or(f64::INFINITY, |block| self.recency.depth(block.stamp))
+    }
+
+    /// `guess` is the likely number of matching blocks. Most workers hold the same amount of a
     /// prompt, so passing on the last answer usually settles this in two look-ups.
     pub fn find(&self, prompt: &Prompt, guess: usize) -> Match {
-        self.find_within(prompt, guess, self.horizon)
+        let Some((blocks, block)) = self.deepest(prompt, guess, self.held_from) else {
+            return Match::default();
+        };
+        let bytes = extent(prompt, blocks, block);
+        let mut slow_bytes = 0.0;
+        if block.stamp < self.fast_from {
+            let fast = self.deepest(prompt, blocks, self.fast_from).map_or(0, |(blocks, _)| blocks);
+            slow_bytes = bytes - covered(fast) as f64;
+        }
+        Match { blocks, bytes, slow_bytes, uses: f64::from(block.uses), forks: !block.last }
     }
 
-    /// Records a placement, and returns what was believed before it.
-    pub fn insert(&mut self, prompt: &Prompt, guess: usize) -> Belief {
-        let held = self.find(prompt, guess);
-        let remembered = self.find_within(prompt, held.blocks, f64::INFINITY);
-        // Reused blocks push back only those that were used after them.
-        let reused = held.bytes * held.age / self.horizon;
-        self.clock += prompt.bytes() as f64 - held.bytes + reused;
-
+    /// Records a placement until [`Index::release`], and returns what was believed before it.
+    pub fn pin(&mut self, prompt: &Prompt, guess: usize) -> Belief {
         let hashes = &prompt.blocks()[..prompt.blocks().len().min(self.max_blocks / 2)];
         if self.blocks.len() + hashes.len() > self.sweep_at {
             self.sweep();
         }
-        let (clock, horizon, mut popular) = (self.clock, self.horizon, 0);
+        let mut belief = Belief { held: self.find(prompt, guess), ..Belief::default() };
+        let continues = self.deepest(prompt, belief.held.blocks, 0).is_some_and(|(blocks, block)| {
+            block.last && prompt.bytes() > covered(blocks) + u64::from(block.beyond)
+        });
+        let capacity = self.capacity.bytes();
+        let mut stamp_before = PINNED;
         for (at, &hash) in hashes.iter().enumerate() {
             // A prompt that ends here is likely to be continued. One that goes on may be left anywhere.
-            let (end, last) = (covered(at + 1), at + 1 == prompt.blocks().len());
-            let beyond = if last { prompt.bytes() - end } else { (covered(at + 2) - end) / 2 } as u32;
-            let block = self.blocks.entry(hash).or_insert(Block { stamp: clock, uses: 0.0, beyond, last });
-            // A conversation that grows within one block is still one user of it.
-            let uses = match last && beyond > block.beyond {
-                true => block.uses,
-                false => block.uses * (1.0 - 2.0 * (clock - block.stamp) / horizon).max(0.0) as f32 + 1.0,
-            };
-            *block = Block { stamp: clock, uses, beyond, last };
-            popular = if uses >= 3.0 { end } else { popular };
+            let (start, end, last) = (covered(at), covered(at + 1), at + 1 == prompt.blocks().len());
+            let rest = (prompt.bytes() - end).min(u64::from(u32::MAX / 4)) as u32;
+            let beyond = if last { rest } else { ((covered(at + 2) - end) / 2) as u32 };
+            let own = (end - start) as u32;
+            let bytes = if last { own + rest } else { own };
+            let mut block = Block { stamp: PINNED, pins: 1, uses: 1.0, beyond, bytes, last };
+
+            if let Some(old) = self.blocks.get(&hash) {
+                let depth = self.recency.depth(old.stamp);
+                let grows = old.last && (!last || beyond > old.beyond);
+                block.pins = old.pins.saturating_add(1);
+                // A conversation is one user of its blocks, however many turns it has.
+                if continues {
+                    block.uses = old.uses;
+                } else {
+                    let idle = depth - self.recency.depth(PINNED);
+                    block.uses += old.uses * (1.0 - 2.0 * idle / capacity).max(0.0) as f32;
+                }
+                // Unless this prompt goes on from it, the tail of the last one stays where it is.
+                let moved = if grows || old.stamp == PINNED { old.bytes } else { own };
+                self.recency.remove(old.stamp, f64::from(moved));
+                if depth.is_finite() {
+                    belief.trial.end = extent(prompt, at + 1, old);
+                    belief.trial.depth = depth;
+                    // Blocks that were released together have stamps that count down.
+                    if old.stamp == PINNED {
+                        belief.trial.start = belief.trial.end;
+                    } else if old.stamp + 1 != stamp_before {
+                        belief.trial.start = start as f64;
+                    }
+                }
+                stamp_before = old.stamp;
+            }
+            self.recency.pin(f64::from(block.bytes));
+            self.blocks.insert(hash, block);
         }
-        Belief { held, remembered, popular }
+        self.settle();
+        belief
     }
 
-    /// Takes back a placement that the replica never acted on.
-    pub fn retract(&mut self, prompt: &Prompt, belief: &Belief) {
-        for hash in prompt.blocks().iter().skip(belief.held.blocks) {
-            self.blocks.remove(hash);
+    /// Ends a placement. The engine has kept the first `kept` blocks, and `output` bytes after them.
+    pub fn release(&mut self, prompt: &Prompt, kept: usize, mut output: f64) {
+        let (hashes, capacity) = (prompt.blocks(), self.capacity.bytes());
+        for (at, hash) in hashes.iter().enumerate().rev() {
+            let Some(block) = self.blocks.get_mut(hash).filter(|block| block.pins > 0) else { continue };
+            block.pins -= 1;
+            if block.pins > 0 {
+                continue;
+            }
+            self.recency.remove(PINNED, f64::from(block.bytes));
+            if at >= kept {
+                self.blocks.remove(hash);
+                continue;
+            }
+            if block.last {
+                block.bytes = block.bytes.saturating_add(std::mem::take(&mut output) as u32);
+            }
+            block.stamp = self.recency.push(f64::from(block.bytes), capacity);
         }
+        if output > 0.0 {
+            self.recency.push(output, capacity);
+        }
+        self.settle();
     }
 
-    /// Accounts for cache taken by something that no prompt is known to match, such as output.
-    pub fn displace(&mut self, bytes: f64) {
-        self.clock += bytes;
+    fn settle(&mut self) {
+        self.recency.settle(self.capacity.bytes(), REMEMBERED_CAPACITIES * self.capacity.bytes());
+        self.held_from = self.recency.oldest_within(self.capacity.horizon());
+        self.fast_from = self.capacity.reported().map_or(0, |bytes| self.recency.oldest_within(bytes));
     }
 
-    /// Moves the horizon towards the age at which the engine really evicts.
-    pub fn correct(&mut self, belief: &Belief, cached_bytes: f64) {
-        let Belief { held, remembered, .. } = belief;
-        let towards = |age: f64| (age.max(1.0) / self.horizon).ln();
-        let step = if held.bytes >= TELLING_BYTES && cached_bytes < held.bytes / 2.0 {
-            (towards(held.age) / 3.0).clamp(-0.4, 0.0)
-        } else if remembered.bytes >= held.bytes + TELLING_BYTES
-            && cached_bytes > (held.bytes + remembered.bytes) / 2.0
-        {
-            (towards(remembered.age) / 2.0).clamp(0.05, 0.4)
-        } else if held.bytes >= TELLING_BYTES && held.age > 0.7 * self.horizon {
-            // Nothing is routed to a block beyond the horizon, so it has to be pushed from inside.
-            0.02
-        } else {
-            return;
-        };
-        self.correction = (self.correction + step).clamp(-7.0, 3.0);
-        self.set_capacity(self.capacity);
-    }
-
-    /// A block is never older than one that follows it, so the held blocks can be bisected.
-    fn find_within(&self, prompt: &Prompt, guess: usize, horizon: f64) -> Match {
+    /// The last block with a stamp from `oldest` on, and how many lead up to it. A block is never
+    /// older than one that follows it, so they can be bisected.
+    fn deepest(&self, prompt: &Prompt, guess: usize, oldest: u64) -> Option<(usize, &Block)> {
         let hashes = prompt.blocks();
         let (mut low, mut high, mut deepest) = (0, hashes.len(), None);
         let mut probe = guess.clamp(1, high.max(1));
         let mut first = true;
         while low < high {
-            match self.blocks.get(&hashes[probe - 1]).filter(|block| self.clock - block.stamp <= horizon) {
+            match self.blocks.get(&hashes[probe - 1]).filter(|block| block.stamp >= oldest) {
                 Some(block) => (low, deepest) = (probe, Some(block)),
                 None => high = probe - 1,
             }
             probe = if first && deepest.is_some() { low + 1 } else { (low + high).div_ceil(2) };
             first = false;
         }
-        deepest.map_or_else(Match::default, |block| Match {
-            blocks: low,
-            bytes: (covered(low) + u64::from(block.beyond)).min(prompt.bytes()) as f64,
-            uses: f64::from(block.uses),
-            forks: !block.last,
-            age: self.clock - block.stamp,
-        })
+        Some((low, deepest?))
     }
 
     fn sweep(&mut self) {
-        let oldest = self.clock - 2.0 * self.horizon;
+        let oldest = self.recency.oldest_within(f64::INFINITY);
         let mut kept: Vec<_> = self.blocks.drain().filter(|(_, block)| block.stamp >= oldest).collect();
         let room = self.max_blocks / 2;
         if kept.len() > room {
-            let cut = kept.select_nth_unstable_by(room, |a, b| b.1.stamp.total_cmp(&a.1.stamp)).1.1.stamp;
-            kept.retain(|(_, block)| block.stamp > cut);
+            kept.select_nth_unstable_by(room, |a, b| b.1.stamp.cmp(&a.1.stamp));
+            for (_, block) in kept.drain(room..).filter(|(_, block)| block.stamp == PINNED) {
+                self.recency.remove(PINNED, f64::from(block.bytes));
+            }
         }
         self.sweep_at = (3 * kept.len()).max(1024).min(self.max_blocks);
         // Drained, not filtered in place, because a table with deleted entries may double before it is
@@ -192,4 +241,9 @@ impl Index {
         self.blocks.reserve(self.sweep_at);
         self.blocks.extend(kept);
     }
+}
+
+/// How much of a prompt is held if `block` is the last of its `blocks` matching ones.
+fn extent(prompt: &Prompt, blocks: usize, block: &Block) -> f64 {
+    (covered(blocks) + u64::from(block.beyond)).min(prompt.bytes()) as f64
 }

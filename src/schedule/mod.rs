@@ -8,26 +8,38 @@
 //! an engine or a user speaks of them, so that learning bytes per token disturbs nothing else.
 
 mod admit;
+mod averages;
 mod backlog;
+mod capacity;
 mod dispatch;
 mod feedback;
+mod hold;
 mod index;
-mod news;
+mod mechanism;
 mod pace;
+mod peers;
 mod place;
 mod prefill;
+mod price;
 mod prompt;
 mod queue;
-mod replica;
+mod recency;
 mod reserve;
+mod residency;
 mod scheduler;
+mod sequence_cap;
+mod session;
+mod snapshot;
 #[cfg(test)]
 mod tests;
+mod tuning;
 mod types;
+mod worker;
 
 use std::time::Duration;
 
-pub use news::News;
+pub use mechanism::{Mechanism, Mechanisms};
+pub use peers::News;
 pub use prompt::{Prompt, PromptHasher};
 pub use scheduler::Scheduler;
 pub use types::*;

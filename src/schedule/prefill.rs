@@ -10,6 +10,8 @@ pub(super) struct Span {
     length: f64,
     /// The length times how deep in the prompt it lies.
     area: f64,
+    /// The cached text that has to be brought back from a slower tier.
+    reload: f64,
 }
 
 /// About a thousand tokens.
@@ -18,15 +20,23 @@ pub(super) const UNIT_BYTES: f64 = 4096.0;
 impl Span {
     pub fn new(cached_bytes: f64, prompt_bytes: f64) -> Self {
         let length = (prompt_bytes - cached_bytes).max(0.0) / UNIT_BYTES;
-        Self { length, area: length * (prompt_bytes + cached_bytes) / (64.0 * UNIT_BYTES) }
+        Self { length, area: length * (prompt_bytes + cached_bytes) / (64.0 * UNIT_BYTES), reload: 0.0 }
+    }
+
+    pub fn with_reload(self, bytes: f64) -> Self {
+        Self { reload: bytes / (16.0 * UNIT_BYTES), ..self }
     }
 
     pub fn times(self, factor: f64) -> Self {
-        Self { length: self.length * factor, area: self.area * factor }
+        Self { length: self.length * factor, area: self.area * factor, reload: self.reload * factor }
     }
 
     pub fn plus(self, other: Self) -> Self {
-        Self { length: self.length + other.length, area: self.area + other.area }
+        Self {
+            length: self.length + other.length,
+            area: self.area + other.area,
+            reload: self.reload + other.reload,
+        }
     }
 }
 
@@ -38,18 +48,19 @@ pub(super) struct Curve {
     pub overlap: f64,
     linear: f64,
     attention: f64,
+    reload: f64,
 }
 
 impl Default for Curve {
     /// Faster than most engines, so that ignorance delays and refuses nothing.
     fn default() -> Self {
-        Self { latency: 0.0, overlap: 0.0, linear: 0.01, attention: 0.0 }
+        Self { latency: 0.0, overlap: 0.0, linear: 0.01, attention: 0.0, reload: 0.0 }
     }
 }
 
 impl Curve {
     pub fn work(&self, span: Span) -> f64 {
-        self.linear * span.length + self.attention * span.area
+        self.linear * span.length + self.attention * span.area + self.reload * span.reload
     }
 
     /// The work of [`UNIT_BYTES`] a few thousand tokens into a prompt: the measure of this engine's speed.
@@ -88,10 +99,11 @@ pub(super) struct PrefillModel {
     /// Seconds for each [`OUTPUT_UNIT`] of a whole response.
     decode: f64,
     longest: f64,
+    pub mechanisms: super::Mechanisms,
 }
 
-/// Output, latency, length and area.
-const TERMS: usize = 4;
+/// Output, latency, length, area and reload.
+const TERMS: usize = 5;
 /// Output tokens that weigh as much in a sample as one unit of prompt.
 const OUTPUT_UNIT: f64 = 8.0;
 const TRUSTED_SAMPLES: u64 = 4;
@@ -129,14 +141,15 @@ impl PrefillModel {
 
     pub fn learn(&mut self, now: f64, sample: Sample) {
         let Sample { mut span, mut seconds, from_dispatch, alone, output } = sample;
-        span = Span { length: span.length.max(0.0), area: span.area.max(0.0) };
+        span = Span { length: span.length.max(0.0), area: span.area.max(0.0), reload: span.reload.max(0.0) };
         let output = output / OUTPUT_UNIT;
         let expected = self.curve.latency + self.curve.work(span) + self.decode * output;
         if self.calibrated() && (output == 0.0 || self.decode > 0.0) {
             // One stall, or a first token held back by a tool-call parser, must not pass for the rule.
             seconds = seconds.min(CLIP * (expected + self.curve.unit()));
         }
-        let terms = [output, f64::from(u8::from(from_dispatch)), span.length, span.area, seconds];
+        let terms =
+            [output, f64::from(u8::from(from_dispatch)), span.length, span.area, span.reload, seconds];
         // Errors grow with the span, and it is the relative error that matters.
         let weight = 1.0 / (1.0 + (span.length + output) / 2.0);
         // The first samples, from a cold engine, are forgotten soonest.
@@ -157,16 +170,17 @@ impl PrefillModel {
         self.recent_actual = self.recent_actual * keep + weight * seconds;
         self.recent_fitted = self.recent_fitted * keep + weight * fitted;
         let scale = ((self.recent_actual + 1e-6) / (self.recent_fitted + 1e-6)).clamp(0.01, 100.0);
-        let [decode, latency, linear, attention] = shape.map(|factor| factor * scale);
+        let scale = if self.mechanisms.has(super::Mechanism::Scale) { scale } else { 1.0 };
+        let [decode, latency, linear, attention, reload] = shape.map(|factor| factor * scale);
         if alone {
             for (sum, term) in self.alone.iter_mut().zip(terms) {
                 *sum = *sum * (1.0 - 1.0 / SCALE_MEMORY) + weight * weight * term;
             }
         }
-        let [output, count, length, area, seconds] = self.alone;
-        let unexplained = seconds - decode * output - linear * length - attention * area;
+        let [output, count, length, area, reloaded, seconds] = self.alone;
+        let unexplained = seconds - decode * output - linear * length - attention * area - reload * reloaded;
         let overlap = (unexplained / count.max(1e-9)).clamp(0.0, latency);
-        self.curve = Curve { latency, overlap, linear: linear.max(1e-5), attention };
+        self.curve = Curve { latency, overlap, linear: linear.max(1e-5), attention, reload };
         self.longest = span.length.max(self.longest * (1.0 - 1.0 / SHAPE_MEMORY));
         self.decode = decode;
         self.samples += 1;
@@ -177,7 +191,7 @@ impl PrefillModel {
 /// Solves for factors that are not negative. Where the samples cannot tell latency from work, a
 /// small penalty on the work picks the optimistic reading.
 fn solve(mut equations: [[f64; TERMS + 1]; TERMS]) -> [f64; TERMS] {
-    for (at, penalty) in [1e-6, 1e-5, 2e-3, 2e-2].into_iter().enumerate() {
+    for (at, penalty) in [1e-6, 1e-5, 2e-3, 2e-2, 2e-2].into_iter().enumerate() {
         equations[at][at] += penalty;
     }
     loop {

@@ -9,7 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
-use super::{Job, JobId, ReplicaId, blend};
+use super::session::Owner;
+use super::{Job, JobId, Mechanism, Mechanisms, ReplicaId, blend};
 
 /// Holds a class or a flow only while it has a job waiting or running.
 #[derive(Debug, Default)]
@@ -17,6 +18,7 @@ pub(super) struct Queue {
     classes: BTreeMap<Reverse<i32>, Class>,
     /// How many waiters want each model, or each particular replica.
     wanted: FxHashMap<Want, usize>,
+    pub mechanisms: Mechanisms,
     pub len: usize,
     pub bytes: u64,
 }
@@ -89,11 +91,12 @@ impl Queue {
     pub fn enter(&mut self, job: &Job) {
         let class = self.classes.entry(Reverse(job.priority)).or_default();
         class.flows.entry(job.tenant).or_default().jobs += 1;
-        let clock = class.clock;
+        let (clock, burst) =
+            (class.clock, if self.mechanisms.has(Mechanism::BurstCredit) { BURST } else { 0.0 });
         class.change(job.tenant, |flow| {
             flow.weight = weight(job);
             if flow.waiting.is_empty() {
-                flow.tag = flow.tag.max(clock - BURST * flow.usual_work / flow.weight);
+                flow.tag = flow.tag.max(clock - burst * flow.usual_work / flow.weight);
             }
         });
     }
@@ -174,9 +177,14 @@ impl Queue {
 
     /// The waiters in order of service, as long as none is served.
     pub fn iter(&self) -> impl Iterator<Item = JobId> {
-        self.classes.values().flat_map(|class| {
+        self.heads(usize::MAX)
+    }
+
+    /// The same, with no more than `most` of each tenant.
+    pub fn heads(&self, most: usize) -> impl Iterator<Item = JobId> {
+        self.classes.values().flat_map(move |class| {
             let flows = class.by_tag.iter().filter_map(|(_, tenant)| class.flows.get(tenant));
-            flows.flat_map(|flow| flow.waiting.keys().map(|&(_, id)| id))
+            flows.flat_map(move |flow| flow.waiting.keys().take(most).map(|&(_, id)| id))
         })
     }
 
@@ -201,14 +209,14 @@ impl Queue {
     }
 
     /// The waiter that should give up its place to `job`: the last of the tenant that holds the most
-    /// of the lowest class, unless `job` would then hold more.
-    pub fn weakest(&self, job: &Job) -> Option<JobId> {
+    /// of the lowest class, unless `job` would then hold more and does not `insist`.
+    pub fn weakest(&self, job: &Job, insist: bool) -> Option<JobId> {
         let (priority, class) =
             self.classes.range(Reverse(job.priority)..).rfind(|(_, class)| !class.by_size.is_empty())?;
         let largest = class.flows.get(&class.by_size.last()?.1)?;
         let own = class.flows.get(&job.tenant).map_or(0.0, Flow::size);
         let wanted = own + (1.0 + job.body_bytes as f64 / PLACE_BYTES) / weight(job);
-        let yields = priority.0 < job.priority || largest.size() >= wanted + 0.5 / largest.weight;
+        let yields = insist || priority.0 < job.priority || largest.size() >= wanted + 0.5 / largest.weight;
         largest.waiting.last_key_value().filter(|_| yields).map(|(&(_, id), _)| id)
     }
 
@@ -257,5 +265,5 @@ fn want(job: &Job) -> Want {
 }
 
 fn weight(job: &Job) -> f64 {
-    if job.weight > 0.0 { f64::from(job.weight).clamp(1e-6, 1e6) } else { 1.0 }
+    Owner::of(job).weight()
 }

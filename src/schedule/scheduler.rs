@@ -5,65 +5,53 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::admit::Waiter;
-use super::feedback::{Running, Usual};
-use super::news::Exchange;
-use super::place::Offer;
+use super::admit::{RefusalStreak, Waiter};
+use super::averages::Averages;
+use super::feedback::Running;
+use super::hold::Held;
+use super::peers::PeerState;
 use super::queue::Queue;
-use super::replica::Replica;
 use super::reserve::Reserve;
-use super::{Decision, EngineLoad, JobId, Limits, Prompt, ReplicaFacts, ReplicaId, Snapshot};
+use super::session::Sessions;
+use super::worker::{Worker, WorkerId};
+use super::{Decision, EngineLoad, JobId, Limits, Mechanism, Prompt, ReplicaFacts, ReplicaId};
 
 /// Decides when and where the jobs of one pool run.
 ///
 /// `now` is the time since any origin, and never decreases. After every call the driver drains
 /// [`Scheduler::poll`] and sets a timer from [`Scheduler::next_wake`]. Unknown ids are ignored.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Scheduler {
     pub(super) limits: Limits,
-    /// In order of id.
-    pub(super) replicas: Vec<Replica>,
+    /// In order of id. Each replica has one for each of its ranks.
+    pub(super) workers: Vec<Worker>,
+    /// The jobs that wait for a worker's time.
     pub(super) queue: Queue,
+    pub(super) held: Held,
+    /// The jobs of both.
     pub(super) waiters: FxHashMap<JobId, Waiter>,
     /// When each waiter runs out of time.
     pub(super) timers: BTreeSet<(Duration, JobId)>,
     pub(super) running: FxHashMap<JobId, Running>,
-    /// At most one for each job, until it is polled.
+    pub(super) sessions: Sessions,
+    /// At most two for each job, until they are polled.
     pub(super) decisions: VecDeque<Decision>,
     /// When the queue next needs a pass; zero after a change that may let a waiter go.
     pub(super) review_at: Duration,
-    pub(super) usual: Usual,
-    /// Refusals on a prediction since the last dispatch, and when that was.
-    pub(super) drought: (u32, f64),
+    pub(super) usual: Averages,
+    pub(super) refusals: RefusalStreak,
     pub(super) reserve: Reserve,
-    pub(super) exchange: Exchange,
-    /// The working space of [`Scheduler::choose`].
-    pub(super) offers: Vec<Offer>,
-    pub(super) random: fastrand::Rng,
+    pub(super) peers: PeerState,
     pub(super) now: Duration,
-    last_id: u64,
+    pub(super) last_id: u64,
 }
+
+/// Ranks of one replica beyond this are not used.
+const MAX_RANKS: u32 = 1024;
 
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
-        Self {
-            random: fastrand::Rng::with_seed(limits.seed),
-            limits,
-            replicas: Vec::new(),
-            queue: Queue::default(),
-            waiters: FxHashMap::default(),
-            timers: BTreeSet::new(),
-            running: FxHashMap::default(),
-            decisions: VecDeque::new(),
-            review_at: Duration::ZERO,
-            usual: Usual::default(),
-            drought: (0, 0.0),
-            reserve: Reserve::default(),
-            exchange: Exchange::default(),
-            offers: Vec::new(),
-            now: Duration::ZERO,
-            last_id: 0,
-        }
+        Self { limits, ..Self::default() }
     }
 
     /// Jobs that are already waiting keep their places.
@@ -76,56 +64,79 @@ impl Scheduler {
     pub fn add_replica(&mut self, now: Duration, facts: ReplicaFacts) -> ReplicaId {
         self.advance(now);
         let id = ReplicaId(self.next_id());
-        self.replicas.push(Replica::new(id, facts));
+        self.add_ranks(id, 0, &facts, false);
         self.fleet_changed();
         id
     }
 
     pub fn update_replica(&mut self, now: Duration, id: ReplicaId, facts: ReplicaFacts) {
         self.advance(now);
-        if let Some(replica) = self.replica(id).filter(|replica| replica.facts != facts) {
-            replica.facts = facts;
-            self.fleet_changed();
+        let Some(first) = self.ranks_of(id).next().filter(|first| first.facts != facts) else { return };
+        let (available, had) = (first.available, first.facts.ranks.clamp(1, MAX_RANKS));
+        self.workers.retain(|worker| worker.replica != id || worker.rank < facts.ranks.max(1));
+        for worker in self.ranks_of(id) {
+            // What went to the replica as a whole may be on any of its ranks.
+            if had == 1 && facts.ranks > 1 {
+                worker.index.clear();
+            }
+            worker.facts = facts.clone();
         }
+        self.add_ranks(id, had, &facts, available);
+        if let Some(at) = self.workers.iter().position(|worker| worker.replica == id) {
+            self.count_replica_jobs(at);
+        }
+        self.fleet_changed();
     }
 
     /// Running jobs carry on. A cold replica that joins a working fleet warms up gradually.
     pub fn set_available(&mut self, now: Duration, id: ReplicaId, available: bool) {
         let now = self.advance(now);
-        let working = self.replicas.iter().any(|replica| replica.available && replica.model.calibrated());
-
-        let Some(replica) = self.replica(id).filter(|replica| replica.available != available) else { return };
-        replica.available = available;
-        if available && working && replica.index.held_bytes() == 0.0 {
-            replica.joined = Some((now, 0));
+        let working = self.workers.iter().any(|worker| worker.available && worker.model.calibrated());
+        let mut changed = false;
+        for worker in self.ranks_of(id).filter(|worker| worker.available != available) {
+            worker.available = available;
+            if available && working && worker.index.held_bytes() == 0.0 {
+                worker.start_warming(now);
+            }
+            changed = true;
         }
-
-        self.fleet_changed();
-    }
-
-    /// Forgets the replica's prefixes.
-    pub fn restarted(&mut self, now: Duration, id: ReplicaId) {
-        self.advance(now);
-        if let Some(replica) = self.replica(id) {
-            replica.index.clear();
+        if changed {
             self.fleet_changed();
         }
+    }
+
+    /// Forgets the replica's prefixes, and what was learned of its limits.
+    pub fn restarted(&mut self, now: Duration, id: ReplicaId) {
+        self.advance(now);
+        for worker in self.ranks_of(id) {
+            worker.restart();
+        }
+        self.fleet_changed();
     }
 
     /// Its running jobs still need [`Scheduler::finish`].
     pub fn remove_replica(&mut self, now: Duration, id: ReplicaId) {
         self.advance(now);
-        self.replicas.retain(|replica| replica.id != id);
+        for at in 0..self.workers.len() {
+            if self.workers[at].replica == id {
+                self.end_peer_turns(at, |_| true);
+            }
+        }
+        self.workers.retain(|worker| worker.replica != id);
         self.fleet_changed();
     }
 
     /// Takes one load for each rank, in order, or a single one from a replica with no ranks.
     pub fn report_load(&mut self, now: Duration, id: ReplicaId, loads: &[EngineLoad]) {
-        let load = loads.first().copied().unwrap_or_default();
-        let (now, usual) = (self.advance(now), self.usual.span);
-        if let Some(replica) = self.replica(id) {
-            replica.take_report(now, load, usual);
-            self.review_at = Duration::ZERO;
+        let now = self.advance(now);
+        for at in 0..self.workers.len() {
+            let worker = &mut self.workers[at];
+            if worker.replica == id {
+                let load = loads.get(worker.rank as usize).copied().unwrap_or_default();
+                worker.take_report(now, load, self.usual.span);
+                self.forget_silent_peers(now, at);
+                self.review_at = Duration::ZERO;
+            }
         }
     }
 
@@ -133,18 +144,8 @@ impl Scheduler {
         (prompt.bytes() as f64 / self.usual.bytes_per_token).ceil() as u32
     }
 
-    pub fn snapshot(&self, now: Duration) -> Snapshot {
-        let oldest = self.waiters.values().map(|waiter| waiter.job.arrived).min();
-        let describe = |replica: &Replica| replica.snapshot(now.as_secs_f64(), self.usual.bytes_per_token);
-        Snapshot {
-            queued: self.queue.len,
-            queued_bytes: self.queue.bytes,
-            held: 0,
-            working_set_tokens: 0,
-            oldest_wait: now.saturating_sub(oldest.unwrap_or(now)),
-            index_bytes: self.replicas.iter().map(|replica| replica.index.memory()).sum(),
-            replicas: self.replicas.iter().map(describe).collect(),
-        }
+    pub(super) fn uses(&self, mechanism: Mechanism) -> bool {
+        self.limits.mechanisms.has(mechanism)
     }
 
     /// Notes the time, and returns it in seconds.
@@ -158,20 +159,45 @@ impl Scheduler {
         self.last_id
     }
 
-    pub(super) fn position(&self, id: ReplicaId) -> Option<usize> {
-        self.replicas.binary_search_by_key(&id, |replica| replica.id).ok()
+    pub(super) fn position(&self, id: WorkerId) -> Option<usize> {
+        self.workers.binary_search_by_key(&id, |worker| worker.id).ok()
     }
 
-    fn replica(&mut self, id: ReplicaId) -> Option<&mut Replica> {
-        self.position(id).map(|at| &mut self.replicas[at])
+    /// Must follow every change of the jobs on the worker at `at`.
+    pub(super) fn count_replica_jobs(&mut self, at: usize) {
+        let worker = &mut self.workers[at];
+        worker.replica_in_flight = worker.in_flight;
+        if worker.facts.ranks > 1 {
+            let id = worker.replica;
+            let jobs = self.ranks_of(id).map(|worker| worker.in_flight).sum();
+            for worker in self.ranks_of(id) {
+                worker.replica_in_flight = jobs;
+            }
+        }
+    }
+
+    fn ranks_of(&mut self, id: ReplicaId) -> impl Iterator<Item = &mut Worker> {
+        self.workers.iter_mut().filter(move |worker| worker.replica == id)
+    }
+
+    fn add_ranks(&mut self, replica: ReplicaId, from: u32, facts: &ReplicaFacts, available: bool) {
+        for rank in from..facts.ranks.clamp(1, MAX_RANKS) {
+            let mut worker = Worker::new(WorkerId(self.next_id()), replica, rank, facts.clone());
+            worker.available = available;
+            self.workers.push(worker);
+        }
     }
 
     fn fleet_changed(&mut self) {
-        let budget = self.limits.index_bytes / self.replicas.len().max(1) as u64;
-        for replica in &mut self.replicas {
-            replica.presume(&self.usual.model);
-            replica.index.set_budget(budget);
-            replica.size_index(self.usual.bytes_per_token);
+        let budget = self.limits.index_bytes / self.workers.len().max(1) as u64;
+        self.queue.mechanisms = self.limits.mechanisms;
+        for worker in &mut self.workers {
+            worker.mechanisms = self.limits.mechanisms;
+            worker.backlog.mechanisms = self.limits.mechanisms;
+            worker.model.mechanisms = self.limits.mechanisms;
+            worker.presume(&self.usual.model);
+            worker.index.set_budget(budget);
+            worker.size_index(self.usual.bytes_per_token);
         }
         self.refuse_stranded();
         self.review_at = Duration::ZERO;

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::Prompt;
+use super::{Mechanisms, Prompt};
 
 /// A replica of one scheduler. Never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ReplicaId(pub(super) u64);
 
 /// One attempt at one request. Never reused.
@@ -39,6 +39,7 @@ pub struct Limits {
     pub stage: Stage,
     /// Collect [`News`](super::News) for other gateways.
     pub share: bool,
+    pub mechanisms: Mechanisms,
     pub seed: u64,
 }
 
@@ -57,6 +58,7 @@ impl Default for Limits {
             max_wait: None,
             stage: Stage::Mixed,
             share: false,
+            mechanisms: Mechanisms::default(),
             seed: 0,
         }
     }
@@ -93,6 +95,8 @@ pub struct EngineLoad {
 pub struct Job {
     pub prompt: Prompt,
     pub model: u64,
+    /// Which of the engine's routes it takes. They differ in what they report.
+    pub route: u8,
     pub tenant: u64,
     /// Fair-share weight; zero or less reads as 1.
     pub weight: f32,

@@ -1,164 +1,125 @@
 //! `hopwise replay`.
 
 use std::io::Write;
-use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
-use anyhow::{Context, ensure};
-use clap::ValueEnum;
+use anyhow::ensure;
 
-use super::score::Score;
-use super::{Policy, Setup, world};
-use crate::lab::workload::{Arrivals, Builtin, Request, as_tenants, trace};
-
-const MAX_REQUESTS: i64 = 1_000_000;
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// A built-in workload
-    #[arg(long, value_enum, default_value = "chat", conflicts_with = "trace")]
-    workload: Builtin,
-    /// A trace in Mooncake's format instead
-    #[arg(long, value_name = "FILE")]
-    trace: Option<PathBuf>,
-    /// Requests a second; several, separated by commas, make a sweep
-    #[arg(long, required = true, value_delimiter = ',', value_parser = positive)]
-    rate: Vec<f64>,
-    /// Requests in each run
-    #[arg(long, default_value_t = 3000, value_parser = clap::value_parser!(u32).range(1..=MAX_REQUESTS))]
-    requests: u32,
-    /// A second tenant sends the same kind of traffic at this rate. Only the first is reported
-    #[arg(long, value_name = "RATE", value_parser = positive)]
-    flood: Option<f64>,
-    /// [default: recorded for a trace, otherwise poisson]
-    #[arg(long, value_enum)]
-    arrivals: Option<Arrivals>,
-    /// The policies to compare, separated by commas
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "hopwise,least-connections")]
-    policy: Vec<Policy>,
-    /// Simulated replicas
-    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=1024))]
-    replicas: u16,
-    /// How many of them only prefill, leaving the rest to decode
-    #[arg(long, default_value_t = 0)]
-    prefill: u16,
-    /// How many of them are twice as slow
-    #[arg(long, default_value_t = 0)]
-    slow: u16,
-    /// Make every replica, and the deadlines, this many times slower
-    #[arg(long, default_value_t = 1.0, value_parser = positive)]
-    slowdown: f64,
-    /// KV cache of each replica
-    #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1024..=100_000_000))]
-    cache_tokens: u32,
-    /// Gateways behind a round-robin balancer
-    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=16))]
-    gateways: u8,
-    /// The target for the mean time per token, in milliseconds before any slowdown
-    #[arg(long, default_value_t = 100.0, value_parser = positive)]
-    tpot_ms: f64,
-    /// Judge requests by their deadlines, but do not tell the gateway
-    #[arg(long)]
-    no_deadlines: bool,
-    /// Show the gateway only whole responses
-    #[arg(long)]
-    no_stream: bool,
-    /// Engines report no cache size, load or cached tokens
-    #[arg(long)]
-    no_reports: bool,
-    #[arg(long, default_value_t = 1)]
-    seed: u32,
-}
+use super::args::{Args, MAX_REQUESTS};
+use super::score::{AgentScore, Score};
+use super::table::{self, Row};
+use super::traffic::{Agents, Traffic};
+use super::world;
+use crate::lab::workload::sessions::{self, Rules, Session};
+use crate::lab::workload::{Arrivals, Request, as_tenants, trace};
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    ensure!(args.prefill < args.replicas, "--prefill must leave at least one replica to decode");
-    let (mut setup, requests) = (args.setup(), args.requests(args.requests as usize)?);
-    let arrivals =
-        args.arrivals.unwrap_or(args.trace.as_ref().map_or(Arrivals::Poisson, |_| Arrivals::Recorded));
-    let flood = args.flood_requests(requests.len())?;
+    let mut setup = args.setup()?;
+    let sources = Sources::read(&args, setup.seed)?;
     let mut out = std::io::stdout().lock();
-    writeln!(out, "Simulated: {} requests on {} replicas.\n", requests.len(), args.replicas)?;
-    writeln!(
-        out,
-        "policy              rate  on time  by tokens  of served  refused  hit rate  p50 first  p50 gap  p50 error"
-    )?;
-    for &rate in &args.rate {
-        let mut own = requests.clone();
-        arrivals.apply(&mut own, rate, setup.seed);
-        let mut flood = flood[..args.flood_count(own.len(), rate)].to_vec();
-        arrivals.apply(&mut flood, args.flood.unwrap_or(rate), setup.seed + 1);
-        let requests = as_tenants([own, flood]);
-        for &policy in &args.policy {
-            setup.policy = policy;
-            let score = Score::new(&setup.yardstick, &requests, &world::play(&setup, &requests), 0);
-            let percent = |share: f64| format!("{:.1}%", 100.0 * share);
-            writeln!(
-                out,
-                "{:<17} {rate:>6} {:>8} {:>10} {:>10} {:>8} {:>9} {:>7.0} ms {:>5.0} ms {:>10}",
-                policy.to_possible_value().unwrap_or_else(|| "".into()).get_name(),
-                percent(score.on_time),
-                percent(score.tokens_on_time),
-                percent(score.served_on_time),
-                percent(score.refused),
-                percent(score.hit_rate),
-                1e3 * score.first_token,
-                1e3 * score.token_gap,
-                score.prediction_error.map_or("-".into(), percent),
-            )?;
+    if !args.json {
+        let traffic = match args.users.len() {
+            0 => format!("{} requests", sources.requests.len()),
+            _ => format!("agents for {} s", sources.rules.duration.as_secs()),
+        };
+        writeln!(out, "Simulated: {traffic} on {} replicas.\n", args.replicas)?;
+        writeln!(out, "{}", table::heading(!args.users.is_empty(), !args.rate.is_empty()))?;
+    }
+    for users in each_or_none(&args.users) {
+        for rate in each_or_none(&args.rate) {
+            let traffic = sources.traffic(&args, users, rate, setup.seed);
+            for &policy in &args.policy {
+                setup.policy = policy;
+                let outcomes = world::play(&setup, &traffic);
+                let row = Row {
+                    policy: table::name(policy),
+                    users,
+                    rate,
+                    agents: traffic
+                        .agents
+                        .as_ref()
+                        .map(|agents| AgentScore::new(&setup.yardstick, agents, &outcomes)),
+                    requests: rate.map(|_| Score::new(&setup.yardstick, &outcomes, 0)),
+                };
+                writeln!(out, "{}", if args.json { serde_json::to_string(&row)? } else { row.to_string() })?;
+            }
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-impl Args {
-    fn setup(&self) -> Setup {
-        let mut setup = Setup {
-            prefill_replicas: self.prefill.into(),
-            gateways: self.gateways.into(),
-            deadlines: !self.no_deadlines,
-            streamed: !self.no_stream,
-            reports: !self.no_reports,
-            seed: self.seed.into(),
-            ..Setup::default()
-        };
-        setup.replicas[0].cache_tokens = self.cache_tokens;
-        setup.replicas = vec![setup.replicas[0]; self.replicas.into()];
-        setup.slow_down(self.replicas.into(), self.slowdown);
-        setup.slow_down(self.slow.into(), 2.0);
-        setup.yardstick.tpot = std::time::Duration::from_secs_f64(self.tpot_ms / 1e3);
-        setup.yardstick = setup.yardstick.slowed(self.slowdown);
-        setup
-    }
+/// What every run of a sweep draws on.
+struct Sources {
+    requests: Vec<Request>,
+    flood: Vec<Request>,
+    sessions: Arc<[Session]>,
+    rules: Rules,
+}
 
-    /// How many requests the flood sends while `own` requests go at `rate`.
-    fn flood_count(&self, own: usize, rate: f64) -> usize {
-        self.flood.map_or(0, |flood| (own as f64 * flood / rate).ceil() as usize)
-    }
-
-    /// Enough for the longest run of the sweep.
-    fn flood_requests(&self, own: usize) -> anyhow::Result<Vec<Request>> {
-        let count = self.rate.iter().map(|&rate| self.flood_count(own, rate)).max().unwrap_or(0);
-        if count == 0 {
-            return Ok(Vec::new());
+impl Sources {
+    fn read(args: &Args, seed: u64) -> anyhow::Result<Self> {
+        let usual = Rules { scale: args.scale, ..Rules::default() };
+        let rules = args.duration.map_or(usual, |duration| usual.lasting(duration));
+        let mut sources = Self { requests: Vec::new(), flood: Vec::new(), sessions: Arc::new([]), rules };
+        if !args.users.is_empty() {
+            let recorded = args.sessions.as_deref().map(sessions::read).transpose()?;
+            sources.sessions = recorded.unwrap_or_else(|| sessions::builtin(seed)).into();
+            rules.check(&sources.sessions)?;
         }
-        let flood = self.requests(count.min(MAX_REQUESTS as usize))?;
-        let (most, fits) = (flood.len(), own * flood.len() / count);
-        ensure!(most == count, "--flood needs {count} requests and can have {most}; try --requests {fits}");
-        Ok(flood)
+        let Some(own) = args.rate.iter().map(|&rate| sources.count(args, rate)).max() else {
+            return Ok(sources);
+        };
+        let recorded =
+            args.trace.as_deref().map(|path| trace::read(path, trace::BLOCK_TOKENS)).transpose()?;
+        let first = |count: usize| match &recorded {
+            Some(requests) => requests[..count.min(requests.len())].to_vec(),
+            None => args.workload.requests(count.min(MAX_REQUESTS as usize), seed),
+        };
+        sources.requests = first(own);
+        let own = sources.requests.len();
+        let needed = args.rate.iter().map(|&rate| flood_count(args, own, rate)).max().unwrap_or(0);
+        sources.flood = first(needed);
+        let most = sources.flood.len();
+        ensure!(
+            most == needed,
+            "--flood needs {needed} requests and can have {most}; try --requests {}",
+            own * most / needed
+        );
+        Ok(sources)
     }
 
-    fn requests(&self, count: usize) -> anyhow::Result<Vec<Request>> {
-        let Some(path) = &self.trace else { return Ok(self.workload.requests(count, self.seed.into())) };
-        let name = || format!("cannot use the trace {}", path.display());
-        let text = std::fs::read_to_string(path).with_context(name)?;
-        let mut requests = trace::parse(&text, trace::BLOCK_TOKENS).with_context(name)?;
-        ensure!(!requests.is_empty(), "{}: it has no requests", name());
-        requests.truncate(count);
-        Ok(requests)
+    fn traffic(&self, args: &Args, users: Option<u16>, rate: Option<f64>, seed: u64) -> Traffic {
+        let mut traffic = Traffic::default();
+        if let Some(rate) = rate {
+            let usual = if args.trace.is_some() { Arrivals::Recorded } else { Arrivals::Poisson };
+            let arrivals = args.arrivals.unwrap_or(usual);
+            let mut own = self.requests[..self.count(args, rate).min(self.requests.len())].to_vec();
+            arrivals.apply(&mut own, rate, seed);
+            let mut flood = self.flood[..flood_count(args, own.len(), rate)].to_vec();
+            arrivals.apply(&mut flood, args.flood.unwrap_or(rate), seed + 1);
+            traffic.requests = as_tenants([own, flood]);
+        }
+        traffic.agents = users.map(|users| Agents {
+            sessions: self.sessions.clone(),
+            users: users.into(),
+            rules: self.rules,
+            slowdown: args.slowdown,
+        });
+        traffic
+    }
+
+    fn count(&self, args: &Args, rate: f64) -> usize {
+        let beside_agents = (rate * self.rules.duration.as_secs_f64() * args.slowdown).ceil() as usize;
+        if args.users.is_empty() { args.requests as usize } else { beside_agents }
     }
 }
 
-fn positive(text: &str) -> Result<f64, &'static str> {
-    let number = text.parse().ok().filter(|number| (0.01..=1e5).contains(number));
-    number.ok_or("expected a number from 0.01 to 100000")
+/// How many requests the flood sends while `own` requests go at `rate`.
+fn flood_count(args: &Args, own: usize, rate: f64) -> usize {
+    args.flood.map_or(0, |flood| (own as f64 * flood / rate).ceil() as usize)
+}
+
+fn each_or_none<T: Copy>(values: &[T]) -> Vec<Option<T>> {
+    if values.is_empty() { vec![None] } else { values.iter().copied().map(Some).collect() }
 }

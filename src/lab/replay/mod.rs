@@ -2,37 +2,54 @@
 //!
 //! One setup and one workload always give one result, in far less than real time.
 
+mod args;
+mod baseline;
 mod command;
 mod router;
 mod score;
+mod table;
 #[cfg(test)]
 mod tests;
+mod text;
+mod traffic;
 mod world;
 
 use std::time::Duration;
 
-pub use command::{Args, run};
+pub use args::Args;
+pub use command::run;
 
 use super::sim::engine::Spec;
+use super::sim::{CachedCounts, HoldBack};
 use super::workload::Yardstick;
+use crate::schedule::Mechanisms;
 
-/// Everything about a run except its requests.
+/// Everything about a run except its traffic.
 #[derive(Clone, Debug)]
 struct Setup {
     policy: Policy,
-    replicas: Vec<Spec>,
-    /// This many of the replicas only prefill, and the rest only decode. With none, all do both.
-    prefill_replicas: usize,
+    mechanisms: Mechanisms,
+    /// One for each rank of each replica.
+    engines: Vec<Spec>,
+    /// Engines behind one port.
+    ranks: usize,
+    /// This many of the engines only prefill, and the rest only decode. With none, all do both.
+    prefill_engines: usize,
     /// Requests go to each in turn.
     gateways: usize,
+    max_wait: Option<Duration>,
     yardstick: Yardstick,
     /// Whether requests state the yardstick's targets.
     deadlines: bool,
     streamed: bool,
     /// After the first, which has one.
     tokens_per_event: u32,
-    /// Whether engines report their cache size, load and cached tokens.
+    hold_back: HoldBack,
+    /// Whether engines report their cache size and load.
     reports: bool,
+    cached_counts: CachedCounts,
+    /// Bytes per token differ by tenant and by text.
+    varied_tokens: bool,
     /// Every message takes a random time up to this, as on real sockets.
     jitter: Duration,
     seed: u64,
@@ -43,31 +60,43 @@ enum Policy {
     Hopwise,
     LeastConnections,
     RoundRobin,
+    /// A conversation stays where it began, and begins on the replica with the fewest connections
+    Sticky,
+    /// The least uncached prefill times running requests, knowing what each replica really holds
+    Lmetric,
 }
 
 impl Default for Setup {
     fn default() -> Self {
         Self {
             policy: Policy::Hopwise,
-            // Blocks four times the usual size cost a quarter as much to simulate.
-            replicas: vec![Spec { block_tokens: 64, ..Spec::default() }; 8],
-            prefill_replicas: 0,
+            mechanisms: Mechanisms::default(),
+            engines: vec![Spec { block_tokens: BLOCK_TOKENS, ..Spec::default() }; 8],
+            ranks: 1,
+            prefill_engines: 0,
             gateways: 1,
+            max_wait: None,
             yardstick: Yardstick::default(),
             deadlines: true,
             streamed: true,
             tokens_per_event: 1,
+            hold_back: HoldBack::Nothing,
             reports: true,
+            cached_counts: CachedCounts::Exact,
+            varied_tokens: false,
             jitter: Duration::from_millis(4),
             seed: 1,
         }
     }
 }
 
+/// Blocks four times the usual size cost a quarter as much to simulate.
+const BLOCK_TOKENS: u32 = 64;
+
 impl Setup {
-    /// Makes the first `count` replicas take `factor` times as long over everything.
+    /// Makes the first `count` engines take `factor` times as long over everything.
     fn slow_down(&mut self, count: usize, factor: f64) {
-        for spec in self.replicas.iter_mut().take(count) {
+        for spec in self.engines.iter_mut().take(count) {
             spec.cost = spec.cost.slowed(factor);
         }
     }

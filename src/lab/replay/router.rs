@@ -1,88 +1,133 @@
-//! One gateway's choice of replica for one stage: the real scheduler, or a baseline.
+//! One gateway's choice of engine for one stage: the real scheduler, or a baseline.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
+use super::baseline::Baseline;
 use super::{Policy, Setup};
-use crate::schedule::{Decision, Finish, Job, JobId, Limits, ReplicaFacts, ReplicaId, Scheduler, Stage};
+use crate::lab::sim::engine::Engine;
+use crate::lab::workload::Request;
+use crate::schedule::{Decision, EngineLoad, Finish, Job, JobId, Limits, Mechanism};
+use crate::schedule::{ReplicaFacts, ReplicaId, Scheduler, Stage};
 
 pub(super) struct Router {
-    policy: Policy,
     /// Idle under a baseline.
     pub scheduler: Scheduler,
-    /// The engines that it routes to, and the scheduler's ids for them.
-    pub engines: Range<usize>,
-    pub ids: Vec<ReplicaId>,
+    baseline: Option<Baseline>,
+    /// The engines that it routes to. Each `ranks` of them are one replica.
+    engines: Range<usize>,
+    ranks: usize,
+    addresses_ranks: bool,
+    ids: Vec<ReplicaId>,
     requests: BTreeMap<JobId, usize>,
-    connections: Vec<usize>,
-    turn: usize,
 }
 
 pub(super) enum Verdict {
     Queued(JobId),
+    Held,
     /// To this engine, with the predicted time to the first token if the scheduler trusts it.
     Send(usize, Option<Duration>),
-    Refused,
+    /// With the time after which to try again.
+    Refused(Duration),
 }
 
 impl Router {
     pub fn new(setup: &Setup, gateway: usize, stage: Stage, engines: Range<usize>) -> Self {
-        let seed = setup.seed + gateway as u64;
-        let mut scheduler =
-            Scheduler::new(Limits { stage, share: setup.gateways > 1, seed, ..Limits::default() });
+        let mut scheduler = Scheduler::new(Limits {
+            stage,
+            share: setup.gateways > 1,
+            max_wait: setup.max_wait,
+            mechanisms: setup.mechanisms,
+            seed: setup.seed + gateway as u64,
+            ..Limits::default()
+        });
+        let addresses_ranks = setup.mechanisms.has(Mechanism::Ranks);
         let add = |engine: usize| {
-            let cache_tokens = setup.reports.then_some(setup.replicas[engine].cache_tokens.into());
-            let facts = ReplicaFacts { identity: engine as u64, cache_tokens, ..ReplicaFacts::default() };
+            let (ranks, caches) = if addresses_ranks { (setup.ranks, 1) } else { (1, setup.ranks) };
+            let cache_tokens = u64::from(setup.engines[engine].cache_tokens) * caches as u64;
+            let facts = ReplicaFacts {
+                identity: engine as u64,
+                cache_tokens: setup.reports.then_some(cache_tokens),
+                ranks: ranks as u32,
+                ..ReplicaFacts::default()
+            };
             let id = scheduler.add_replica(Duration::ZERO, facts);
             scheduler.set_available(Duration::ZERO, id, true);
             id
         };
-        let ids = engines.clone().map(add).collect();
-        let connections = vec![0; engines.len()];
+        let ids = engines.clone().step_by(setup.ranks).map(add).collect();
+        let baseline = (setup.policy != Policy::Hopwise).then(|| Baseline::new(setup.policy, engines.len()));
         Self {
-            policy: setup.policy,
             scheduler,
+            baseline,
             engines,
+            ranks: setup.ranks,
+            addresses_ranks,
             ids,
             requests: BTreeMap::new(),
-            connections,
-            turn: 0,
         }
     }
 
-    pub fn submit(&mut self, now: Duration, request: usize, job: Job) -> Verdict {
-        let count = self.connections.len();
-        self.turn += 1;
-        let mut in_turn = (self.turn..self.turn + count).map(|at| at % count);
-        let choice = match self.policy {
-            Policy::Hopwise => {
-                let Ok(id) = self.scheduler.submit(now, job) else { return Verdict::Refused };
-                self.requests.insert(id, request);
-                return Verdict::Queued(id);
+    pub fn submit(
+        &mut self,
+        now: Duration,
+        index: usize,
+        request: &Request,
+        job: Job,
+        engines: &[Engine],
+    ) -> Verdict {
+        if let Some(baseline) = &mut self.baseline {
+            let at = baseline.choose(index, request, &engines[self.engines.clone()]);
+            return Verdict::Send(self.engines.start + at, None);
+        }
+        match self.scheduler.submit(now, job) {
+            Ok(id) => {
+                self.requests.insert(id, index);
+                Verdict::Queued(id)
             }
-            Policy::LeastConnections => in_turn.min_by_key(|&at| self.connections[at]),
-            Policy::RoundRobin => in_turn.next(),
-        };
-        choice.map_or(Verdict::Refused, |at| self.send(at, None))
+            Err(refusal) => Verdict::Refused(refusal.retry_after),
+        }
     }
 
-    /// The next request that has left the queue.
-    pub fn poll(&mut self, now: Duration) -> Option<(usize, Verdict)> {
-        match self.scheduler.poll(now)? {
-            Decision::Hold(_) => self.poll(now),
-            Decision::Refuse(id, _) => Some((*self.requests.get(&id)?, Verdict::Refused)),
+    /// The next request that something has been decided about.
+    pub fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<(usize, Verdict)> {
+        let (id, verdict) = match self.scheduler.poll(now)? {
+            Decision::Hold(id) => (id, Verdict::Held),
+            Decision::Refuse(id, refusal) => (id, Verdict::Refused(refusal.retry_after)),
             Decision::Dispatch(id, placement) => {
-                let at = self.ids.iter().position(|&id| id == placement.chosen.replica)?;
-                let predicted = placement.chosen.backlog + placement.chosen.prefill;
-                Some((*self.requests.get(&id)?, self.send(at, placement.calibrated.then_some(predicted))))
+                let chosen = placement.chosen;
+                let first =
+                    self.engines.start + self.ranks * self.ids.iter().position(|&id| id == chosen.replica)?;
+                // Left to itself, an engine takes its least loaded rank.
+                let jobs = |&at: &usize| engines[at].load().running + engines[at].load().waiting;
+                let least_loaded = || (first..first + self.ranks).min_by_key(jobs);
+                let engine = chosen.rank.map(|rank| first + rank as usize).or_else(least_loaded)?;
+                (id, Verdict::Send(engine, placement.calibrated.then_some(chosen.backlog + chosen.prefill)))
             }
+        };
+        Some((*self.requests.get(&id)?, verdict))
+    }
+
+    pub fn first_token(&mut self, now: Duration, index: usize, job: Option<JobId>) {
+        if let Some(baseline) = &mut self.baseline {
+            baseline.first_token(index);
+        }
+        if let Some(job) = job {
+            self.scheduler.first_token(now, job);
         }
     }
 
-    pub fn finish(&mut self, now: Duration, job: Option<JobId>, engine: Option<usize>, finish: Finish) {
-        if let Some(engine) = engine {
-            self.connections[engine - self.engines.start] -= 1;
+    pub fn finish(
+        &mut self,
+        now: Duration,
+        index: usize,
+        job: Option<JobId>,
+        engine: Option<usize>,
+        finish: Finish,
+    ) {
+        if let Some((baseline, engine)) = self.baseline.as_mut().zip(engine) {
+            baseline.finish(index, engine - self.engines.start);
         }
         if let Some(job) = job {
             self.requests.remove(&job);
@@ -90,8 +135,22 @@ impl Router {
         }
     }
 
-    fn send(&mut self, at: usize, predicted: Option<Duration>) -> Verdict {
-        self.connections[at] += 1;
-        Verdict::Send(self.engines.start + at, predicted)
+    /// Tells the scheduler what the engines' metrics say, if they have any.
+    pub fn scrape(&mut self, now: Duration, engines: &[Engine]) {
+        for (ranks, &id) in engines[self.engines.clone()].chunks(self.ranks).zip(&self.ids) {
+            let group = if self.addresses_ranks { 1 } else { self.ranks };
+            let loads: Vec<_> = ranks.chunks(group).map(load).collect();
+            self.scheduler.report_load(now, id, &loads);
+        }
+    }
+}
+
+fn load(engines: &[Engine]) -> EngineLoad {
+    let loads = || engines.iter().map(Engine::load);
+    EngineLoad {
+        waiting: Some(loads().map(|load| load.waiting as u32).sum()),
+        running: Some(loads().map(|load| load.running as u32).sum()),
+        kv_usage: loads().map(|load| load.kv_usage as f32).reduce(f32::max),
+        preemptions: Some(engines.iter().map(|engine| engine.totals().preemptions).sum()),
     }
 }

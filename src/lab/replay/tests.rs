@@ -1,15 +1,18 @@
 //! Regression tests for the scheduler's policy. They assert shares, never wall time.
 
-use super::score::Score;
-use super::world::play;
+use super::score::{AgentScore, Outcome, Score};
+use super::traffic::{Agents, Traffic};
 use super::*;
+use crate::lab::sim::engine::Profile;
+use crate::lab::workload::sessions::{self, Rules};
 use crate::lab::workload::{Arrivals, Builtin, Request, as_tenants};
+use crate::schedule::Mechanism;
 
 /// Half the reference fleet, to keep a debug build quick.
 fn fleet() -> Setup {
     let mut setup = Setup::default();
-    setup.replicas.truncate(4);
-    for spec in &mut setup.replicas {
+    setup.engines.truncate(4);
+    for spec in &mut setup.engines {
         spec.block_tokens = 256;
     }
     setup
@@ -21,8 +24,28 @@ fn load(workload: Builtin, rate: f64, seconds: f64) -> Vec<Request> {
     requests
 }
 
+fn play(setup: &Setup, requests: &[Request]) -> Vec<Outcome> {
+    world::play(setup, &Traffic { requests: requests.to_vec(), agents: None })
+}
+
+/// Two engines, each with room for about seven agents.
+fn agents_fleet() -> Setup {
+    let spec = Spec { block_tokens: 512, ..Profile::Moe.spec() };
+    Setup { engines: vec![spec; 2], deadlines: false, tokens_per_event: 8, ..Setup::default() }
+}
+
+fn agents(setup: &Setup, users: usize, slowdown: f64) -> AgentScore {
+    let rules = Rules::default().lasting(Duration::from_secs(750));
+    let agents = Agents { sessions: sessions::builtin(1).into(), users, rules, slowdown };
+    let mut setup = Setup { yardstick: setup.yardstick.slowed(slowdown), ..setup.clone() };
+    setup.slow_down(usize::MAX, slowdown);
+    let traffic = Traffic { requests: Vec::new(), agents: Some(agents) };
+    let outcomes = world::play(&setup, &traffic);
+    AgentScore::new(&setup.yardstick, traffic.agents.as_ref().unwrap(), &outcomes)
+}
+
 fn score(setup: &Setup, requests: &[Request]) -> Score {
-    Score::new(&setup.yardstick, requests, &play(setup, requests), 0)
+    Score::new(&setup.yardstick, &play(setup, requests), 0)
 }
 
 fn baseline(setup: &Setup, requests: &[Request]) -> Score {
@@ -74,7 +97,7 @@ fn the_policy_holds_with_less_to_go_on() {
     let setups = [
         Setup { deadlines: false, ..fleet() },
         Setup { streamed: false, ..fleet() },
-        Setup { reports: false, ..fleet() },
+        Setup { reports: false, cached_counts: CachedCounts::Absent, ..fleet() },
         Setup { tokens_per_event: 16, ..fleet() },
         Setup { gateways: 2, ..fleet() },
     ];
@@ -90,7 +113,7 @@ fn a_slower_fleet_with_a_smaller_cache_needs_no_settings() {
     let mut setup = fleet();
     setup.slow_down(4, 5.0);
     setup.yardstick = setup.yardstick.slowed(5.0);
-    for spec in &mut setup.replicas {
+    for spec in &mut setup.engines {
         spec.cache_tokens /= 4;
     }
     let requests = load(Builtin::Rag, 4.0, 100.0);
@@ -101,7 +124,7 @@ fn a_slower_fleet_with_a_smaller_cache_needs_no_settings() {
 #[test]
 fn a_tenant_inside_its_share_is_on_time_during_a_flood() {
     let mut setup = fleet();
-    setup.replicas.truncate(2);
+    setup.engines.truncate(2);
     let requests = as_tenants([load(Builtin::Chat, 8.0, 12.0), load(Builtin::Unique, 250.0, 12.0)]);
     let score = score(&setup, &requests);
     assert!(score.on_time >= 0.95, "{score:?}");
@@ -111,6 +134,49 @@ fn a_tenant_inside_its_share_is_on_time_during_a_flood() {
 fn a_disaggregated_pool_keeps_prefill_out_of_the_token_gap() {
     let requests = load(Builtin::Unique, 35.0, 10.0);
     let (split, mixed) =
-        (score(&Setup { prefill_replicas: 3, ..fleet() }, &requests), score(&fleet(), &requests));
+        (score(&Setup { prefill_engines: 3, ..fleet() }, &requests), score(&fleet(), &requests));
     assert!(split.on_time > 0.95 && split.token_gap < mixed.token_gap, "{split:?} {mixed:?}");
+}
+
+#[test]
+fn agents_that_outgrow_the_caches_meet_no_cliff() {
+    let unheld = agents(
+        &Setup { mechanisms: Mechanisms::default().without(Mechanism::Hold), ..agents_fleet() },
+        30,
+        1.0,
+    );
+    let cases = [
+        (agents_fleet(), 1.0),
+        (agents_fleet(), 0.1),
+        (Setup { gateways: 2, ..agents_fleet() }, 1.0),
+        (Setup { ranks: 2, ..agents_fleet() }, 1.0),
+        (Setup { reports: false, cached_counts: CachedCounts::Absent, ..agents_fleet() }, 1.0),
+    ];
+    for (setup, slowdown) in cases {
+        let held = agents(&setup, 30, slowdown);
+        assert!(held.on_time_per_minute > 2.0 * unheld.on_time_per_minute, "{setup:?}: {held:?} {unheld:?}");
+        assert!(held.turns_per_minute > unheld.turns_per_minute, "{setup:?}: {held:?} {unheld:?}");
+        assert!(held.longest_wait < 330.0, "{setup:?}: {held:?}");
+    }
+}
+
+#[test]
+fn a_host_tier_that_no_metric_shows_is_used() {
+    let mut setup = agents_fleet();
+    for spec in &mut setup.engines {
+        spec.host_tokens = 2_100_000;
+    }
+    let (ours, sticky) =
+        (agents(&setup, 30, 1.0), agents(&Setup { policy: Policy::Sticky, ..setup }, 30, 1.0));
+    assert!(
+        ours.held == 0.0 && ours.on_time_per_minute > 0.95 * sticky.on_time_per_minute,
+        "{ours:?} {sticky:?}"
+    );
+}
+
+#[test]
+fn the_cache_aware_baselines_keep_more_prefixes_than_least_connections() {
+    let hit_rate = |policy| agents(&Setup { policy, ..agents_fleet() }, 10, 1.0).hit_rate;
+    let blind = hit_rate(Policy::LeastConnections);
+    assert!(hit_rate(Policy::Sticky) > blind && hit_rate(Policy::Lmetric) > blind);
 }

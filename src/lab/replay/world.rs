@@ -3,19 +3,21 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
-
-use super::Setup;
 use super::router::{Router, Verdict};
 use super::score::Outcome;
+use super::traffic::{Agents, Traffic};
+use super::{Setup, text};
+use crate::lab::sim::HoldBack;
 use crate::lab::sim::engine::{self, Engine, Role, Token};
-use crate::lab::workload::{BYTES_PER_TOKEN, Request};
-use crate::schedule::{EngineLoad, Finish, Job, JobId, Prompt, PromptHasher, Stage};
+use crate::lab::workload::Request;
+use crate::lab::workload::sessions::User;
+use crate::schedule::{Finish, Job, JobId, Prompt, Stage};
 
-/// Runs the requests, which are in order of arrival, until each has ended.
-pub(super) fn play(setup: &Setup, requests: &[Request]) -> Vec<Outcome> {
-    let mut world = World::new(setup, requests);
-    while world.unfinished > 0 && world.step() {}
+/// Runs the traffic until every request has ended and the agents' time is up.
+pub(super) fn play(setup: &Setup, traffic: &Traffic) -> Vec<Outcome> {
+    let mut world = World::new(setup, traffic);
+    let end = traffic.agents.as_ref().map_or(Duration::ZERO, Agents::end);
+    while (world.unfinished > 0 || world.now < end) && world.step() {}
     world.flights.into_iter().map(|flight| flight.outcome).collect()
 }
 
@@ -23,16 +25,23 @@ pub(super) fn play(setup: &Setup, requests: &[Request]) -> Vec<Outcome> {
 const SCRAPE: Duration = Duration::from_secs(1);
 const GOSSIP: Duration = Duration::from_millis(10);
 const PROGRESS: Duration = Duration::from_millis(100);
+/// An agent waits at least this long before it sends a refused turn again.
+const RETRY: Duration = Duration::from_secs(1);
+/// A parser that lets tokens go in runs holds back up to this many.
+const LONGEST_RUN: u32 = 64;
 
 struct World<'a> {
     setup: &'a Setup,
-    requests: &'a [Request],
+    agents: Option<&'a Agents>,
+    users: Vec<User>,
     flights: Vec<Flight>,
+    /// Leaving the agents' turns out.
     unfinished: usize,
     engines: Vec<Engine>,
     /// For each gateway in turn, one for each stage.
     routers: Vec<Router>,
     stages: usize,
+    tries: usize,
     /// By time, then in the order that they were made.
     events: BTreeMap<(Duration, u64), Event>,
     made: u64,
@@ -44,30 +53,43 @@ struct World<'a> {
 enum Event {
     Arrive(usize),
     ReachEngine(usize),
-    /// The gateway has this many of a request's tokens, and perhaps the last.
-    Tokens(usize, u32, bool),
+    /// The gateway has this many of a request's events, and perhaps the last.
+    Output {
+        index: usize,
+        events: u32,
+        last: bool,
+    },
     HangUp(usize),
     Scrape,
     Gossip,
 }
 
 /// A request on its way through one stage.
-#[derive(Clone, Default)]
 struct Flight {
+    /// Its `arrival` is that of its latest try.
+    request: Request,
     prompt: Prompt,
     router: usize,
     job: Option<JobId>,
     engine: Option<usize>,
-    tokens: u32,
-    /// When the gateway last heard of it.
-    heard: Duration,
+    stream: Stream,
     ended: bool,
     outcome: Outcome,
 }
 
+#[derive(Default)]
+struct Stream {
+    tokens: u32,
+    events: u32,
+    /// The tokens that complete the next event.
+    event_at: u32,
+    /// When the gateway last heard of it.
+    heard: Duration,
+}
+
 impl<'a> World<'a> {
-    fn new(setup: &'a Setup, requests: &'a [Request]) -> Self {
-        let (split, all) = (setup.prefill_replicas, setup.replicas.len());
+    fn new(setup: &'a Setup, traffic: &'a Traffic) -> Self {
+        let (split, all) = (setup.prefill_engines, setup.engines.len());
         let stages = match split {
             0 => vec![(Stage::Mixed, 0..all)],
             _ => vec![(Stage::Prefill, 0..split), (Stage::Decode, split..all)],
@@ -75,21 +97,27 @@ impl<'a> World<'a> {
         let routers = (0..setup.gateways).flat_map(|gateway| {
             stages.iter().map(move |(stage, engines)| Router::new(setup, gateway, *stage, engines.clone()))
         });
+        let agents = traffic.agents.as_ref();
         let mut world = Self {
             setup,
-            requests,
-            flights: vec![Flight::default(); requests.len()],
-            unfinished: requests.len(),
-            engines: setup.replicas.iter().map(|spec| Engine::new(*spec)).collect(),
+            agents,
+            users: agents.map(|agents| agents.users(setup.seed)).unwrap_or_default(),
+            flights: Vec::new(),
+            unfinished: traffic.requests.len(),
+            engines: setup.engines.iter().map(|spec| Engine::new(*spec)).collect(),
             routers: routers.collect(),
             stages: stages.len(),
+            tries: 0,
             events: BTreeMap::new(),
             made: 0,
             now: Duration::ZERO,
             random: fastrand::Rng::with_seed(setup.seed),
         };
-        for (index, request) in requests.iter().enumerate() {
-            world.plan(request.arrival, Event::Arrive(index));
+        for request in &traffic.requests {
+            world.add(request.clone(), None);
+        }
+        for user in 0..world.users.len() {
+            world.next_turn(user, world.users[user].joins_at());
         }
         if setup.reports {
             world.plan(SCRAPE, Event::Scrape);
@@ -120,48 +148,91 @@ impl<'a> World<'a> {
             self.handle(event);
         }
         for router in 0..self.routers.len() {
-            while let Some((index, verdict)) = self.routers[router].poll(now) {
+            while let Some((index, verdict)) = self.routers[router].poll(now, &self.engines) {
                 self.obey(index, verdict);
             }
         }
         true
     }
 
+    fn add(&mut self, request: Request, user: Option<usize>) {
+        let outcome = Outcome {
+            arrival: request.arrival,
+            tenant: request.tenant,
+            user,
+            prompt_tokens: request.prompt_tokens(),
+            output_tokens: request.output_tokens,
+            ..Outcome::default()
+        };
+        self.plan(request.arrival, Event::Arrive(self.flights.len()));
+        let (prompt, stream) = Default::default();
+        self.flights.push(Flight {
+            request,
+            prompt,
+            router: 0,
+            job: None,
+            engine: None,
+            stream,
+            ended: false,
+            outcome,
+        });
+    }
+
+    /// Plans a user's next turn, after a `delay` and its own pause.
+    fn next_turn(&mut self, user: usize, delay: Duration) {
+        let Some(agents) = self.agents else { return };
+        let turn = self.users[user].next_turn();
+        let arrival = self.now + agents.stretch(delay + turn.pause);
+        if arrival < agents.end() {
+            self.add(Request { arrival, ..turn.request }, Some(user));
+        }
+    }
+
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Arrive(index) => {
-                let request = &self.requests[index];
-                self.flights[index].prompt = prompt(request);
-                self.flights[index].router = index % self.setup.gateways * self.stages;
-                self.plan(
-                    self.now + self.setup.yardstick.hang_up(request.prompt_tokens()),
-                    Event::HangUp(index),
-                );
-                self.submit(index);
-            }
+            Event::Arrive(index) => self.arrive(index),
             Event::ReachEngine(index) => self.reach_engine(index),
-            Event::Tokens(index, tokens, last) => self.relay(index, tokens, last),
+            Event::Output { index, events, last } => self.relay(index, events, last),
             Event::HangUp(index) if self.flights[index].outcome.first_token.is_none() => self.end(index),
             Event::HangUp(_) => {}
-            Event::Scrape => self.scrape(),
+            Event::Scrape => {
+                for router in &mut self.routers {
+                    router.scrape(self.now, &self.engines);
+                }
+                self.plan(self.now + SCRAPE, Event::Scrape);
+            }
             Event::Gossip => self.gossip(),
         }
     }
 
+    fn arrive(&mut self, index: usize) {
+        let flight = &mut self.flights[index];
+        flight.request.arrival = self.now;
+        flight.prompt = text::prompt(&flight.request, self.setup.varied_tokens);
+        flight.router = self.tries % self.setup.gateways * self.stages;
+        self.tries += 1;
+        if flight.outcome.user.is_none() {
+            let patience = self.setup.yardstick.hang_up(flight.outcome.prompt_tokens);
+            self.plan(self.now + patience, Event::HangUp(index));
+        }
+        self.submit(index);
+    }
+
     fn submit(&mut self, index: usize) {
-        let (request, yardstick) = (&self.requests[index], &self.setup.yardstick);
-        let stated = self.setup.deadlines.then(|| yardstick.first_token(request.prompt_tokens()));
+        let (flight, yardstick) = (&self.flights[index], &self.setup.yardstick);
+        let request = &flight.request;
+        let stated = self.setup.deadlines.then(|| yardstick.first_token(flight.outcome.prompt_tokens));
         let job = Job {
-            prompt: self.flights[index].prompt.clone(),
+            prompt: flight.prompt.clone(),
             tenant: request.tenant.into(),
             arrived: request.arrival,
             first_token_by: stated.map(|ttft| request.arrival + ttft),
             tpot: stated.map(|_| yardstick.tpot),
             streamed: self.setup.streamed && self.role(index) != Role::Prefill,
-            body_bytes: self.flights[index].prompt.bytes(),
+            body_bytes: flight.prompt.bytes(),
             ..Job::default()
         };
-        let verdict = self.routers[self.flights[index].router].submit(self.now, index, job);
+        let verdict = self.routers[flight.router].submit(self.now, index, request, job, &self.engines);
         self.obey(index, verdict);
     }
 
@@ -169,28 +240,35 @@ impl<'a> World<'a> {
         let flight = &mut self.flights[index];
         match verdict {
             Verdict::Queued(job) => flight.job = Some(job),
+            Verdict::Held => flight.outcome.held = true,
             Verdict::Send(engine, predicted) => {
                 flight.engine = Some(engine);
-                flight.outcome.sent = Some(self.now - self.requests[index].arrival);
+                flight.outcome.sent = Some(self.now - flight.outcome.arrival);
                 flight.outcome.predicted = predicted.filter(|_| self.stages == 1);
                 let at = self.now + self.delay();
                 self.plan(at, Event::ReachEngine(index));
             }
-            Verdict::Refused => {
-                flight.outcome.refused = true;
-                self.end(index);
-            }
+            Verdict::Refused(retry_after) => match self.agents.filter(|_| flight.outcome.user.is_some()) {
+                Some(agents) => {
+                    self.leave_router(index, Finish::default());
+                    self.plan(self.now + retry_after.max(agents.stretch(RETRY)), Event::Arrive(index));
+                }
+                None => {
+                    flight.outcome.refused = true;
+                    self.end(index);
+                }
+            },
         }
     }
 
     fn reach_engine(&mut self, index: usize) {
-        let (request, role) = (&self.requests[index], self.role(index));
-        let Some(engine) = self.flights[index].engine.map(|at| &mut self.engines[at]) else { return };
+        let (flight, role) = (&self.flights[index], self.role(index));
+        let Some(engine) = flight.engine.map(|at| &mut self.engines[at]) else { return };
         let work = engine::Request {
             id: index as u64,
-            blocks: blocks(request, engine.spec().block_tokens),
-            prompt_tokens: request.prompt_tokens(),
-            output_tokens: request.output_tokens,
+            blocks: text::blocks(&flight.request, index as u64, engine.spec().block_tokens),
+            prompt_tokens: flight.outcome.prompt_tokens,
+            output_tokens: flight.outcome.output_tokens,
             role,
         };
         if engine.submit(self.now, work).is_err() {
@@ -201,88 +279,89 @@ impl<'a> World<'a> {
     fn emit(&mut self, token: Token) {
         let index = token.id as usize;
         let (role, flight) = (self.role(index), &mut self.flights[index]);
-        flight.tokens += 1;
         if let Some(first) = token.first.filter(|_| role != Role::Decode) {
             flight.outcome.cached_tokens = first.cached_tokens;
         }
-        let ends_event = (flight.tokens - 1).is_multiple_of(self.setup.tokens_per_event);
-        if token.first.is_some() || token.last || ends_event && token.at >= flight.heard + PROGRESS {
-            let (tokens, heard) = (flight.tokens, flight.heard);
-            let at = heard.max(token.at + self.delay());
-            self.flights[index].heard = at;
-            self.plan(at, Event::Tokens(index, tokens, token.last));
+        let stream = &mut flight.stream;
+        stream.tokens += 1;
+        if !token.last && (stream.tokens < stream.event_at || self.setup.hold_back == HoldBack::ToolCalls) {
+            return;
+        }
+        let gathered = match self.setup.hold_back {
+            HoldBack::Runs => self.random.u32(1..=LONGEST_RUN),
+            HoldBack::Rest => u32::MAX,
+            HoldBack::Nothing | HoldBack::ToolCalls => 1,
+        };
+        stream.event_at = stream.tokens.saturating_add(gathered.max(self.setup.tokens_per_event));
+        stream.events += 1;
+        if stream.events == 1 || token.last || token.at >= stream.heard + PROGRESS {
+            stream.heard = stream.heard.max(token.at + self.setup.jitter.mul_f64(self.random.f64()));
+            let (at, events) = (stream.heard, stream.events);
+            self.plan(at, Event::Output { index, events, last: token.last });
         }
     }
 
-    fn relay(&mut self, index: usize, tokens: u32, last: bool) {
-        let (request, role, now) = (&self.requests[index], self.role(index), self.now);
+    fn relay(&mut self, index: usize, events: u32, last: bool) {
+        let (role, now) = (self.role(index), self.now);
         let flight = &mut self.flights[index];
         if flight.ended {
             return;
         }
         let router = &mut self.routers[flight.router];
         let streamed = self.setup.streamed && role != Role::Prefill;
-        let events = 1 + (tokens - 1).div_ceil(self.setup.tokens_per_event);
-        match flight.job.filter(|_| streamed) {
-            Some(job) if tokens == 1 => router.scheduler.first_token(now, job),
-            Some(job) if !last => router.scheduler.progress(now, job, events),
-            _ => {}
+        let job = flight.job.filter(|_| streamed);
+        if events == 1 {
+            router.first_token(now, index, job);
+        } else if let Some(job) = job.filter(|_| !last) {
+            router.scheduler.progress(now, job, events);
         }
+        let outcome = &mut flight.outcome;
         if role != Role::Prefill {
-            flight.outcome.first_token.get_or_insert(now - request.arrival);
+            outcome.first_token.get_or_insert(now - outcome.arrival);
         }
         if !last {
             return;
         }
         let finish = Finish {
             completed: true,
-            prompt_tokens: Some(request.prompt_tokens()),
-            cached_tokens: self.setup.reports.then_some(flight.outcome.cached_tokens),
-            output_tokens: Some(tokens),
+            prompt_tokens: Some(outcome.prompt_tokens),
+            cached_tokens: self.setup.cached_counts.report(outcome.cached_tokens, outcome.prompt_tokens),
+            output_tokens: Some(flight.stream.tokens),
             events: if streamed { events } else { 0 },
-            rejected: false,
-            overloaded: false,
+            ..Finish::default()
         };
-        router.finish(now, flight.job.take(), flight.engine.take(), finish);
+        self.leave_router(index, finish);
+        let flight = &mut self.flights[index];
         if role == Role::Prefill {
-            (flight.router, flight.tokens) = (flight.router + 1, 0);
+            flight.router += 1;
             self.submit(index);
         } else {
-            flight.outcome.last_token = Some(now - request.arrival);
+            flight.outcome.last_token = Some(now - flight.outcome.arrival);
             self.end(index);
         }
     }
 
     fn end(&mut self, index: usize) {
         let flight = &mut self.flights[index];
-        if !std::mem::replace(&mut flight.ended, true) {
-            if let Some(engine) = flight.engine {
-                self.engines[engine].abort(self.now, index as u64);
-            }
-            self.routers[flight.router].finish(
-                self.now,
-                flight.job.take(),
-                flight.engine.take(),
-                Finish::default(),
-            );
-            self.unfinished -= 1;
+        if std::mem::replace(&mut flight.ended, true) {
+            return;
+        }
+        if let Some(engine) = flight.engine {
+            self.engines[engine].abort(self.now, index as u64);
+        }
+        flight.request.prompt = Vec::new();
+        let Outcome { user, last_token, .. } = flight.outcome;
+        self.leave_router(index, Finish::default());
+        match user {
+            Some(user) => self.next_turn(user, if last_token.is_some() { Duration::ZERO } else { RETRY }),
+            None => self.unfinished -= 1,
         }
     }
 
-    fn scrape(&mut self) {
-        for router in &mut self.routers {
-            for (engine, &id) in self.engines[router.engines.clone()].iter().zip(&router.ids) {
-                let load = engine.load();
-                let report = EngineLoad {
-                    waiting: Some(load.waiting as u32),
-                    running: Some(load.running as u32),
-                    kv_usage: Some(load.kv_usage as f32),
-                    preemptions: Some(engine.totals().preemptions),
-                };
-                router.scheduler.report_load(self.now, id, &[report]);
-            }
-        }
-        self.plan(self.now + SCRAPE, Event::Scrape);
+    fn leave_router(&mut self, index: usize, finish: Finish) {
+        let flight = &mut self.flights[index];
+        flight.stream = Stream::default();
+        self.routers[flight.router].finish(self.now, index, flight.job.take(), flight.engine.take(), finish);
     }
 
     fn gossip(&mut self) {
@@ -314,26 +393,4 @@ impl<'a> World<'a> {
     fn delay(&mut self) -> Duration {
         self.setup.jitter.mul_f64(self.random.f64())
     }
-}
-
-/// The scheduler's view of a request's text. Any bytes that the segments decide will do.
-fn prompt(request: &Request) -> Prompt {
-    let mut hasher = PromptHasher::new(0);
-    for segment in &request.prompt {
-        let bytes = segment.tokens as usize * BYTES_PER_TOKEN;
-        hasher.feed(&segment.id.to_le_bytes().repeat(bytes.div_ceil(8))[..bytes]);
-    }
-    hasher.finish()
-}
-
-/// An engine's view: a hash for each block, of everything up to its end.
-fn blocks(request: &Request, block_tokens: u32) -> Vec<u64> {
-    let (mut blocks, mut chain, mut end) = (Vec::new(), 0, 0);
-    for segment in &request.prompt {
-        chain = xxh3_64_with_seed(&segment.id.to_le_bytes(), chain);
-        end += u64::from(segment.tokens);
-        let whole = blocks.len() as u64..end / u64::from(block_tokens);
-        blocks.extend(whole.map(|block| chain ^ block.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
-    }
-    blocks
 }

@@ -219,6 +219,11 @@ impl Engine {
         Load { waiting: self.waiting.len(), running: self.running.len(), kv_usage: self.cache.usage() }
     }
 
+    /// How much of a prompt with these blocks is cached now.
+    pub fn cached_tokens(&self, blocks: &[u64]) -> u32 {
+        blocks.partition_point(|&hash| self.cache.contains(hash)) as u32 * self.spec.block_tokens
+    }
+
     pub fn totals(&self) -> Totals {
         self.totals
     }

@@ -1,14 +1,17 @@
 //! The scheduler's behaviour, through its public calls and on a virtual clock.
 
 mod admission;
+mod capacity;
 mod learning;
 mod order;
 mod placement;
 mod prefixes;
 mod property;
+mod ranks;
+mod residency;
 mod sharing;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::*;
 
@@ -20,6 +23,7 @@ struct Rig {
     /// In order of dispatch.
     sent: Vec<(JobId, Placement)>,
     refused: BTreeMap<JobId, Refusal>,
+    held: BTreeSet<JobId>,
     texts: u64,
 }
 
@@ -63,7 +67,15 @@ impl Rig {
 
     fn with(replicas: usize, limits: Limits, facts: ReplicaFacts) -> Self {
         let (scheduler, sent, refused) = (Scheduler::new(limits), Vec::new(), BTreeMap::new());
-        let mut rig = Self { scheduler, now: ms(1000), replicas: Vec::new(), sent, refused, texts: 1 << 32 };
+        let mut rig = Self {
+            scheduler,
+            now: ms(1000),
+            replicas: Vec::new(),
+            sent,
+            refused,
+            held: BTreeSet::new(),
+            texts: 1 << 32,
+        };
         for _ in 0..replicas {
             rig.add(facts.clone());
         }
@@ -170,7 +182,7 @@ impl Rig {
         while let Some(decision) = self.scheduler.poll(self.now) {
             match decision {
                 Decision::Dispatch(id, placement) => self.sent.push((id, placement)),
-                Decision::Hold(_) => {}
+                Decision::Hold(id) => assert!(self.held.insert(id), "a hold is announced once"),
                 Decision::Refuse(id, refusal) => assert!(self.refused.insert(id, refusal).is_none()),
             }
         }
@@ -203,12 +215,15 @@ impl Rig {
     }
 
     fn assert_clear(&self) {
-        let Scheduler { queue, waiters, timers, running, replicas, .. } = &self.scheduler;
+        let Scheduler { queue, held, waiters, timers, running, workers, sessions, .. } = &self.scheduler;
         assert!(queue.is_clear() && waiters.is_empty() && timers.is_empty() && running.is_empty());
         assert_eq!(self.scheduler.next_wake(), None);
-        for replica in replicas {
-            assert_eq!((replica.in_flight, replica.streams, replica.context_bytes), (0, 0, 0));
-            assert!(!replica.pace.has_target());
+        assert!(held.queue.is_clear() && held.released == 0);
+        assert!(sessions.iter().all(|session| session.turns == 0));
+        for worker in workers {
+            assert_eq!((worker.in_flight, worker.streams, worker.context_bytes), (0, 0, 0));
+            assert_eq!(worker.index.pinned_bytes(), 0.0);
+            assert!(!worker.pace.has_target());
         }
     }
 }

@@ -59,8 +59,9 @@ fn scopes_share_nothing_and_an_empty_prompt_matches_nothing() {
 }
 
 #[test]
-fn the_least_recently_used_prefix_is_evicted() {
-    let mut rig = with_cache(10_000);
+fn the_least_recently_used_prefix_is_forgotten_first() {
+    // With no misses to go by, a prefix is remembered for four times the reported capacity.
+    let mut rig = with_cache(2500);
     for name in [1, 2, 3, 4, 1, 5, 6, 7] {
         cached(&mut rig, &[(name, 2 * K)]);
     }

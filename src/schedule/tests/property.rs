@@ -1,7 +1,5 @@
 //! Random interleavings of every call.
 
-use std::collections::BTreeSet;
-
 use fastrand::Rng;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -114,7 +112,12 @@ impl Run {
                 scheduler.remove_replica(now, replica);
                 self.available.remove(&replica);
             }
-            _ if scheduler.position(replica).is_some() => {
+            98 if !self.running.values().any(|&id| id == replica) => {
+                let facts =
+                    ReplicaFacts { ranks: random.u32(..4), cache_tokens: Some(4000), ..Default::default() };
+                scheduler.update_replica(now, replica, facts);
+            }
+            _ if scheduler.workers.iter().any(|worker| worker.replica == replica) => {
                 let available = !self.available.remove(&replica) && self.available.insert(replica);
                 scheduler.set_available(now, replica, available);
             }

@@ -75,6 +75,10 @@ impl BlockCache {
         self.capacity
     }
 
+    pub fn contains(&self, hash: u64) -> bool {
+        self.index.contains_key(&hash)
+    }
+
     pub fn usage(&self) -> f64 {
         f64::from(self.held) / f64::from(self.capacity.max(1))
     }

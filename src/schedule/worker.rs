@@ -1,47 +1,76 @@
-//! Everything known about one replica, and whether it has room.
+//! A worker is one cache and one queue: a replica, or one of its data-parallel ranks. This is
+//! everything known about one, and whether it has room.
 
 use super::backlog::{Backlog, Sight};
+use super::capacity::{Capacity, Counts};
 use super::index::Index;
-use super::news::Peers;
 use super::pace::Pace;
+use super::peers::PeerLoads;
 use super::prefill::{Curve, PrefillModel, Sample, Span};
-use super::{EngineLoad, Job, Limits, ReplicaFacts, ReplicaId, ReplicaSnapshot, Stage, duration};
+use super::residency::Residents;
+use super::sequence_cap::SequenceCap;
+use super::tuning::*;
+use super::{EngineLoad, Job, Limits, Mechanism, Mechanisms, ReplicaFacts, ReplicaId, Stage};
 
-#[derive(Debug)]
-pub(super) struct Replica {
-    pub id: ReplicaId,
+/// Never reused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct WorkerId(pub u64);
+
+#[derive(Debug, Default)]
+pub(super) struct Worker {
+    pub id: WorkerId,
+    pub replica: ReplicaId,
+    pub rank: u32,
     pub facts: ReplicaFacts,
     pub available: bool,
+    pub mechanisms: Mechanisms,
     pub index: Index,
+    pub residents: Residents,
+    /// By [`Job::route`].
+    pub counts: [Counts; ROUTES],
+    pub hits: Hits,
+    pub sequence_cap: SequenceCap,
     pub model: PrefillModel,
     /// Its model's once that is calibrated. Until then the pool's if `presumed`, or else a guess.
     pub curve: Curve,
     presumed: bool,
     pub backlog: Backlog,
     pub pace: Pace,
-    pub peers: Peers,
+    pub peers: PeerLoads,
     pub in_flight: u32,
+    /// Over all the ranks of its replica.
+    pub replica_in_flight: u32,
     /// Jobs whose tokens are arriving.
     pub streams: u32,
-    /// The prompts of the jobs in flight, less what they share.
+    /// When a stream last ended, and how many there were until then.
+    pub stream_ended_at: f64,
+    pub streams_before: u32,
+    /// The prompts of the jobs in flight.
     pub context_bytes: u64,
     /// Mean seconds from dispatch to finish; zero until known.
     pub hold_time: f64,
     /// New text lately, as of `written_at`.
     written: f64,
     written_at: f64,
-    /// Recent sums of reported cached tokens and prompt tokens.
-    pub hits: (f64, f64),
-    /// When it joined a fleet that was already working, and the jobs it has answered since.
-    pub joined: Option<(f64, u32)>,
+    /// When it joined a fleet that was already working, and the jobs that it has answered since.
+    joined_at: Option<f64>,
+    pub answers: u32,
     /// Until when it is avoided for turning work away, and how long that lasts.
-    pub full: (f64, f64),
+    avoided_until: f64,
+    pub backoff: f64,
     report: Report,
     rest_until: f64,
     /// Since when passes over the queue have found it with room.
     pub open_since: Option<f64>,
-    /// Seconds of work that waiters are being held for, during one pass over the queue.
+    /// Seconds of work that waiters want it for, during one pass over the queue.
     pub claimed: f64,
+}
+
+/// Recent sums of what the engine has reported.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Hits {
+    pub cached_tokens: f64,
+    pub prompt_tokens: f64,
 }
 
 /// What the last scrape showed that this gateway's own counts do not.
@@ -55,66 +84,37 @@ struct Report {
     preemptions: Option<u64>,
 }
 
-/// Prefill kept ahead of an engine beyond its latency, in thousands of tokens, so that it never idles.
-/// Anything more is better off in the gateway, where it can be reordered, moved or refused.
-const WINDOW: f64 = 1.0;
-/// In seconds: timers and sockets are no finer than this.
-const MIN_WINDOW: f64 = 0.01;
-/// While its speed is unknown, more than any engine takes in a step.
-const UNKNOWN_WINDOWS: f64 = 64.0;
-const PRESUMED_WINDOWS: f64 = 8.0;
-/// Seconds for which a scrape is believed.
-const REPORT_LIFE: f64 = 3.0;
-/// The longest rest, as a share of the prefill before it and in thousands of tokens.
-const REST: f64 = 0.5;
-const REST_LIMIT: f64 = 100.0;
+/// Routes beyond this many share their trust with others.
+pub(super) const ROUTES: usize = 8;
 
-/// Seconds for which a full replica is avoided: at first, and after it has said so again and again.
-const FULL_PAUSE: (f64, f64) = (0.1, 2.0);
+impl Worker {
+    pub fn new(id: WorkerId, replica: ReplicaId, rank: u32, facts: ReplicaFacts) -> Self {
+        Self { id, replica, rank, facts, ..Self::default() }
+    }
 
-const MEMORY_FULL: f64 = 0.9;
-/// A new replica has its full share after this many seconds or this many answers.
-const WARM_UP: (f64, f64) = (30.0, 64.0);
-/// Seconds over which new text is spread evenly.
-const WRITTEN_MEMORY: f64 = 60.0;
-/// An engine that reports no capacity is first taken to have a large one.
-const UNKNOWN_CACHE_TOKENS: u64 = 2_000_000;
+    /// Equal across gateways.
+    pub fn identity(&self) -> u64 {
+        self.facts.identity ^ u64::from(self.rank).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    }
 
-impl Replica {
-    pub fn new(id: ReplicaId, facts: ReplicaFacts) -> Self {
-        Self {
-            id,
-            facts,
-            available: false,
-            index: Index::default(),
-            model: PrefillModel::default(),
-            curve: Curve::default(),
-            presumed: false,
-            backlog: Backlog::default(),
-            pace: Pace::default(),
-            peers: Peers::default(),
-            in_flight: 0,
-            streams: 0,
-            context_bytes: 0,
-            hold_time: 0.0,
-            written: 0.0,
-            written_at: 0.0,
-            hits: (0.0, 0.0),
-            joined: None,
-            full: (0.0, 0.0),
-            report: Report::default(),
-            rest_until: 0.0,
-            open_since: None,
-            claimed: 0.0,
-        }
+    pub fn addressed_rank(&self) -> Option<u32> {
+        (self.facts.ranks > 1).then_some(self.rank)
     }
 
     pub fn serves(&self, job: &Job) -> bool {
         self.available
             && match job.only {
-                Some(only) => only == self.id,
+                Some(only) => only == self.replica,
                 None => self.facts.models.is_empty() || self.facts.models.contains(&job.model),
             }
+    }
+
+    pub fn restart(&mut self) {
+        self.index.clear();
+        self.index.change_capacity(|capacity| *capacity = Capacity::default());
+        self.residents = Residents::default();
+        self.sequence_cap = SequenceCap::default();
+        self.counts = Default::default();
     }
 
     /// Takes the pool's curve, unless it has a trusted one of its own.
@@ -145,35 +145,56 @@ impl Replica {
     /// Whether more prefill would slow its streams too much. With no target to go by, it gets a
     /// rest that is bounded by the prefill it has done, so that the guard costs little throughput.
     pub fn strained(&self, now: f64) -> bool {
-        self.pace.behind(now)
-            && (self.pace.has_target() || now < self.rest_until && self.facts.slots.is_none())
+        if self.pace.has_target() {
+            self.pace.behind(now) && self.mechanisms.has(Mechanism::Pace)
+        } else {
+            self.pace.behind(now)
+                && now < self.rest_until
+                && self.facts.slots.is_none()
+                && self.mechanisms.has(Mechanism::Rest)
+        }
     }
 
-    /// A replica that turns work away, or drops it, looks idle and would get more and more of it.
+    /// A worker that turns work away, or drops it, looks idle and would get more and more of it.
     pub fn turned_away(&mut self, now: f64) {
-        if now >= self.full.0 {
-            let pause = (2.0 * self.full.1).clamp(FULL_PAUSE.0, FULL_PAUSE.1);
-            self.full = (now + pause, pause);
+        if !self.is_avoided(now) {
+            self.backoff = (2.0 * self.backoff).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
+            self.avoided_until = now + self.backoff;
         }
+    }
+
+    pub fn is_avoided(&self, now: f64) -> bool {
+        now < self.avoided_until
     }
 
     pub fn size_index(&mut self, bytes_per_token: f64) {
         let ReplicaFacts { cache_tokens, slots, context_tokens, .. } = self.facts;
         let in_slots = slots.zip(context_tokens).map(|(slots, each)| u64::from(slots) * u64::from(each));
-        let tokens = cache_tokens.or(in_slots).filter(|&tokens| tokens > 0).unwrap_or(UNKNOWN_CACHE_TOKENS);
-        self.index.set_capacity(tokens as f64 * bytes_per_token);
+        let tokens = cache_tokens.or(in_slots).filter(|&tokens| tokens > 0);
+        let reported = tokens.map(|tokens| tokens as f64 * bytes_per_token);
+        self.index
+            .change_capacity(|capacity| capacity.report(reported, UNKNOWN_CACHE_TOKENS * bytes_per_token));
     }
 
     /// The most jobs it may have at once.
     pub fn cap(&self, limits: &Limits) -> Option<u32> {
-        let slots = self.facts.slots.filter(|&slots| slots > 0);
-        slots.into_iter().chain(limits.max_in_flight).min()
+        let configured = limits.max_in_flight.map(|most| most.div_ceil(self.facts.ranks.max(1)));
+        self.engine_cap().into_iter().chain(configured).min()
+    }
+
+    pub fn is_full(&self, limits: &Limits) -> bool {
+        self.engine_cap().is_some_and(|cap| self.in_flight >= cap)
+            || limits.max_in_flight.is_some_and(|most| self.replica_in_flight >= most)
     }
 
     /// Jobs from every source: this gateway, its peers, and whoever else the engine reports.
     pub fn load(&self, now: f64) -> f64 {
         let unknown = self.report(now).map_or(0.0, |report| report.running + report.waiting);
         f64::from(self.in_flight) + self.peers.in_flight(now) + unknown
+    }
+
+    pub fn prefilling(&self) -> u32 {
+        (self.in_flight - self.streams).min(self.backlog.len() as u32)
     }
 
     /// Jobs queued in the engine that no gateway accounts for.
@@ -186,28 +207,32 @@ impl Replica {
     }
 
     /// Whether it can take no job until one of its own ends or speeds up, whatever its backlog.
-    pub fn blocked(&self, now: f64, limits: &Limits, bytes_per_token: f64) -> bool {
-        if self.cap(limits).is_some_and(|cap| self.in_flight >= cap) {
-            return true;
-        }
+    pub fn blocked(&self, now: f64, limits: &Limits) -> bool {
+        let is_slowed = || limits.stage == Stage::Mixed && self.strained(now);
         // With nothing of ours to wait for, holding back would only yield to other people's traffic.
-        self.in_flight > 0
-            && (limits.stage == Stage::Mixed && self.strained(now)
-                || self.short_of_memory(now, bytes_per_token))
+        self.is_full(limits)
+            || self.in_flight > 0
+                && (is_slowed() || self.short_of_memory(now) && self.mechanisms.has(Mechanism::Memory))
     }
 
-    pub fn short_of_memory(&self, now: f64, bytes_per_token: f64) -> bool {
-        let used = || self.context_bytes as f64 + self.peers.context_bytes(now);
-        let full = |tokens: u64| tokens > 0 && used() > MEMORY_FULL * tokens as f64 * bytes_per_token;
+    pub fn short_of_memory(&self, now: f64) -> bool {
+        let counted = || {
+            // The index counts a shared prefix once, but a pool that only decodes keeps none.
+            let all = self.context_bytes as f64 + self.peers.context_bytes(now);
+            let used = Some(self.index.pinned_bytes()).filter(|&bytes| bytes > 0.0).unwrap_or(all);
+            self.index.capacity().reported().is_some_and(|bytes| used > MEMORY_FULL * bytes)
+        };
         let reported = self.report(now).and_then(|report| report.short_of_memory);
         // Slots have their memory set aside.
-        self.facts.slots.is_none() && reported.unwrap_or_else(|| self.facts.cache_tokens.is_some_and(full))
+        self.facts.slots.is_none() && reported.unwrap_or_else(counted)
     }
 
-    /// Seconds until its backlog is short enough for another job. A replica of unknown speed is fed
+    /// Seconds until its backlog is short enough for another job. A worker of unknown speed is fed
     /// as fast as any could go, first tokens or not.
     pub fn opens_in(&self, now: f64) -> f64 {
-        if self.model.calibrated() {
+        if !self.mechanisms.has(Mechanism::LateBinding) {
+            0.0
+        } else if self.model.calibrated() {
             (self.backlog.wait(now, &self.curve) - self.window()).max(0.0)
         } else {
             let windows = if self.presumed { PRESUMED_WINDOWS } else { UNKNOWN_WINDOWS };
@@ -215,11 +240,15 @@ impl Replica {
         }
     }
 
+    pub fn start_warming(&mut self, now: f64) {
+        self.joined_at = Some(now);
+        self.answers = 0;
+    }
+
     /// The share of a normal load that it should have, from 0 as it joins to 1.
     pub fn warmth(&self, now: f64) -> f64 {
-        self.joined.map_or(1.0, |(at, answers)| {
-            ((now - at) / WARM_UP.0).max(f64::from(answers) / WARM_UP.1).min(1.0)
-        })
+        let by_answers = f64::from(self.answers) / WARM_UP_ANSWERS;
+        self.joined_at.map_or(1.0, |at| ((now - at) / WARM_UP_SECONDS).max(by_answers).min(1.0))
     }
 
     pub fn written(&self, now: f64) -> f64 {
@@ -231,7 +260,8 @@ impl Replica {
     }
 
     pub fn write(&mut self, now: f64, bytes: f64) {
-        (self.written, self.written_at) = (self.written(now) + bytes, now);
+        self.written = self.written(now) + bytes;
+        self.written_at = now;
     }
 
     /// A scrape is stale, so it only ever adds to the gateway's own exact counts.
@@ -245,7 +275,7 @@ impl Replica {
         let own = (waiting - unknown)
             .min(f64::from(self.in_flight - self.streams) - self.backlog.len() as f64)
             .max(0.0);
-        if own > 0.0 {
+        if own > 0.0 && self.mechanisms.has(Mechanism::ResumedBacklog) {
             self.backlog.resume(now, usual.times(own), &self.curve);
         }
         let waiting = waiting - own;
@@ -255,6 +285,13 @@ impl Replica {
             .kv_usage
             .filter(|usage| (0.0..=1.0).contains(usage))
             .map(|usage| f64::from(usage) >= MEMORY_FULL);
+        if let Some(running) = load.running {
+            self.sequence_cap.ran(running);
+            let has_memory = load.kv_usage.is_none_or(|usage| f64::from(usage) < MEMORY_FULL / 2.0);
+            if own > 0.0 && has_memory && !preempted {
+                self.sequence_cap.waited(running);
+            }
+        }
         self.report = Report {
             valid_until: now + REPORT_LIFE,
             waiting,
@@ -264,23 +301,9 @@ impl Replica {
         };
     }
 
-    pub fn snapshot(&self, now: f64, bytes_per_token: f64) -> ReplicaSnapshot {
-        let unit_tokens = super::prefill::UNIT_BYTES / bytes_per_token;
-        ReplicaSnapshot {
-            id: self.id,
-            in_flight: self.in_flight,
-            prefilling: (self.in_flight - self.streams).min(self.backlog.len() as u32),
-            backlog: duration(self.backlog.wait(now, &self.curve)),
-            prefill_tokens_per_second: self.model.calibrated().then(|| unit_tokens / self.curve.unit()),
-            token_gap: self.pace.last_gap().map(duration),
-            hit_rate: (self.hits.1 > 0.0).then(|| self.hits.0 / self.hits.1),
-            indexed_tokens: (self.index.held_bytes() / bytes_per_token) as u64,
-            resident_tokens: 0,
-            capacity_tokens: self.facts.cache_tokens,
-            sequence_cap: None,
-            samples: self.model.samples,
-            warming: self.warmth(now) < 1.0,
-        }
+    fn engine_cap(&self) -> Option<u32> {
+        let learned = || self.sequence_cap.allowed().filter(|_| self.mechanisms.has(Mechanism::SequenceCap));
+        self.facts.slots.filter(|&slots| slots > 0).or_else(learned)
     }
 
     fn report(&self, now: f64) -> Option<&Report> {

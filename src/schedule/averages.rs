@@ -1,0 +1,101 @@
+//! Running means over the whole pool.
+
+use super::prefill::{PrefillModel, Span, UNIT_BYTES};
+use super::tuning::*;
+use super::{Finish, Job, Stage, blend};
+
+#[derive(Debug)]
+pub(super) struct Averages {
+    pub model: PrefillModel,
+    /// The prefill in a job.
+    pub span: Span,
+    pub bytes_per_token: f64,
+    pub tokens_per_event: f64,
+    output_tokens: f64,
+    /// Prompt bytes to the tokens reported for them, and output tokens to their events.
+    text: Ratio,
+    events: Ratio,
+}
+
+/// The ratio of two recent sums.
+#[derive(Debug, Default)]
+struct Ratio {
+    above: f64,
+    below: f64,
+}
+
+/// A report outside these bounds is garbage, or counts something besides the text.
+const BYTES_PER_TOKEN: std::ops::RangeInclusive<f64> = 0.5..=16.0;
+const MAX_TOKENS_PER_EVENT: u32 = 256;
+const MAX_OUTPUT_TOKENS: u32 = 1 << 18;
+
+impl Default for Averages {
+    fn default() -> Self {
+        Self {
+            model: PrefillModel::default(),
+            span: Span::new(0.0, UNIT_BYTES),
+            bytes_per_token: FIRST_BYTES_PER_TOKEN,
+            tokens_per_event: 1.0,
+            output_tokens: FIRST_OUTPUT_TOKENS,
+            text: Ratio { above: TELLING_BYTES, below: TELLING_BYTES / FIRST_BYTES_PER_TOKEN },
+            events: Ratio::default(),
+        }
+    }
+}
+
+impl Averages {
+    pub fn expected_output(&self, job: &Job) -> f64 {
+        job.max_output.map_or(self.output_tokens, |most| self.output_tokens.min(f64::from(most)))
+    }
+
+    pub fn output_bytes(&self) -> f64 {
+        self.output_tokens * self.bytes_per_token
+    }
+
+    /// A job's work for fair shares, in prompt tokens.
+    pub fn charge(&self, stage: Stage, fresh_bytes: f64, output_tokens: f64) -> f64 {
+        let prompt = if stage == Stage::Decode { 0.0 } else { fresh_bytes / self.bytes_per_token };
+        let output = if stage == Stage::Prefill { 0.0 } else { OUTPUT_COST * output_tokens };
+        REQUEST_COST + prompt + output
+    }
+
+    /// Returns the reported prompt tokens if they are believable.
+    pub fn learn_text(&mut self, job: &Job, finish: &Finish) -> Option<f64> {
+        let (bytes, tokens) = (job.prompt.bytes() as f64, f64::from(finish.prompt_tokens?));
+        if !job.prompt.is_text() || !BYTES_PER_TOKEN.contains(&(bytes / tokens)) {
+            return None;
+        }
+        self.bytes_per_token = self.text.add(bytes, tokens);
+        Some(tokens)
+    }
+
+    /// Returns the job's output tokens, as reported if that is believable.
+    pub fn learn_output(&mut self, job: &Job, finish: &Finish) -> f64 {
+        let most = match finish.events {
+            events if job.streamed => events.max(1).saturating_mul(MAX_TOKENS_PER_EVENT),
+            _ => MAX_OUTPUT_TOKENS,
+        };
+        let reported = finish.output_tokens.filter(|&tokens| tokens <= most).map(f64::from);
+        if let Some(tokens) = reported.filter(|_| job.streamed && finish.completed && finish.events >= 4) {
+            // The first event has one token, however many the others have.
+            self.tokens_per_event = self.events.add(tokens - 1.0, f64::from(finish.events - 1)).max(0.5);
+        }
+        let tokens = reported.unwrap_or(match finish.events {
+            _ if !job.streamed && !finish.rejected => self.expected_output(job),
+            events => f64::from(events) * self.tokens_per_event,
+        });
+        if finish.completed && tokens > 0.0 {
+            blend(&mut self.output_tokens, tokens, USUAL_MEMORY);
+        }
+        tokens
+    }
+}
+
+impl Ratio {
+    fn add(&mut self, above: f64, below: f64) -> f64 {
+        let keep = 1.0 - 1.0 / USUAL_MEMORY;
+        self.above = self.above * keep + above;
+        self.below = self.below * keep + below;
+        self.above / self.below
+    }
+}

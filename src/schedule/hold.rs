@@ -1,0 +1,161 @@
+//! Turns that wait in the gateway for cache space: how long, in which order, and how they get out.
+
+use std::time::Duration;
+
+use super::admit::Waiter;
+use super::place::Candidates;
+use super::queue::Queue;
+use super::residency::Applicant;
+use super::session::{Owner, SessionId};
+use super::tuning::*;
+use super::{Decision, Job, JobId, Limits, Prompt, Scheduler, duration};
+
+/// The jobs that are held. They are apart from those that wait for time, which pass them.
+#[derive(Debug, Default)]
+pub(super) struct Held {
+    pub queue: Queue,
+    /// When to look again whether one of them fits.
+    pub review_at: Duration,
+    /// Jobs that have found space and now wait for time. More would only find the same space.
+    pub released: usize,
+}
+
+/// A job's dealings with cache space, once it has been held.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Hold {
+    /// When this job was first held, and when the turn that it is a retry of was.
+    pub began: f64,
+    since: f64,
+    /// When it goes in whatever it displaces.
+    pub overdue_at: f64,
+    pub state: HoldState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum HoldState {
+    Held,
+    /// It waits for time like any other job, and is held again if its space is taken meanwhile.
+    Released,
+}
+
+/// Bounds the work of one review: the jobs weighed for each tenant, and jobs times workers.
+const WEIGHED_OF_TENANT: usize = 16;
+const WEIGHED_OFFERS: usize = 512;
+
+impl Scheduler {
+    /// A job's claim on cache space, which grows with the time that its turn has waited.
+    pub(super) fn applicant<'a>(
+        &self,
+        now: f64,
+        job: &'a Job,
+        session: Option<SessionId>,
+        hold: Option<Hold>,
+    ) -> Applicant<'a> {
+        let retried = || Some(self.new_hold(now, job, self.sessions.get(session?)?.held_since?));
+        let (courtesy, overdue) = hold.or_else(retried).map_or((1.0, false), |hold| {
+            let progress = (now - hold.since) / (hold.overdue_at - hold.since).max(1e-9);
+            ((1.0 - (progress / LADDER).powf(POW)).clamp(0.0, 1.0), now >= hold.overdue_at)
+        });
+        Applicant { prompt: &job.prompt, owner: Owner::of(job), session, courtesy, overdue }
+    }
+
+    /// Makes a job that is in no queue wait for cache space. `candidates` are the workers that lack it.
+    pub(super) fn hold(&mut self, now: f64, mut waiter: Waiter, candidates: &Candidates) {
+        let (id, job) = (waiter.ticket.id, &waiter.job);
+        let (arrived, shared) = (job.arrived.as_secs_f64(), candidates.least(|offer| offer.held.bytes));
+        waiter.session = self.note_held(arrived, waiter.session, &job.prompt, Owner::of(job), shared);
+        let since = waiter.session.and_then(|id| self.sessions.get(id)?.held_since).unwrap_or(arrived);
+        if waiter.hold.is_none() {
+            self.decisions.push_back(Decision::Hold(id));
+        }
+        let hold = waiter.hold.unwrap_or_else(|| self.new_hold(now, job, since));
+        waiter.hold = Some(Hold { state: HoldState::Held, ..hold });
+        waiter.ticket.rank = hold.since;
+        waiter.preference = None;
+        let due =
+            self.last_start(&waiter, candidates).min(duration(hold.overdue_at) + Duration::from_micros(1));
+        if self.held.queue.len == 0 {
+            self.held.review_at = self.now + self.review_interval();
+        }
+        self.enqueue(waiter, due);
+    }
+
+    /// Gives a turn its seniority, unless an earlier try has. `shared` is how much of it is cached everywhere.
+    pub(super) fn note_held(
+        &mut self,
+        since: f64,
+        session: Option<SessionId>,
+        prompt: &Prompt,
+        owner: Owner,
+        shared: f64,
+    ) -> Option<SessionId> {
+        let known = session.filter(|&id| self.sessions.get(id).is_some());
+        let id = known.or_else(|| self.sessions.begin(since, prompt, owner))?;
+        let session = self.sessions.get_mut(id)?;
+        if known.is_none() {
+            session.shared = shared;
+        }
+        session.held_since.get_or_insert(since);
+        Some(id)
+    }
+
+    /// Moves a held job to the queue for time.
+    pub(super) fn release_hold(&mut self, id: JobId, candidates: &Candidates) {
+        let Some(waiter) = self.waiters.get(&id) else { return };
+        self.held.queue.serve(&waiter.job, waiter.job.prompt.bytes() as f64);
+        let Some(mut waiter) = self.dequeue(id) else { return };
+        waiter.hold = waiter.hold.map(|hold| Hold { state: HoldState::Released, ..hold });
+        waiter.ticket = self.ticket(id, &waiter.job, candidates);
+        let due = self.last_start(&waiter, candidates);
+        self.enqueue(waiter, due);
+    }
+
+    /// Releases the first held job that fits somewhere, if it is time to look.
+    pub(super) fn review_held(&mut self, now: f64) {
+        if self.held.queue.len == 0 || self.held.review_at > self.now {
+            return;
+        }
+        self.held.review_at = self.now + self.review_interval();
+        if self.held.released > self.workers.len() / 8 {
+            return;
+        }
+        let most = (WEIGHED_OFFERS / self.workers.len().max(1)).max(2);
+        let heads: Vec<_> = self.held.queue.heads(WEIGHED_OF_TENANT.min(most / 2)).take(most).collect();
+        for id in heads {
+            let Some(Waiter { job, session, hold, .. }) = self.waiters.get(&id) else { continue };
+            let applicant = self.applicant(now, job, *session, *hold);
+            let candidates = self.candidates(now, job, &applicant, false);
+            if let Some(candidates) = candidates.filter(|candidates| candidates.have_space) {
+                return self.release_hold(id, &candidates);
+            }
+        }
+    }
+
+    fn new_hold(&self, now: f64, job: &Job, since: f64) -> Hold {
+        let cold = self.cold_prefill();
+        let longest = (LONGEST_HOLD * cold)
+            .min(self.limits.max_wait.unwrap_or_default().max(Limits::HOLD).as_secs_f64());
+        // Letting everyone in within a short `max_wait` would evict everyone. Such a job is refused
+        // instead, and gets in when its retries have waited for long enough.
+        let max_wait = self.limits.max_wait.map(|wait| wait.as_secs_f64());
+        let max_wait = max_wait.filter(|&wait| wait >= SHORTEST_HOLD * cold && job.first_token_by.is_none());
+        let patience = job.patience.map_or(f64::MAX, |patience| (job.arrived + patience).as_secs_f64());
+        let timeout = job.give_up_at.map_or(f64::MAX, |at| at.as_secs_f64());
+        let end = (since + max_wait.map_or(longest, |wait| wait.min(longest))).min(patience).min(timeout);
+        // The first token is due by then, behind the prefill of one other.
+        let own = self.usual.model.curve.work(super::prefill::Span::new(0.0, job.prompt.bytes() as f64));
+        let overdue_at = (end - own - PREFILLS_AHEAD * cold).max(since.midpoint(end));
+        Hold { began: now, since, overdue_at, state: HoldState::Held }
+    }
+
+    /// Seconds to compute the usual resident session again: the time scale of everything here.
+    fn cold_prefill(&self) -> f64 {
+        let crowded = || self.workers.iter().filter(|worker| worker.is_crowded());
+        let sum: f64 = crowded().map(|worker| worker.residents.cold_prefill()).sum();
+        sum / crowded().count().max(1) as f64
+    }
+
+    fn review_interval(&self) -> Duration {
+        duration((self.cold_prefill() / (4 * self.workers.len().max(1)) as f64).clamp(0.005, 1.0))
+    }
+}

@@ -1,0 +1,275 @@
+//! Which sessions live in which cache, and whether a long prompt may displace them.
+//!
+//! An engine evicts whatever was used longest ago. Once sessions outgrow the cache, each returning turn
+//! evicts the context that is needed next, and every turn is computed from the start. So a long prompt
+//! goes to such a cache only if all that it would evict has been idle for long, or has a weaker claim.
+
+use rustc_hash::FxHashMap;
+
+use super::index::{Belief, Match};
+use super::prefill::Span;
+use super::session::{Owner, Session, SessionId, Sessions};
+use super::tuning::*;
+use super::worker::Worker;
+use super::{Prompt, Scheduler};
+
+/// The sessions whose home is one worker, as of its last change.
+#[derive(Debug, Default)]
+pub(super) struct Residents {
+    /// Those whose context is still there. Each is a fair part of the cache, and there are at most
+    /// [`MAX_RESIDENTS`]. A further one goes unprotected.
+    sessions: Vec<SessionId>,
+    /// Over those that keep coming back: their number, their own bytes, and the seconds that it would
+    /// take to compute them all again.
+    count: f64,
+    pub bytes: f64,
+    pub refill: f64,
+}
+
+/// A prompt's claim on cache space.
+pub(super) struct Applicant<'a> {
+    pub prompt: &'a Prompt,
+    pub owner: Owner,
+    pub session: Option<SessionId>,
+    /// From 1 for a newcomer down to 0 for one that has waited for long: how much of the usual idle
+    /// time a session must have behind it to be displaced.
+    pub courtesy: f64,
+    /// It has waited for so long that it goes in whatever it displaces.
+    pub overdue: bool,
+}
+
+/// Each tenant's resident bytes, in one class.
+pub(super) struct Shares(FxHashMap<u64, f64>);
+
+const MAX_RESIDENTS: usize = 512;
+
+impl Residents {
+    /// Seconds to compute the usual session again.
+    pub fn cold_prefill(&self) -> f64 {
+        self.refill / self.count.max(1.0)
+    }
+
+    fn usual_bytes(&self) -> f64 {
+        self.bytes / self.count.max(1.0)
+    }
+}
+
+impl Worker {
+    /// Whether misses have shown where its cache ends, and sessions are what fills it.
+    pub fn is_crowded(&self) -> bool {
+        let capacity = self.index.capacity();
+        capacity.bound().is_some() && self.residents.bytes >= CROWDED * capacity.bytes()
+    }
+
+    /// Drops the sessions that have left or been evicted, and sums up the rest.
+    fn survey(&mut self, sessions: &Sessions) {
+        let mut residents = Residents::default();
+        let horizon = self.index.capacity().horizon().min(f64::MAX);
+        self.residents.sessions.retain(|&id| {
+            let Some(session) = sessions.get(id).filter(|session| session.home == Some(self.id)) else {
+                return false;
+            };
+            if self.index.depth(session.tail) - TOLERATED_LOSS * session.own_bytes() > horizon {
+                return false;
+            }
+            if sessions.is_live(session) {
+                residents.count += 1.0;
+                residents.bytes += session.own_bytes();
+                residents.refill += self.curve.work(Span::new(session.shared, session.bytes));
+            }
+            true
+        });
+        residents.sessions = std::mem::take(&mut self.residents.sessions);
+        self.residents = residents;
+    }
+}
+
+impl Scheduler {
+    /// Whether `worker`, which has `held` of the prompt, has cache space for the rest.
+    pub(super) fn has_space(
+        &self,
+        now: f64,
+        worker: &Worker,
+        held: &Match,
+        applicant: &Applicant,
+        shares: &mut Option<Shares>,
+    ) -> bool {
+        self.victims(now, worker, held, applicant, shares).is_some()
+    }
+
+    /// Notes that a turn has gone to the worker at `at`, from this gateway or another. Returns its session.
+    pub(super) fn move_in(
+        &mut self,
+        now: f64,
+        at: usize,
+        applicant: &Applicant,
+        belief: &Belief,
+    ) -> Option<SessionId> {
+        let Applicant { prompt, owner, .. } = *applicant;
+        let worker = &self.workers[at];
+        let is_large = prompt.bytes() as f64 >= SMALLEST_SESSION * worker.index.capacity().bytes();
+        let id = match applicant.session.filter(|&id| self.sessions.get(id).is_some()) {
+            Some(id) => id,
+            None if is_large => self.sessions.begin(now, prompt, owner)?,
+            None => {
+                self.workers[at].survey(&self.sessions);
+                return None;
+            }
+        };
+        self.sessions.advance(id, prompt);
+        let session = self.sessions.get_mut(id)?;
+        let worker = &mut self.workers[at];
+        let old_home = session.home.replace(worker.id);
+        if old_home.is_none() {
+            session.shared = belief.held.bytes;
+        } else if session.turns == 0 && belief.trial.start > 0.0 {
+            session.shared = belief.trial.start;
+        }
+        session.shared = session.shared.min(belief.held.bytes);
+        session.held_since = None;
+        session.owner = owner;
+        session.displaced = false;
+        session.turns += 1;
+        let residents = &mut worker.residents.sessions;
+        if !residents.contains(&id) && residents.len() < MAX_RESIDENTS {
+            residents.push(id);
+        }
+        worker.survey(&self.sessions);
+        if let Some(old) = old_home.and_then(|home| self.position(home)).filter(|&old| old != at) {
+            self.workers[old].survey(&self.sessions);
+        }
+        Some(id)
+    }
+
+    /// Takes their space from the sessions with a weaker claim that a turn needs it of. Call it before
+    /// the turn is pinned.
+    pub(super) fn displace(&mut self, now: f64, at: usize, held: &Match, applicant: &Applicant) {
+        for id in self.victims(now, &self.workers[at], held, applicant, &mut None).unwrap_or_default() {
+            if let Some(session) = self.sessions.get_mut(id) {
+                session.displaced = true;
+            }
+        }
+    }
+
+    /// The active sessions that would have to give way, or `None` if there is no space even then.
+    fn victims(
+        &self,
+        now: f64,
+        worker: &Worker,
+        held: &Match,
+        applicant: &Applicant,
+        shares: &mut Option<Shares>,
+    ) -> Option<Vec<SessionId>> {
+        let mut victims = Vec::new();
+        let Some(needed) = self.needed(worker, held, applicant) else { return Some(victims) };
+        let owner = applicant.owner;
+        let shares = shares.get_or_insert_with(|| self.shares(now, owner.priority));
+        let wanted = (shares.of(owner.tenant) + needed) / owner.weight();
+        let long_idle = LONG_IDLE * worker.residents.refill;
+
+        // From the deepest up: each must be idle, give way, or survive the prompt.
+        let residents = worker.residents.sessions.iter().filter(|&&id| Some(id) != applicant.session);
+        let mut residents: Vec<_> = residents
+            .filter_map(|&id| self.sessions.get(id).map(|session| (id, session)))
+            .map(|(id, session)| (worker.index.depth(session.tail), id, session))
+            .collect();
+        residents.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let is_idle = |session: &Session| {
+            let other = session.owner;
+            let has_better_claim = other.priority > owner.priority
+                || other.priority == owner.priority
+                    && other.tenant != owner.tenant
+                    && shares.of(other.tenant) / other.weight() < wanted;
+            let courtesy = if has_better_claim { 1.0 } else { applicant.courtesy };
+            session.displaced
+                || !self.sessions.is_live(session)
+                || session.turns == 0 && session.idle(now) >= courtesy * long_idle
+        };
+        let Some(first) = residents.iter().position(|(_, _, session)| !is_idle(session)) else {
+            return Some(victims);
+        };
+        let residents = &residents[first..];
+        let leaving = residents.iter().filter(|(_, _, session)| session.displaced);
+        let leaving: f64 = leaving.map(|(_, _, session)| session.own_bytes()).sum();
+        let mut excess = residents[0].0 - leaving + needed - FILL * worker.index.capacity().bytes();
+
+        let mut candidates: Vec<_> = residents.iter().filter(|(_, _, session)| !is_idle(session)).collect();
+        candidates.sort_by_key(|(_, _, session)| session.owner.priority);
+        let mut taken = Shares(FxHashMap::default());
+        for &&(_, id, session) in &candidates {
+            if excess <= 0.0 {
+                break;
+            }
+            let other = session.owner;
+            let left = shares.of(other.tenant) - taken.of(other.tenant) - session.own_bytes();
+            let gives_way = other.priority < owner.priority
+                || other.priority == owner.priority
+                    && other.tenant != owner.tenant
+                    && left / other.weight() >= wanted;
+            if gives_way {
+                *taken.0.entry(other.tenant).or_default() += session.own_bytes();
+                excess -= session.own_bytes();
+                victims.push(id);
+            }
+        }
+        (excess <= 0.0).then_some(victims)
+    }
+
+    /// The bytes that a prompt must find space for, or `None` if it need not ask.
+    fn needed(&self, worker: &Worker, held: &Match, applicant: &Applicant) -> Option<f64> {
+        if !worker.is_crowded() {
+            return None;
+        }
+        let bytes = applicant.prompt.bytes() as f64;
+        let mut needed = bytes - held.bytes;
+        let session = applicant.session.and_then(|id| self.sessions.get(id));
+        if let Some(session) = session.filter(|session| session.home == Some(worker.id)) {
+            let own = session.own_bytes();
+            let lost = session.bytes.min(bytes) - held.bytes;
+            // A resident's turn goes home, unless it brings more than the resident has.
+            if !session.displaced && lost <= TOLERATED_LOSS * own && needed <= own {
+                return None;
+            }
+            // What is left of its context is about to be evicted, so it needs space for that too.
+            needed = bytes - held.bytes.min(session.shared);
+        }
+        (needed > LONG_PROMPT * worker.residents.usual_bytes()).then_some(needed)
+    }
+
+    fn shares(&self, now: f64, priority: i32) -> Shares {
+        let mut shares = FxHashMap::default();
+        for worker in &self.workers {
+            for session in worker.residents.sessions.iter().filter_map(|&id| self.sessions.get(id)) {
+                let is_active = session.idle(now) < LONG_IDLE * worker.residents.refill;
+                if session.owner.priority == priority
+                    && self.sessions.is_live(session)
+                    && !session.displaced
+                    && is_active
+                {
+                    *shares.entry(session.owner.tenant).or_default() += session.own_bytes();
+                }
+            }
+        }
+        Shares(shares)
+    }
+
+    /// The own bytes of the sessions that are held, or have been active lately.
+    pub(super) fn working_set(&self, now: f64) -> f64 {
+        let slowest = self.workers.iter().map(|worker| worker.residents.refill).fold(0.0, f64::max);
+        let lately = (LONG_IDLE * slowest).max(super::Limits::WAIT.as_secs_f64());
+        let held = self.waiters.values().filter(|waiter| waiter.is_held());
+        let held: f64 = held
+            .filter_map(|waiter| self.sessions.get(waiter.session?))
+            .filter(|session| session.idle(now) >= lately)
+            .map(Session::own_bytes)
+            .sum();
+        let active = self.sessions.iter().filter(|session| session.idle(now) < lately);
+        held + active.map(Session::own_bytes).sum::<f64>()
+    }
+}
+
+impl Shares {
+    fn of(&self, tenant: u64) -> f64 {
+        self.0.get(&tenant).copied().unwrap_or(0.0)
+    }
+}

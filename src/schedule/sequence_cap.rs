@@ -1,0 +1,45 @@
+//! An engine's own cap on the sequences that it runs at once, which most do not state.
+//!
+//! Work past that cap waits in the engine, where it cannot be reordered. The sign of one is a request
+//! that starts only when another ends, again and again with the same number running.
+
+use super::tuning::{CAP_RETEST, CAP_SIGNS};
+
+#[derive(Debug, Default)]
+pub(super) struct SequenceCap {
+    /// The most that it has run at once, and the signs that this is its cap.
+    peak: u32,
+    signs: u32,
+    /// Jobs sent since one last went past the cap to test it.
+    sent: u32,
+}
+
+impl SequenceCap {
+    pub fn known(&self) -> Option<u32> {
+        (self.signs >= CAP_SIGNS).then_some(self.peak)
+    }
+
+    /// The most jobs to send. Now and then it is one more, in case the cap was never there or has gone.
+    pub fn allowed(&self) -> Option<u32> {
+        self.known().map(|cap| cap + u32::from(self.sent >= CAP_RETEST))
+    }
+
+    /// Notes a dispatch that brought the worker to `in_flight` jobs.
+    pub fn sent(&mut self, in_flight: u32) {
+        self.sent = if in_flight > self.peak { 0 } else { self.sent.saturating_add(1) };
+    }
+
+    /// Notes that work waited in the engine while exactly `running` sequences ran.
+    pub fn waited(&mut self, running: u32) {
+        if running == self.peak && running > 0 {
+            self.signs = self.signs.saturating_add(1);
+        }
+    }
+
+    /// Notes that `running` sequences ran at once.
+    pub fn ran(&mut self, running: u32) {
+        if running > self.peak {
+            *self = Self { peak: running, ..Self::default() };
+        }
+    }
+}

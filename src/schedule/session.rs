@@ -1,0 +1,202 @@
+//! Conversations, recognised by their prefixes alone.
+//!
+//! A session is filed under a late block of its latest prompt. A prompt that has that block is its next turn.
+
+use rustc_hash::FxHashMap;
+
+use super::tuning::*;
+use super::worker::WorkerId;
+use super::{Job, Prompt};
+
+#[derive(Debug, Default)]
+pub(super) struct Sessions {
+    /// At most [`MAX_SESSIONS`]. When it fills, the half that has been idle for longest goes.
+    by_id: FxHashMap<SessionId, Session>,
+    by_block: FxHashMap<u64, SessionId>,
+    last_id: u64,
+    /// By size, then for first turns and for later ones.
+    returns: [[Returns; 2]; SIZES],
+}
+
+/// Recent counts of the turns of one kind that have ended, and of those that another has followed.
+#[derive(Clone, Copy, Debug, Default)]
+struct Returns {
+    ended: f64,
+    followed: f64,
+    /// Most are followed. A burst of ends says otherwise for a while, so this is slow to go back.
+    usual: bool,
+}
+
+/// Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct SessionId(u64);
+
+#[derive(Debug)]
+pub(super) struct Session {
+    key: u64,
+    pub owner: Owner,
+    /// The last block of its latest prompt, which is the first to be evicted.
+    pub tail: u64,
+    pub bytes: f64,
+    /// The start of its prompt that others use too.
+    pub shared: f64,
+    /// It has had more than one turn.
+    pub has_returned: bool,
+    /// Its last turn has ended, and no other has followed yet.
+    is_awaited: bool,
+    pub home: Option<WorkerId>,
+    /// It has had to give up its space, though its context may not have been evicted yet.
+    pub displaced: bool,
+    /// Turns that are running.
+    pub turns: u32,
+    pub active_at: f64,
+    /// When its turn was first held. It outlives a refusal, so that a retry keeps its seniority.
+    pub held_since: Option<f64>,
+}
+
+/// Whose a session is, which decides its claim on cache space.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(super) struct Owner {
+    pub priority: i32,
+    pub tenant: u64,
+    pub weight: f32,
+}
+
+/// About 2 MiB.
+const MAX_SESSIONS: usize = 8192;
+/// A turn is taken not to make its context more than eight times as long.
+const SEARCHED_BLOCKS: usize = 24;
+/// Each class of size is four times the one before.
+const SIZES: usize = 16;
+
+impl Owner {
+    pub fn of(job: &Job) -> Self {
+        Self { priority: job.priority, tenant: job.tenant, weight: job.weight }
+    }
+
+    pub fn weight(&self) -> f64 {
+        if self.weight > 0.0 { f64::from(self.weight).clamp(1e-6, 1e6) } else { 1.0 }
+    }
+}
+
+impl Session {
+    /// The cache space that is its alone.
+    pub fn own_bytes(&self) -> f64 {
+        (self.bytes - self.shared).max(0.0)
+    }
+
+    fn size_class(&self) -> usize {
+        ((self.bytes as u64).max(1).ilog2() as usize / 2).min(SIZES - 1)
+    }
+
+    pub fn idle(&self, now: f64) -> f64 {
+        if self.turns > 0 { 0.0 } else { now - self.active_at }
+    }
+}
+
+impl Sessions {
+    pub fn get(&self, id: SessionId) -> Option<&Session> {
+        self.by_id.get(&id)
+    }
+
+    pub fn get_mut(&mut self, id: SessionId) -> Option<&mut Session> {
+        self.by_id.get_mut(&id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Session> {
+        self.by_id.values()
+    }
+
+    /// Begins a session that has no home yet, unless the prompt is too short to be known again.
+    pub fn begin(&mut self, now: f64, prompt: &Prompt, owner: Owner) -> Option<SessionId> {
+        let (key, tail) = late_blocks(prompt)?;
+        if self.by_id.len() >= MAX_SESSIONS {
+            self.forget_idlest(now);
+        }
+        self.last_id += 1;
+        let id = SessionId(self.last_id);
+        let session = Session {
+            key,
+            owner,
+            tail,
+            bytes: prompt.bytes() as f64,
+            shared: 0.0,
+            has_returned: false,
+            is_awaited: false,
+            home: None,
+            displaced: false,
+            turns: 0,
+            active_at: now,
+            held_since: None,
+        };
+        self.by_id.insert(id, session);
+        self.file(id, key);
+        Some(id)
+    }
+
+    /// Whether the session's space is worth protecting: most turns like its last are followed by another.
+    pub fn is_live(&self, session: &Session) -> bool {
+        self.returns[session.size_class()][usize::from(session.has_returned)].usual
+    }
+
+    /// Notes that a prompt has arrived, and returns the session of which it is a turn.
+    pub fn arrive(&mut self, prompt: &Prompt) -> Option<SessionId> {
+        let mut blocks = prompt.blocks().iter().rev().take(SEARCHED_BLOCKS);
+        let id = *blocks.find_map(|block| self.by_block.get(block))?;
+        let session = self.by_id.get_mut(&id)?;
+        if std::mem::take(&mut session.is_awaited) {
+            let returns = &mut self.returns[session.size_class()][usize::from(session.has_returned)];
+            returns.followed += 1.0;
+            returns.usual |= returns.followed >= LIVE_SHARE * (returns.ended + 1.0);
+            session.has_returned = true;
+        }
+        Some(id)
+    }
+
+    pub fn end_turn(&mut self, now: f64, id: SessionId) {
+        let Some(session) = self.by_id.get_mut(&id) else { return };
+        session.turns = session.turns.saturating_sub(1);
+        session.active_at = now;
+        session.is_awaited = true;
+        let returns = &mut self.returns[session.size_class()][usize::from(session.has_returned)];
+        let keep = 1.0 - 1.0 / RETURNS_MEMORY;
+        returns.ended = returns.ended * keep + 1.0;
+        returns.followed *= keep;
+        returns.usual &= returns.followed >= DEAD_SHARE * returns.ended;
+    }
+
+    /// Makes `prompt` the session's latest.
+    pub fn advance(&mut self, id: SessionId, prompt: &Prompt) {
+        let (Some(session), Some((key, tail))) = (self.by_id.get_mut(&id), late_blocks(prompt)) else {
+            return;
+        };
+        session.tail = tail;
+        session.bytes = prompt.bytes() as f64;
+        let old_key = std::mem::replace(&mut session.key, key);
+        if old_key != key {
+            self.by_block.remove(&old_key);
+            self.file(id, key);
+        }
+    }
+
+    fn file(&mut self, id: SessionId, key: u64) {
+        if let Some(twin) = self.by_block.insert(key, id) {
+            self.by_id.remove(&twin);
+        }
+    }
+
+    fn forget_idlest(&mut self, now: f64) {
+        let mut ages: Vec<_> = self.by_id.iter().map(|(id, session)| (session.idle(now), *id)).collect();
+        ages.select_nth_unstable_by(MAX_SESSIONS / 2, |a, b| a.0.total_cmp(&b.0).then(b.1.cmp(&a.1)));
+        for (_, id) in &ages[MAX_SESSIONS / 2..] {
+            if let Some(session) = self.by_id.remove(id) {
+                self.by_block.remove(&session.key);
+            }
+        }
+    }
+}
+
+/// The last two. Clients rewrite the end of a prompt, so a session is filed under the one before last.
+fn late_blocks(prompt: &Prompt) -> Option<(u64, u64)> {
+    prompt.blocks().last_chunk().map(|&[key, tail]| (key, tail))
+}
