@@ -15,6 +15,7 @@ mod endings;
 mod failover;
 mod headers;
 mod health;
+mod holding;
 mod identity;
 mod isolation;
 mod layers;

@@ -1,6 +1,7 @@
 //! Data-parallel ranks behind one port. The pages of metrics have the shape that vLLM 0.13 and 0.35, and
 //! SGLang 0.5.13 and 1.0, give them.
 
+mod addressing;
 mod discovery;
 
 use std::ops::Range;
