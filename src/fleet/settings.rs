@@ -64,7 +64,6 @@ impl Settings {
                 Role::Main => Stage::Mixed,
             },
             share: self.shared && (role == Role::Main || self.is_disaggregated()),
-            seed: fastrand::u64(..),
             ..Limits::default()
         }
     }

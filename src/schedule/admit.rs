@@ -76,7 +76,7 @@ impl Scheduler {
         }
 
         let wait = self.queue_wait(job, ticket.rank, &candidates);
-        let trust = if self.uses(Mechanism::QueueForecast) { QUEUE_TRUST } else { 0.0 };
+        let trust = self.limits.mechanisms.weigh(Mechanism::QueueForecast, QUEUE_TRUST);
         let least = candidates.least(|offer| offer.least) + trust * wait;
         if job.first_token_by.is_some_and(|by| now + least > by.as_secs_f64()) {
             return Err(self.unreachable(now, job, wait, &candidates));
@@ -99,8 +99,8 @@ impl Scheduler {
 
     /// The time at which a job with this much work has aged enough to go before any newcomer.
     pub(super) fn rank(&self, job: &Job, work: f64) -> f64 {
-        let longest = self.limits.max_wait.unwrap_or(Limits::WAIT).as_secs_f64() / 2.0;
-        let ageing = if self.uses(Mechanism::CheapFirst) { AGEING } else { 0.0 };
+        let longest = self.limits.max_wait.unwrap_or(Limits::WAIT).as_secs_f64() * AGEING_LIMIT;
+        let ageing = self.limits.mechanisms.weigh(Mechanism::CheapFirst, AGEING);
         job.arrived.as_secs_f64() + (ageing * work).min(longest)
     }
 
@@ -151,7 +151,7 @@ impl Scheduler {
             } else {
                 let wait = self.queue_wait(&waiter.job, waiter.ticket.rank, &candidates);
                 let refusal = if self.now >= self.wait_limit(waiter) {
-                    refusal(RefusalKind::Expired, None, wait.max(f64::from(u8::from(waiter.is_held()))))
+                    refusal(RefusalKind::Expired, None, wait)
                 } else {
                     self.unreachable(now, &waiter.job.clone(), wait, &candidates)
                 };

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::prefill::{Curve, Sample, Span};
-use super::{Mechanism, Mechanisms};
+use super::tuning::*;
 
 #[derive(Debug, Default)]
 pub(super) struct Backlog {
@@ -17,7 +17,6 @@ pub(super) struct Backlog {
     freed_at: f64,
     /// Everything that it was ever sent.
     sent: Span,
-    pub mechanisms: Mechanisms,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -43,12 +42,6 @@ pub(super) enum Sight {
 /// Unwatched work beyond this many entries goes uncounted.
 const MAX_UNSEEN: usize = 1024;
 
-/// An engine counts as stalled when this many jobs wait behind an overdue one, itself included, and
-/// is tried again after this many seconds.
-const STALL_JOBS: usize = 3;
-const RETEST: f64 = 1.0;
-/// Seconds of delay that a busy host or a network can add to anything.
-const NOISE: f64 = 0.05;
 /// No job has this key.
 const RESUMED: u64 = 0;
 
@@ -78,17 +71,9 @@ impl Backlog {
         self.entries.len()
     }
 
-    /// How long a job sent now would wait behind the others, as far as can be relied on.
+    /// How long a job sent now would wait behind the others.
     pub fn wait(&self, now: f64, curve: &Curve) -> f64 {
-        // One silent request proves nothing about the engine, and only a new job can show that a
-        // stall is over.
-        let tested = self.entries.back().is_some_and(|last| now - last.sent_at < RETEST.max(curve.latency));
-        let stall = if tested && self.mechanisms.has(Mechanism::Stall) && self.entries.len() >= STALL_JOBS {
-            self.overdue(now, curve)
-        } else {
-            0.0
-        };
-        (self.left(now, curve) + 2.0 * stall).max(0.0)
+        self.left(now, curve).max(0.0)
     }
 
     /// How long the next first token has been overdue. A stalled engine must not look idle.
@@ -156,7 +141,7 @@ impl Backlog {
         self.work -= curve.work(span);
         (self.seen_at, self.freed_at) = (now, now);
         // Unless that would have been impossibly quick, in which case the engine reorders its work.
-        clear &= at == 0 || 4.0 * seconds > curve.work(span);
+        clear &= at == 0 || seconds > TIMED_HIT * curve.work(span);
         clear.then_some(Sample { span, seconds, from_dispatch, alone: head.alone && at == 0, output: 0.0 })
     }
 
@@ -199,7 +184,7 @@ impl Backlog {
     }
 }
 
-/// How long after its start a job is overdue. Its last step may be filled up with later work.
+/// How long after its start a job is overdue.
 fn patience(entry: &Entry, curve: &Curve) -> f64 {
-    1.5 * curve.work(entry.span) + 2.0 * curve.latency + 4.0 * curve.unit() + NOISE
+    OVERDUE_AFTER * (curve.work(entry.span) + curve.latency) + OVERDUE_UNITS * curve.unit() + HOST_NOISE
 }

@@ -214,7 +214,7 @@ impl Scheduler {
             let passed_over = (!busy || !candidates.offers.iter().all(colder)).then_some(open_bits);
             let worker = &mut self.workers[best.at];
             worker.claimed += if busy { work } else { 0.0 };
-            let stands = (2.0 * worker.window()).min(LATEST_REVIEW);
+            let stands = (PREFERENCE_WINDOWS * worker.window()).min(LATEST_REVIEW);
             pass.review_in = pass.review_in.min(stands);
             let preference =
                 Preference { worker: busy.then_some(worker.id), until: now + stands, passed_over };

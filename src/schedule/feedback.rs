@@ -186,7 +186,7 @@ impl Scheduler {
         let (warm, cold) = (Span::new(trial.end, bytes), Span::new(trial.start, bytes));
         let warm_time = curve.latency + curve.work(warm) + worker.window();
         if worker.model.support(cold) == 1.0
-            && curve.work(cold) > 2.0 * warm_time
+            && curve.work(cold) > TIMED_CONTRAST * warm_time
             && worker.mechanisms.has(Mechanism::TimedHits)
         {
             let believed = running.belief.held.bytes > trial.start.midpoint(trial.end);
@@ -214,7 +214,7 @@ impl Scheduler {
         }
         let worker = &mut self.workers[at];
         let held = now - running.sent_at;
-        let memory = if worker.hold_time > 0.0 { HOLD_TIME_MEMORY } else { 1.0 };
+        let memory = if worker.hold_time > 0.0 { SCALE_MEMORY } else { 1.0 };
         blend(&mut worker.hold_time, held, memory);
         worker.answers = worker.answers.saturating_add(1);
         let seen_at = worker.backlog.seen_at();

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::admit::Waiter;
 use super::place::Candidates;
+use super::prefill::Span;
 use super::queue::Queue;
 use super::residency::Applicant;
 use super::session::{Owner, SessionId};
@@ -54,7 +55,7 @@ impl Scheduler {
         let retried = || Some(self.new_hold(now, job, self.sessions.get(session?)?.held_since?));
         let (courtesy, overdue) = hold.or_else(retried).map_or((1.0, false), |hold| {
             let progress = (now - hold.since) / (hold.overdue_at - hold.since).max(1e-9);
-            ((1.0 - (progress / LADDER).powf(POW)).clamp(0.0, 1.0), now >= hold.overdue_at)
+            ((1.0 - (progress / LADDER).powi(2)).clamp(0.0, 1.0), now >= hold.overdue_at)
         });
         Applicant { prompt: &job.prompt, owner: Owner::of(job), session, courtesy, overdue }
     }
@@ -143,7 +144,7 @@ impl Scheduler {
         let timeout = job.give_up_at.map_or(f64::MAX, |at| at.as_secs_f64());
         let end = (since + max_wait.map_or(longest, |wait| wait.min(longest))).min(patience).min(timeout);
         // The first token is due by then, behind the prefill of one other.
-        let own = self.usual.model.curve.work(super::prefill::Span::new(0.0, job.prompt.bytes() as f64));
+        let own = self.usual.model.curve.work(Span::new(0.0, job.prompt.bytes() as f64));
         let overdue_at = (end - own - PREFILLS_AHEAD * cold).max(since.midpoint(end));
         Hold { began: now, since, overdue_at, state: HoldState::Held }
     }
@@ -156,6 +157,9 @@ impl Scheduler {
     }
 
     fn review_interval(&self) -> Duration {
-        duration((self.cold_prefill() / (4 * self.workers.len().max(1)) as f64).clamp(0.005, 1.0))
+        duration(
+            (self.cold_prefill() / (HOLD_REVIEWS * self.workers.len().max(1) as f64))
+                .clamp(MIN_WINDOW, LATEST_REVIEW),
+        )
     }
 }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::capacity::{Capacity, Trial};
 use super::prompt::{Prompt, covered};
 use super::recency::{PINNED, Recency};
-use super::tuning::REMEMBERED_CAPACITIES;
+use super::tuning::*;
 
 #[derive(Debug, Default)]
 pub(super) struct Index {
@@ -151,7 +151,7 @@ impl Index {
                     block.uses = old.uses;
                 } else {
                     let idle = depth - self.recency.depth(PINNED);
-                    block.uses += old.uses * (1.0 - 2.0 * idle / capacity).max(0.0) as f32;
+                    block.uses += old.uses * (1.0 - idle / (USES_DEPTH * capacity)).max(0.0) as f32;
                 }
                 // Unless this prompt goes on from it, the tail of the last one stays where it is.
                 let moved = if grows || old.stamp == PINNED { old.bytes } else { own };

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::tuning::*;
+
 #[derive(Debug, Default)]
 pub(super) struct Pace {
     seconds: f64,
@@ -32,19 +34,6 @@ pub(super) struct Stretch {
     pub quiet: bool,
 }
 
-/// The gap is a mean over about this many tokens of each stream.
-const MEMORY_TOKENS: f64 = 12.0;
-/// The guarded pace, as a share of the target. A short stream may see only the slow steps.
-const GUARD: f64 = 0.8;
-/// The guarded pace with no target: this multiple of the best, or this much prefill for each token if
-/// that is more. Steps are efficient by then, so slowing streams further buys next to no throughput.
-const CRAWL: f64 = 4.0;
-const CRAWL_UNITS: f64 = 2.1;
-/// The bounds of the debt, in tokens.
-const CREDIT: f64 = 0.5;
-const DEBT: f64 = 64.0;
-const FEW_STREAMS: f64 = 4.0;
-
 impl Pace {
     /// Takes in the progress of one of `streams` streams. A thousand tokens of prefill take `unit`.
     pub fn observe(&mut self, now: f64, stretch: Stretch, streams: u32, unit: f64) {
@@ -53,7 +42,7 @@ impl Pace {
         if self.gap(now).is_none() {
             (self.seconds, self.tokens, self.debt) = (0.0, 0.0, f64::MIN);
         }
-        let share = tokens / (MEMORY_TOKENS * streams + tokens);
+        let share = tokens / (PACE_MEMORY * streams + tokens);
         self.seconds = self.seconds * (1.0 - share) + seconds;
         self.tokens = self.tokens * (1.0 - share) + tokens;
         self.sampled_at = now;
@@ -69,7 +58,7 @@ impl Pace {
         self.choose_target();
         let crawl = (CRAWL * self.per_token(self.best)).max(CRAWL_UNITS * unit);
         let guarded = self.target.map_or(crawl, |target| GUARD * target);
-        let (least, most) = (-CREDIT * guarded, DEBT * guarded.max(1e-3));
+        let (least, most) = (-PACE_CREDIT * guarded, PACE_DEBT * guarded.max(1e-3));
         self.debt = (self.debt.max(least) + (seconds - guarded * tokens) / streams).clamp(least, most);
         // Slow with no prefill to blame, and with few streams or for long: the engine or its readers
         // are just that slow, and holding other work back will not help.
@@ -81,7 +70,7 @@ impl Pace {
 
     /// Seconds per token, unless no stream has reported lately.
     pub fn gap(&self, now: f64) -> Option<f64> {
-        self.last_gap().filter(|gap| now - self.sampled_at < (20.0 * gap).max(1.0))
+        self.last_gap().filter(|gap| now - self.sampled_at < (PACE_LIFE * gap).max(1.0))
     }
 
     pub fn last_gap(&self) -> Option<f64> {
@@ -120,7 +109,7 @@ impl Pace {
     }
 
     fn choose_target(&mut self) {
-        let reachable = super::duration(self.per_token(self.rested) * 1.2 / GUARD);
+        let reachable = super::duration(self.per_token(self.rested) * REACHABLE);
         self.target = self.targets.range(reachable..).next().map(|(target, _)| target.as_secs_f64());
     }
 }

@@ -6,7 +6,6 @@ use super::index::Match;
 use super::prefill::Span;
 use super::residency::Applicant;
 use super::tuning::*;
-use super::worker::WorkerId;
 use super::{Estimate, Job, Mechanism, Placement, Reason, Scheduler, Stage, duration};
 
 /// The workers that may serve one job. Never empty.
@@ -83,11 +82,11 @@ impl Scheduler {
         if best.open && !crowd.others && now < self.rank(job, best.prefill) && self.uses(Mechanism::Reserve) {
             let needed = self.reserve.needed(now, job, best.prefill, offers.len());
             best.open = needed <= open().count() as f64;
-        } else if self.workers[best.at].is_full(&self.limits)
-            && self.home(applicant).is_none()
+        } else if self.workers[best.at].has_no_slot(&self.limits)
+            && !self.is_next_turn(applicant)
             && self.uses(Mechanism::FreeSlot)
         {
-            // A full worker frees a slot at no known time, so it is never worth leaving another idle.
+            // A slot frees at no known time, so only a session's context is worth leaving another idle for.
             *best = *open().filter(|offer| !offer.too_late()).min_by(|a, b| a.compare(b)).unwrap_or(best);
         }
         Some(candidates)
@@ -119,7 +118,7 @@ impl Scheduler {
             offers.push(self.offer(now, job, at, held, cautious));
         }
         let have_space = self.keep_those_with_space(now, applicant, &mut offers);
-        self.price(now, job, self.home(applicant), &mut offers);
+        self.price(now, job, self.is_next_turn(applicant), &mut offers);
         let best = *offers.iter().min_by(|a, b| a.compare(b))?;
         Some(Candidates { offers, best, have_space })
     }
@@ -172,11 +171,10 @@ impl Scheduler {
         }
     }
 
-    /// Where a prompt's last turn ran, if it is the one next turn of a live session, and not one of
-    /// many questions about a document.
-    fn home(&self, applicant: &Applicant) -> Option<WorkerId> {
-        let session = self.sessions.get(applicant.session?)?;
-        session.home.filter(|_| session.turns == 0 && self.sessions.is_live(session))
+    /// Whether a prompt is the one next turn of a live session, and not one of many about a document.
+    fn is_next_turn(&self, applicant: &Applicant) -> bool {
+        let session = applicant.session.and_then(|id| self.sessions.get(id));
+        session.is_some_and(|session| session.turns == 0 && self.sessions.is_live(session))
     }
 
     /// Says whether the job may go to what is left.
@@ -224,7 +222,7 @@ impl Scheduler {
         let mut wait = backlog + worker.claimed;
         if blocked && self.uses(Mechanism::Recovery) {
             // Nothing says when a blocked worker will recover: the longer so far, the longer to go.
-            wait += (2.0 * worker.window()).max((now - worker.last_sent()) / 2.0);
+            wait += (PREFERENCE_WINDOWS * worker.window()).max(RECOVERY * (now - worker.last_sent()));
         }
         let left = job.first_token_by.map_or(f64::MAX, |by| by.as_secs_f64() - now);
         let risk = if least > left {

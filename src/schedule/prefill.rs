@@ -4,6 +4,9 @@
 //! that they do one after another. The work grows with the uncached text and, because of attention,
 //! with how deep in the prompt that text lies.
 
+use super::tuning::*;
+use super::{Mechanism, Mechanisms};
+
 /// The part of a prompt that has to be computed, in the units of a [`Curve`].
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Span {
@@ -52,9 +55,8 @@ pub(super) struct Curve {
 }
 
 impl Default for Curve {
-    /// Faster than most engines, so that ignorance delays and refuses nothing.
     fn default() -> Self {
-        Self { latency: 0.0, overlap: 0.0, linear: 0.01, attention: 0.0, reload: 0.0 }
+        Self { latency: 0.0, overlap: 0.0, linear: FIRST_UNIT, attention: 0.0, reload: 0.0 }
     }
 }
 
@@ -99,24 +101,13 @@ pub(super) struct PrefillModel {
     /// Seconds for each [`OUTPUT_UNIT`] of a whole response.
     decode: f64,
     longest: f64,
-    pub mechanisms: super::Mechanisms,
+    pub mechanisms: Mechanisms,
 }
 
 /// Output, latency, length, area and reload.
 const TERMS: usize = 5;
 /// Output tokens that weigh as much in a sample as one unit of prompt.
 const OUTPUT_UNIT: f64 = 8.0;
-const TRUSTED_SAMPLES: u64 = 4;
-/// A sample counts as at most this many times what was expected.
-const CLIP: f64 = 3.0;
-/// A curve is believed up to this many times the longest prompt that it has seen.
-const REACH: f64 = 4.0;
-/// Seconds by which a first token may vary for no reason that a curve could show.
-const NOISE: f64 = 0.02;
-const SHAPE_MEMORY: f64 = 200.0;
-const SCALE_MEMORY: f64 = 16.0;
-/// After this many seconds with no sample, the next one outweighs the old scale.
-const SCALE_SECONDS: f64 = 10.0;
 
 impl PrefillModel {
     pub fn calibrated(&self) -> bool {
@@ -128,7 +119,7 @@ impl PrefillModel {
     pub fn support(&self, span: Span) -> f64 {
         let within = |times: f64| (times * REACH * self.longest / span.length.max(1e-9)).min(1.0);
         // The linear part holds as much further as the longest prompt's work stood out from the noise.
-        let signal = self.curve.linear * self.longest / (self.curve.latency + NOISE);
+        let signal = self.curve.linear * self.longest / (self.curve.latency + TIMING_NOISE);
         let linear = self.curve.linear * span.length / self.curve.work(span).max(1e-9);
         if self.calibrated() { within(1.0).max(linear * within(signal)) } else { 0.0 }
     }
@@ -170,7 +161,7 @@ impl PrefillModel {
         self.recent_actual = self.recent_actual * keep + weight * seconds;
         self.recent_fitted = self.recent_fitted * keep + weight * fitted;
         let scale = ((self.recent_actual + 1e-6) / (self.recent_fitted + 1e-6)).clamp(0.01, 100.0);
-        let scale = if self.mechanisms.has(super::Mechanism::Scale) { scale } else { 1.0 };
+        let scale = if self.mechanisms.has(Mechanism::RecentSpeed) { scale } else { 1.0 };
         let [decode, latency, linear, attention, reload] = shape.map(|factor| factor * scale);
         if alone {
             for (sum, term) in self.alone.iter_mut().zip(terms) {

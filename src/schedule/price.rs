@@ -5,78 +5,64 @@
 
 use super::index::Match;
 use super::place::Offer;
-use super::prefill::{Curve, Span, UNIT_BYTES};
+use super::prefill::{Span, UNIT_BYTES};
 use super::tuning::*;
-use super::worker::{Worker, WorkerId};
+use super::worker::Worker;
 use super::{Job, Mechanism, Scheduler, Stage};
 
 impl Scheduler {
-    pub(super) fn price(&self, now: f64, job: &Job, home: Option<WorkerId>, offers: &mut [Offer]) {
-        let on = |mechanism| f64::from(u8::from(self.uses(mechanism)));
-        let is_next_turn = home.is_some();
+    /// `is_next_turn` says that the job goes on with a live session.
+    pub(super) fn price(&self, now: f64, job: &Job, is_next_turn: bool, offers: &mut [Offer]) {
+        let (mechanisms, usual) = (self.limits.mechanisms, &self.usual.model.curve);
         let field = Field::new(now, offers, &self.workers);
-        let (usual, mut warmest) = (&self.usual.model.curve, field.warmest);
-        if is_next_turn && warmest.bytes > job.prompt.bytes() as f64 / 2.0 {
-            warmest = Match { uses: 1.0, forks: false, ..warmest };
-        }
-        let bytes = (job.prompt.bytes() as f64).max(1.0);
+        let (warmest, bytes) = (field.warmest, (job.prompt.bytes() as f64).max(1.0));
         // On an engine whose time is all latency, prefixes and load still have to count.
-        let unit = usual.unit().max(usual.latency).max(Curve::default().unit());
+        let unit = usual.unit().max(usual.latency).max(FIRST_UNIT);
         let fresh =
             if self.limits.stage == Stage::Decode { 0.0 } else { (bytes - warmest.bytes) / UNIT_BYTES };
-        // A second copy is no waste if many prompts will share it, or if it is a small part of this one.
-        let own_share =
-            1.0 / (1.0 + on(Mechanism::PopularDiscount) * (warmest.uses - 1.0).max(0.0).powi(2) / 4.0);
-        let part = if self.uses(Mechanism::ShortDiscount) {
-            (2.0 * warmest.bytes / bytes).min(1.0).powi(2)
-        } else {
-            1.0
-        };
-        let recompute = if is_next_turn { HOME } else { 1.0 }
-            * on(Mechanism::Recompute)
-            * (RECOMPUTE * part * own_share + SECOND_COPY);
+
+        let part = (warmest.bytes / bytes / MAIN_PREFIX).min(1.0);
+        let has_home = is_next_turn && part == 1.0 && self.uses(Mechanism::Home);
+        let weight = if self.uses(Mechanism::ShortPrefix) { part.powi(2) } else { 1.0 };
+        let recompute = RECOMPUTE * weight * if has_home { HOME } else { 1.0 } + SECOND_COPY;
+        let recompute = mechanisms.weigh(Mechanism::Recompute, recompute);
         // Conversations stay where they begin, so those with one system prompt must not all begin
         // together. An idle worker can take its copy of that prompt at no cost to anyone else.
-        let begins = warmest.forks
-            && self.uses(Mechanism::Begins)
-            && field.uses > 1.5
-            && fresh * UNIT_BYTES >= TELLING_BYTES.max(OWN_HISTORY * warmest.bytes);
+        let begins = !has_home
+            && warmest.forks
+            && field.uses > SHARED_USES
+            && fresh * UNIT_BYTES >= TELLING_BYTES.max(OWN_HISTORY * warmest.bytes)
+            && self.uses(Mechanism::NewConversations);
+        let is_popular = !has_home && warmest.uses >= POPULAR_USES && self.uses(Mechanism::HotPrefix);
         let written_range = (field.most_written - field.least_written).max(fresh * UNIT_BYTES).max(1.0);
         let target = job.tpot.map_or(PACE_SPREAD * field.gap, |tpot| tpot.as_secs_f64());
-        let mut random =
-            fastrand::Rng::with_seed(self.limits.seed ^ self.last_id.rotate_left(32) ^ now.to_bits());
 
         for offer in offers {
             let worker = &self.workers[offer.at];
             let load = worker.load(now);
             let context = (worker.context_bytes as f64 + worker.peers.context_bytes(now)) / UNIT_BYTES;
-            let (recompute, own_share) =
-                if begins && load == 0.0 { (0.0, 0.0) } else { (recompute, own_share) };
-            let mut units = recompute * (warmest.bytes - offer.held.bytes) / UNIT_BYTES
-                + on(Mechanism::Spread) * SPREAD * fresh * (worker.written(now) - field.least_written)
-                    / written_range
-                + on(Mechanism::PerJob) * PER_JOB * load
-                + on(Mechanism::TieBreak) * TIE_BREAK * random.f64()
-                + RES * fresh * worker.residents.bytes / worker.index.capacity().bytes()
-                + on(Mechanism::PerContext) * PER_CONTEXT * context;
-            if home.is_some_and(|home| home != worker.id) {
-                units += AWAY * fresh;
+            let written = (worker.written(now) - field.least_written) / written_range;
+            let mut units = mechanisms.weigh(Mechanism::Spread, SPREAD) * fresh * written
+                + mechanisms.weigh(Mechanism::PerJob, PER_JOB) * load
+                + mechanisms.weigh(Mechanism::PerContext, PER_CONTEXT) * context;
+            let mut time = offer.first_token();
+            if begins && load == 0.0 {
+                time -= worker.curve.work(Span::new(offer.held.bytes, warmest.bytes));
+            } else {
+                units += recompute * (warmest.bytes - offer.held.bytes) / UNIT_BYTES;
             }
-            if worker.pace.too_slow_for(now, target) && self.uses(Mechanism::SlowPace) {
-                units += 1.0 + fresh;
+            if worker.pace.too_slow_for(now, target) {
+                units += mechanisms.weigh(Mechanism::SlowPace, 1.0 + fresh);
             }
-            let shared = on(Mechanism::SharedRebate)
-                * (1.0 - own_share)
-                * worker.curve.work(Span::new(offer.held.bytes, warmest.bytes));
+            offer.cost = time + unit * units;
+
             let warmth = worker.warmth(now);
-            offer.last_resort = warmest.uses >= POPULAR_USES
-                && load + 1.0 > CROWD_JOBS.max(CROWD_RATIO * field.load)
-                && self.uses(Mechanism::HotPrefix)
+            offer.last_resort = is_popular && load + 1.0 > CROWD_JOBS.max(CROWD_RATIO * field.load)
                 || warmth < 1.0 && load > warmth * field.load && self.uses(Mechanism::WarmUp)
-                || !is_next_turn && worker.facts.slots.is_some_and(|slots| load >= f64::from(slots))
+                || !has_home && worker.facts.slots.is_some_and(|slots| load >= f64::from(slots))
                 || worker.is_avoided(now) && self.uses(Mechanism::Backoff)
-                || worker.in_flight == 0 && worker.short_of_memory(now) && self.uses(Mechanism::MemoryShun);
-            offer.cost = offer.first_token() - shared + unit * units;
+                // With jobs of ours it is blocked instead, which a warm prefix may be worth waiting out.
+                || worker.in_flight == 0 && worker.short_of_memory(now);
         }
     }
 }

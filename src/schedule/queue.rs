@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use super::session::Owner;
+use super::tuning::*;
 use super::{Job, JobId, Mechanism, Mechanisms, ReplicaId, blend};
 
 /// Holds a class or a flow only while it has a job waiting or running.
@@ -79,10 +80,6 @@ struct Flow {
     bytes: u64,
 }
 
-/// A tenant that is using less than its share may save up for this many of its usual jobs.
-const BURST: f64 = 16.0;
-/// A body of this size takes as much of the default queue as a place in it does.
-const PLACE_BYTES: f64 = 256.0 * 1024.0;
 /// Estimates look at this many jobs, and fewer flows. What they miss makes them optimistic.
 const LOOK_AHEAD: usize = 64;
 
@@ -91,8 +88,7 @@ impl Queue {
     pub fn enter(&mut self, job: &Job) {
         let class = self.classes.entry(Reverse(job.priority)).or_default();
         class.flows.entry(job.tenant).or_default().jobs += 1;
-        let (clock, burst) =
-            (class.clock, if self.mechanisms.has(Mechanism::BurstCredit) { BURST } else { 0.0 });
+        let (clock, burst) = (class.clock, self.mechanisms.weigh(Mechanism::BurstCredit, BURST));
         class.change(job.tenant, |flow| {
             flow.weight = weight(job);
             if flow.waiting.is_empty() {
@@ -147,7 +143,7 @@ impl Queue {
             && let Some(flow) = class.flows.get_mut(&job.tenant)
         {
             class.clock = class.clock.max(flow.tag);
-            blend(&mut flow.usual_work, work, 16.0);
+            blend(&mut flow.usual_work, work, BURST);
         }
         self.charge(job, work);
     }

@@ -7,6 +7,7 @@
 use rustc_hash::FxHashMap;
 
 use super::Job;
+use super::tuning::*;
 
 /// For each class and tenant, so that nobody yields to another's excess: when a job was last refused
 /// for want of room, and the usual seconds of prefill in such jobs. Emptied at [`MAX_FLOWS`].
@@ -14,12 +15,6 @@ use super::Job;
 pub(super) struct Reserve(FxHashMap<(i32, u64), (f64, f64)>);
 
 const MAX_FLOWS: usize = 1024;
-/// A refusal counts against a job for this many times the job's own prefill.
-const RECALL: f64 = 3.0;
-/// Further free replicas needed for each doubling of the work.
-const PER_DOUBLING: f64 = 3.0;
-/// The largest share of its replicas that a job may need to be free.
-const MOST: f64 = 0.75;
 
 impl Reserve {
     pub fn refused(&mut self, now: f64, job: &Job, prefill: f64) {
@@ -28,15 +23,15 @@ impl Reserve {
         }
         let prefill = prefill.max(1e-6);
         let (at, usual) = self.0.entry((job.priority, job.tenant)).or_insert((now, prefill));
-        (*at, *usual) = (now, *usual * (prefill / *usual).powf(1.0 / 8.0));
+        (*at, *usual) = (now, *usual * (prefill / *usual).powf(1.0 / RESERVE_MEMORY));
     }
 
     /// How many of its `replicas` must have room for the job to take one.
     pub fn needed(&self, now: f64, job: &Job, prefill: f64, replicas: usize) -> f64 {
         match self.0.get(&(job.priority, job.tenant)) {
-            Some(&(at, usual)) if now - at < RECALL * prefill && prefill > usual => {
-                (2.0 + PER_DOUBLING * (prefill / usual).log2()).min((MOST * replicas as f64).floor())
-            }
+            Some(&(at, usual)) if now - at < RESERVE_RECALL * prefill && prefill > usual => (RESERVE_BASE
+                + RESERVE_PER_DOUBLING * (prefill / usual).log2())
+            .min((RESERVE_MOST * replicas as f64).floor()),
             _ => 1.0,
         }
     }

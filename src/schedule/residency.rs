@@ -191,7 +191,7 @@ impl Scheduler {
         let residents = &residents[first..];
         let leaving = residents.iter().filter(|(_, _, session)| session.displaced);
         let leaving: f64 = leaving.map(|(_, _, session)| session.own_bytes()).sum();
-        let mut excess = residents[0].0 - leaving + needed - FILL * worker.index.capacity().bytes();
+        let mut excess = residents[0].0 - leaving + needed - worker.index.capacity().bytes();
 
         let mut candidates: Vec<_> = residents.iter().filter(|(_, _, session)| !is_idle(session)).collect();
         candidates.sort_by_key(|(_, _, session)| session.owner.priority);

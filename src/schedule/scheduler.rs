@@ -43,7 +43,7 @@ pub struct Scheduler {
     pub(super) reserve: Reserve,
     pub(super) peers: PeerState,
     pub(super) now: Duration,
-    pub(super) last_id: u64,
+    last_id: u64,
 }
 
 /// Ranks of one replica beyond this are not used.
@@ -191,9 +191,9 @@ impl Scheduler {
     fn fleet_changed(&mut self) {
         let budget = self.limits.index_bytes / self.workers.len().max(1) as u64;
         self.queue.mechanisms = self.limits.mechanisms;
+        self.usual.model.mechanisms = self.limits.mechanisms;
         for worker in &mut self.workers {
             worker.mechanisms = self.limits.mechanisms;
-            worker.backlog.mechanisms = self.limits.mechanisms;
             worker.model.mechanisms = self.limits.mechanisms;
             worker.presume(&self.usual.model);
             worker.index.set_budget(budget);

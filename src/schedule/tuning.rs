@@ -1,78 +1,244 @@
-pub const POPULAR_USES: f64 = 3.0;
-pub const REMEMBERED_CAPACITIES: f64 = 4.0;
-pub const TELLING_BYTES: f64 = 1024.0;
-pub const TELLING_SHARE: f64 = 0.25;
-pub const EVIDENCE: usize = 64;
-pub const EDGE: f64 = 0.9;
-pub const EDGE_PUSH: f64 = 1.02;
-pub const STRAY_MISSES: f64 = 0.1;
-pub const CHANCE: f64 = 0.01;
-pub const CAP_RETEST: u32 = 16;
-pub const CAP_SIGNS: u32 = 3;
-pub const TIMING_NOISE: f64 = 0.02;
-pub const CROWDED: f64 = 0.4;
-pub const TOLERATED_LOSS: f64 = 0.25;
-pub const SMALLEST_SESSION: f64 = 1.0 / 256.0;
+//! Every number of the policy, with its reason. Bounds on memory and on work stand beside what they bound.
+//!
+//! A *unit* is the time that a worker takes to prefill about a thousand tokens, so a number in units
+//! means the same on fast and slow hardware. Seconds are used only for what does not scale with the
+//! hardware: timers, sockets, scrapes and people.
+
+// Cache space
+
+/// A turn is worth protecting once this share of the turns like it have been followed by another.
 pub const LIVE_SHARE: f64 = 0.5;
+/// It stays so down to this share, because a burst of turns that have just ended lowers the count.
+pub const DEAD_SHARE: f64 = 0.35;
+/// Those shares are taken over about this many turns, which is many times the number that pause at once.
 pub const RETURNS_MEMORY: f64 = 256.0;
-pub const LONG_IDLE: f64 = 1.0;
+/// A prompt under this share of a cache is not followed as a session. It displaces next to nothing.
+pub const SMALLEST_SESSION: f64 = 1.0 / 256.0;
+/// Holding begins when live sessions fill this share of a cache. Below it, other traffic is what evicts them.
+pub const CROWDED: f64 = 0.4;
+/// A prompt passes if it needs less than this share of the usual resident's space.
 pub const LONG_PROMPT: f64 = 0.25;
+/// A session that has lost more of its context than this must find space again. If it passed as warm,
+/// it would evict as much of the next one's.
+pub const TOLERATED_LOSS: f64 = 0.1;
+/// A session may be displaced once it has been idle for this many times as long as refilling its whole
+/// cache takes. Turning the cache over faster than that would leave no time for anything else.
+pub const LONG_IDLE: f64 = 1.0;
+/// That time shrinks as a held turn waits, with the square of its wait, and is nothing at this share of
+/// the longest hold. Forcing turns in only at the end would bring them all in at once.
 pub const LADDER: f64 = 0.9;
+/// The longest hold, in cold prefills of the usual session. A session then spends some 3% of a worker
+/// on coming back, and one that is quick to recompute is never held for minutes.
 pub const LONGEST_HOLD: f64 = 32.0;
+/// A `max_wait` of fewer cold prefills than this ends in a refusal, since letting all in so soon is the cliff.
 pub const SHORTEST_HOLD: f64 = 6.0;
+/// A hold ends this many cold prefills before its limit, besides its own, as others may be ahead of it.
 pub const PREFILLS_AHEAD: f64 = 2.0;
-pub const AGEING: f64 = 12.0;
-pub const QUEUE_TRUST: f64 = 0.5;
-pub const PROBE_AFTER: f64 = 20.0;
-pub const SOONEST_RETRY: f64 = 0.1;
-pub const LATEST_RETRY: f64 = 60.0;
-pub const SOONEST_REVIEW: f64 = 0.001;
-pub const LATEST_REVIEW: f64 = 0.25;
-pub const PEER_YIELD: f64 = 0.08;
-pub const USUAL_MEMORY: f64 = 32.0;
-pub const RECOMPUTE: f64 = 8.0;
-pub const SECOND_COPY: f64 = 0.4;
-pub const OWN_HISTORY: f64 = 0.125;
-pub const PER_JOB: f64 = 0.15;
-pub const PER_CONTEXT: f64 = 0.005;
-pub const TIE_BREAK: f64 = 0.02;
-pub const SPREAD: f64 = 0.5;
-pub const CROWD_JOBS: f64 = 3.0;
-pub const CROWD_RATIO: f64 = 1.5;
-pub const PACE_SPREAD: f64 = 2.0;
-pub const MARGIN: f64 = 1.1;
-pub const CAUTION: f64 = 1.05;
-pub const SLACK: f64 = 3.0;
-pub const DOUBT_AFTER: f64 = 30.0;
-pub const STALL_PRICE: f64 = 16.0;
-pub const WINDOW: f64 = 1.0;
-pub const MIN_WINDOW: f64 = 0.01;
-pub const UNKNOWN_WINDOWS: f64 = 64.0;
-pub const PRESUMED_WINDOWS: f64 = 8.0;
-pub const REPORT_LIFE: f64 = 3.0;
-pub const REST: f64 = 0.5;
-pub const REST_LIMIT: f64 = 100.0;
-pub const FIRST_BACKOFF: f64 = 0.1;
-pub const LONGEST_BACKOFF: f64 = 2.0;
-pub const MEMORY_FULL: f64 = 0.9;
-pub const WARM_UP_SECONDS: f64 = 30.0;
-pub const WARM_UP_ANSWERS: f64 = 64.0;
-pub const WRITTEN_MEMORY: f64 = 60.0;
+/// Held turns are looked at this often in the time that the fleet takes for one cold prefill.
+pub const HOLD_REVIEWS: f64 = 4.0;
+
+// What a cache holds
+
+/// An engine that reports no capacity is first taken to have a large one, so that affinity is not lost.
 pub const UNKNOWN_CACHE_TOKENS: f64 = 2_000_000.0;
-pub const FIRST_BYTES_PER_TOKEN: f64 = 4.0;
-pub const FIRST_OUTPUT_TOKENS: f64 = 128.0;
-pub const OUTPUT_COST: f64 = 4.0;
-pub const REQUEST_COST: f64 = 16.0;
-pub const ABANDONED_AFTER: f64 = 4.0;
+/// Prefixes are remembered to this many times the believed capacity. Each hit down there raises the belief.
+pub const REMEMBERED_CAPACITIES: f64 = 4.0;
+/// Engines cache whole blocks of their own, so a hit or a miss on less text than this proves nothing.
+pub const TELLING_BYTES: f64 = 1024.0;
+/// Nor does one on less than this share of a prefix, since tokens are not spread evenly over its bytes.
+pub const TELLING_SHARE: f64 = 0.25;
+/// The hits and misses that a capacity rests on: enough to outvote odd ones, and few enough to follow a change.
+pub const EVIDENCE: usize = 64;
+/// Depths are known to about a tenth, so those within this share of each other count as the same.
+pub const EDGE: f64 = 0.9;
+/// A hit near the believed end moves it out by this factor, until a miss brings it back.
+pub const EDGE_PUSH: f64 = 1.02;
+/// Misses bound a cache when the chance that all were stray is under this.
+pub const CHANCE: f64 = 0.01;
+/// The stray misses assumed before any is seen. It makes two misses enough on an engine that has shown none.
+pub const STRAY_MISSES: f64 = 0.1;
+/// A first token after this share of a cold prefill was a miss, and one within this share was a hit.
 pub const TIMED_MISS: f64 = 0.75;
 pub const TIMED_HIT: f64 = 0.25;
-pub const HOLD_TIME_MEMORY: f64 = 8.0;
+/// Timing tells them apart only if a miss takes this many times as long as a hit.
+pub const TIMED_CONTRAST: f64 = 2.0;
+/// A prefix's users are forgotten as it sinks to this share of the capacity, so only recent ones count.
+pub const USES_DEPTH: f64 = 0.5;
+
+// An engine's cap on sequences
+
+/// One request that starts just as another ends may be chance, and this many are not.
+pub const CAP_SIGNS: u32 = 3;
+/// After this many jobs, one goes past the cap to see whether it is still there.
+pub const CAP_RETEST: u32 = 16;
+/// Requests that wait while less than this share of KV memory is in use are not waiting for memory.
+pub const CAP_MEMORY: f64 = 0.5;
+
+// Order
+
+/// A job ranks as if it had arrived later by this many times its prefill. Cheap work goes first, and
+/// costly work is passed for a bounded time.
+pub const AGEING: f64 = 12.0;
+/// That time is at most this share of `max_wait`, which leaves the rest in which to be served.
+pub const AGEING_LIMIT: f64 = 0.5;
+/// In fair shares, an output token counts as this many prompt tokens, much as providers price it.
+pub const OUTPUT_COST: f64 = 4.0;
+/// A request counts as this many more, so that empty ones are not free.
+pub const REQUEST_COST: f64 = 16.0;
+/// A tenant that is using less than its share may save up for this many of its usual jobs.
+pub const BURST: f64 = 16.0;
+/// A body of this size takes as much of the default queue as a place in it does.
+pub const PLACE_BYTES: f64 = 256.0 * 1024.0;
+/// A refusal of a shorter prompt counts against a job for this many times the job's own prefill.
+pub const RESERVE_RECALL: f64 = 3.0;
+/// Refusals over which the length of such prompts is taken. Few, so that it follows the overload.
+pub const RESERVE_MEMORY: f64 = 8.0;
+/// The job then needs this many free workers, and this many more for each doubling of its work.
+pub const RESERVE_BASE: f64 = 2.0;
+pub const RESERVE_PER_DOUBLING: f64 = 3.0;
+/// It never needs more than this share of them, or it would never run.
+pub const RESERVE_MOST: f64 = 0.75;
+/// Seconds for which new room is left to another gateway's better waiter: time for its news to come.
+pub const PEER_YIELD: f64 = 0.08;
+
+// Refusal
+
+/// The share of the predicted queue wait that a refusal may rest on. Some of the jobs ahead will leave
+/// or be refused, and a job that is wrongly kept is only refused a little later.
+pub const QUEUE_TRUST: f64 = 0.5;
+/// While its tenant has others waiting, a job must have time for this multiple of its prediction and
+/// this many units more, because its last step is shared with whatever is sent after it.
+pub const CAUTION: f64 = 1.05;
+pub const SLACK: f64 = 3.0;
+/// When refusals times the seconds since the last dispatch reach this, one job goes as a probe.
+pub const PROBE_AFTER: f64 = 20.0;
+/// Seconds. A client that retries sooner only spins, and SDKs ignore a `retry-after` of over a minute.
+pub const SOONEST_RETRY: f64 = 0.1;
+pub const LATEST_RETRY: f64 = 60.0;
+
+// Placement
+
+/// Recomputing a prefix also delays everyone behind it and evicts other prefixes, so it is priced at this
+/// many times its own time.
+pub const RECOMPUTE: f64 = 8.0;
+/// What is left of that price for a prefix that is a small part of its prompt.
+pub const SECOND_COPY: f64 = 0.4;
+/// A prefix that is this share of its prompt has the whole price, and is what the prompt is about.
+pub const MAIN_PREFIX: f64 = 0.5;
+/// A session's own context is this many times dearer again: the copy left behind evicts a neighbour.
+pub const HOME: f64 = 4.0;
+/// A fork from a shared prefix is a conversation of its own, not just another question, if its own text
+/// is this share of the prefix.
+pub const OWN_HISTORY: f64 = 0.125;
+/// A prefix is shared once more than this many recent prompts have had it, and popular from this many.
+pub const SHARED_USES: f64 = 1.5;
+pub const POPULAR_USES: f64 = 3.0;
+/// A popular prefix may give a worker this many jobs, or this multiple of the mean, before it spreads.
+pub const CROWD_JOBS: f64 = 3.0;
+pub const CROWD_RATIO: f64 = 1.5;
+/// Units for each job on a worker, and for each thousand tokens of their prompts. Both slow every step.
+pub const PER_JOB: f64 = 0.15;
+pub const PER_CONTEXT: f64 = 0.005;
+/// The surcharge on new text at the worker that has had the most of it, which keeps all caches in use.
+pub const SPREAD: f64 = 0.5;
+/// Seconds over which new text is spread evenly. It only has to span many requests.
+pub const WRITTEN_MEMORY: f64 = 60.0;
+/// With no target stated, a pace this many times the pool's mean counts as too slow.
+pub const PACE_SPREAD: f64 = 2.0;
+/// A prediction this much too short should still be on time. It is about the median error.
+pub const MARGIN: f64 = 1.1;
+/// A blocked worker is expected to stay so for this share of the time that it has been.
+pub const RECOVERY: f64 = 0.5;
+/// An overdue first token counts against a worker up to this many times a short job's time, so that one
+/// silent request does not close it.
+pub const STALL_PRICE: f64 = 16.0;
+/// A first token is overdue after this multiple of its prediction and this many units more, since its
+/// last step may be filled up with later work.
+pub const OVERDUE_AFTER: f64 = 1.5;
+pub const OVERDUE_UNITS: f64 = 4.0;
+/// A client that leaves after this many times the predicted wait was let down by its replica.
+pub const ABANDONED_AFTER: f64 = 4.0;
+/// Seconds for which a worker that turns work away is avoided: at first, and after doubling each time.
+pub const FIRST_BACKOFF: f64 = 0.1;
+pub const LONGEST_BACKOFF: f64 = 2.0;
+/// Seconds after which an idle worker is given the benefit of the doubt about its speed.
+pub const DOUBT_AFTER: f64 = 30.0;
+/// A new worker has its full share after this many seconds or answers. By then it has compiled its kernels.
+pub const WARM_UP_SECONDS: f64 = 30.0;
+pub const WARM_UP_ANSWERS: f64 = 64.0;
+
+// When a worker has room
+
+/// Units of prefill kept ahead of an engine beyond its latency, so that it never idles. Anything more is
+/// better off in the gateway, where it can be reordered, moved or refused.
+pub const WINDOW: f64 = 1.0;
+/// In seconds: timers and sockets are no finer than this.
+pub const MIN_WINDOW: f64 = 0.01;
+/// While the pool's speed is unknown, more windows than any engine takes in a step. While only the
+/// worker's own is, about one step's worth.
+pub const UNKNOWN_WINDOWS: f64 = 64.0;
+pub const PRESUMED_WINDOWS: f64 = 8.0;
+/// A waiter's choice of a busy worker stands for this many windows, in which little can change.
+pub const PREFERENCE_WINDOWS: f64 = 2.0;
+/// Seconds between passes while jobs wait, for changes that no event announces.
+pub const SOONEST_REVIEW: f64 = 0.001;
+pub const LATEST_REVIEW: f64 = 0.25;
+/// Past this share of KV memory, growing answers soon make an engine preempt.
+pub const MEMORY_FULL: f64 = 0.9;
+/// Seconds for which a scrape is believed: three of its intervals.
+pub const REPORT_LIFE: f64 = 3.0;
+
+// Token pace
+
+/// The gap is a mean over about this many tokens of each stream, which spans a few prefills.
+pub const PACE_MEMORY: f64 = 12.0;
+/// It is stale after this many gaps with no report, or a second if that is longer.
+pub const PACE_LIFE: f64 = 20.0;
+/// The guarded pace, as a share of the target. A short stream may see only the slow steps.
+pub const GUARD: f64 = 0.8;
+/// A target is guarded only if it allows this multiple of the pace with no prefill at all.
+pub const REACHABLE: f64 = 1.5;
+/// The guarded pace with no target: this multiple of the best, or this many units for each token if that
+/// is more. Steps are efficient by then, so slowing streams further buys next to no throughput.
+pub const CRAWL: f64 = 4.0;
+pub const CRAWL_UNITS: f64 = 2.1;
+/// With no target, a rest is at most this share of the prefill before it, and this many units. That
+/// bounds the throughput that is given up for a pace which nobody asked for.
+pub const REST: f64 = 0.5;
+pub const REST_LIMIT: f64 = 100.0;
+/// Streams may be ahead or behind by this many tokens. Credit would be spent on streams that never had it.
+pub const PACE_CREDIT: f64 = 0.5;
+pub const PACE_DEBT: f64 = 64.0;
+/// So few streams cannot slow each other, so a slow pace with no prefill is just the engine's own.
+pub const FEW_STREAMS: f64 = 4.0;
+
+// Learning speeds
+
+/// Seconds for a unit, until any is measured. It is faster than most engines, so ignorance refuses nothing.
+pub const FIRST_UNIT: f64 = 0.01;
+/// Until usage is reported: English text, and a short answer.
+pub const FIRST_BYTES_PER_TOKEN: f64 = 4.0;
+pub const FIRST_OUTPUT_TOKENS: f64 = 128.0;
+/// A worker's curve is trusted after this many samples, which is about one for each of its terms.
+pub const TRUSTED_SAMPLES: u64 = 4;
+/// A sample counts as at most this many times what was expected, so that one stall is not the rule.
+pub const CLIP: f64 = 3.0;
+/// A curve is believed up to this many times the longest prompt that it has seen.
+pub const REACH: f64 = 4.0;
+/// Seconds by which a first token may vary for no reason that a curve could show.
+pub const TIMING_NOISE: f64 = 0.02;
+/// Seconds of delay that a busy host or a network can add to anything.
+pub const HOST_NOISE: f64 = 0.05;
+/// Samples over which the curve's shape is fitted, which needs many lengths, and its scale, which needs few.
+pub const SHAPE_MEMORY: f64 = 200.0;
+pub const SCALE_MEMORY: f64 = 16.0;
+/// After this many seconds with no sample, the next one outweighs the old scale.
+pub const SCALE_SECONDS: f64 = 10.0;
+/// Jobs over which a plain mean is taken, such as bytes per token. Its error is then under a fifth.
+pub const USUAL_MEMORY: f64 = 32.0;
+/// Jobs over which the hit rate that people see is taken.
 pub const HIT_RATE_MEMORY: f64 = 100.0;
+/// Whole responses teach speeds only after this many times their own length with no first token seen.
 pub const BLIND_AFTER: f64 = 4.0;
+/// A whole response shows the pace with no prefill if others' prefill took under this share of its time.
 pub const QUIET_SHARE: f64 = 0.25;
-pub const POW: f64 = 2.0;
-pub const FILL: f64 = 1.0;
-pub const HOME: f64 = 1.0;
-pub const RES: f64 = 0.0;
-pub const DEAD_SHARE: f64 = 0.35;
-pub const AWAY: f64 = 1.0;

@@ -40,7 +40,6 @@ pub struct Limits {
     /// Collect [`News`](super::News) for other gateways.
     pub share: bool,
     pub mechanisms: Mechanisms,
-    pub seed: u64,
 }
 
 impl Limits {
@@ -59,7 +58,6 @@ impl Default for Limits {
             stage: Stage::Mixed,
             share: false,
             mechanisms: Mechanisms::default(),
-            seed: 0,
         }
     }
 }

@@ -183,7 +183,12 @@ impl Worker {
     }
 
     pub fn is_full(&self, limits: &Limits) -> bool {
-        self.engine_cap().is_some_and(|cap| self.in_flight >= cap)
+        self.has_no_slot(limits) || self.engine_cap().is_some_and(|cap| self.in_flight >= cap)
+    }
+
+    /// Whether it is at a limit that its engine or its operator has stated.
+    pub fn has_no_slot(&self, limits: &Limits) -> bool {
+        self.facts.slots.is_some_and(|slots| slots > 0 && self.in_flight >= slots)
             || limits.max_in_flight.is_some_and(|most| self.replica_in_flight >= most)
     }
 
@@ -210,9 +215,7 @@ impl Worker {
     pub fn blocked(&self, now: f64, limits: &Limits) -> bool {
         let is_slowed = || limits.stage == Stage::Mixed && self.strained(now);
         // With nothing of ours to wait for, holding back would only yield to other people's traffic.
-        self.is_full(limits)
-            || self.in_flight > 0
-                && (is_slowed() || self.short_of_memory(now) && self.mechanisms.has(Mechanism::Memory))
+        self.is_full(limits) || self.in_flight > 0 && (is_slowed() || self.short_of_memory(now))
     }
 
     pub fn short_of_memory(&self, now: f64) -> bool {
@@ -224,7 +227,9 @@ impl Worker {
         };
         let reported = self.report(now).and_then(|report| report.short_of_memory);
         // Slots have their memory set aside.
-        self.facts.slots.is_none() && reported.unwrap_or_else(counted)
+        self.facts.slots.is_none()
+            && self.mechanisms.has(Mechanism::Memory)
+            && reported.unwrap_or_else(counted)
     }
 
     /// Seconds until its backlog is short enough for another job. A worker of unknown speed is fed
@@ -275,7 +280,7 @@ impl Worker {
         let own = (waiting - unknown)
             .min(f64::from(self.in_flight - self.streams) - self.backlog.len() as f64)
             .max(0.0);
-        if own > 0.0 && self.mechanisms.has(Mechanism::ResumedBacklog) {
+        if own > 0.0 && self.mechanisms.has(Mechanism::ScrapedBacklog) {
             self.backlog.resume(now, usual.times(own), &self.curve);
         }
         let waiting = waiting - own;
@@ -287,7 +292,7 @@ impl Worker {
             .map(|usage| f64::from(usage) >= MEMORY_FULL);
         if let Some(running) = load.running {
             self.sequence_cap.ran(running);
-            let has_memory = load.kv_usage.is_none_or(|usage| f64::from(usage) < MEMORY_FULL / 2.0);
+            let has_memory = load.kv_usage.is_none_or(|usage| f64::from(usage) < CAP_MEMORY);
             if own > 0.0 && has_memory && !preempted {
                 self.sequence_cap.waited(running);
             }

@@ -33,13 +33,12 @@ pub(super) enum Verdict {
 }
 
 impl Router {
-    pub fn new(setup: &Setup, gateway: usize, stage: Stage, engines: Range<usize>) -> Self {
+    pub fn new(setup: &Setup, stage: Stage, engines: Range<usize>) -> Self {
         let mut scheduler = Scheduler::new(Limits {
             stage,
             share: setup.gateways > 1,
             max_wait: setup.max_wait,
             mechanisms: setup.mechanisms,
-            seed: setup.seed + gateway as u64,
             ..Limits::default()
         });
         let addresses_ranks = setup.mechanisms.has(Mechanism::Ranks);

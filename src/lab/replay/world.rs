@@ -94,8 +94,8 @@ impl<'a> World<'a> {
             0 => vec![(Stage::Mixed, 0..all)],
             _ => vec![(Stage::Prefill, 0..split), (Stage::Decode, split..all)],
         };
-        let routers = (0..setup.gateways).flat_map(|gateway| {
-            stages.iter().map(move |(stage, engines)| Router::new(setup, gateway, *stage, engines.clone()))
+        let routers = (0..setup.gateways).flat_map(|_| {
+            stages.iter().map(move |(stage, engines)| Router::new(setup, *stage, engines.clone()))
         });
         let agents = traffic.agents.as_ref();
         let mut world = Self {
