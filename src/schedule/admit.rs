@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::dispatch::Preference;
 use super::hold::{Hold, HoldState};
-use super::place::{Candidates, Offer};
+use super::place::{Candidates, Offer, Space};
 use super::queue::Ticket;
 use super::session::SessionId;
 use super::tuning::*;
@@ -52,11 +52,11 @@ impl Scheduler {
         let candidates = self.choose(now, &job, &self.applicant(now, &job, session, None));
         let candidates = candidates.ok_or(refusal(RefusalKind::NoReplica, None, 1.0))?;
         let id = JobId(self.next_id());
-        let ticket = self.ticket(id, &job, &candidates);
+        let ticket = self.ticket(id, &job, session, &candidates);
         let waiter = Waiter { job, ticket, session, preference: None, hold: None, due: Duration::ZERO };
         let (job, best) = (&waiter.job, candidates.best);
 
-        if !candidates.have_space {
+        if !candidates.have_space() {
             if job.avoid.is_empty() && !self.make_room(job, true, 1.0) {
                 return Err(refusal(RefusalKind::QueueFull, None, 1.0));
             }
@@ -92,9 +92,16 @@ impl Scheduler {
         Ok(id)
     }
 
-    pub(super) fn ticket(&self, id: JobId, job: &Job, candidates: &Candidates) -> Ticket {
+    pub(super) fn ticket(
+        &self,
+        id: JobId,
+        job: &Job,
+        session: Option<SessionId>,
+        candidates: &Candidates,
+    ) -> Ticket {
         let work = self.usual.model.curve.work(self.span(job, &candidates.best.held));
-        Ticket { id, rank: self.rank(job, work), work }
+        let seniority = job.arrived.as_secs_f64() - self.first_try(job, session);
+        Ticket { id, rank: (self.rank(job, work) - seniority).max(0.0), work }
     }
 
     /// The time at which a job with this much work has aged enough to go before any newcomer.
@@ -148,16 +155,36 @@ impl Scheduler {
             } else if later > self.now {
                 self.waiters.entry(id).and_modify(|waiter| waiter.due = later);
                 self.timers.insert((later, id));
+            } else if candidates.space != Space::Everywhere && self.may_wait_longer(waiter) {
+                // It would have gone to another worker by now, if that had had space.
+                if let Some(waiter) = self.dequeue(id) {
+                    self.hold(now, waiter, &candidates);
+                }
             } else {
-                let wait = self.queue_wait(&waiter.job, waiter.ticket.rank, &candidates);
-                let refusal = if self.now >= self.wait_limit(waiter) {
-                    refusal(RefusalKind::Expired, None, wait)
-                } else {
-                    self.unreachable(now, &waiter.job.clone(), wait, &candidates)
-                };
-                self.refuse(id, refusal);
+                self.give_up(now, id, &candidates);
             }
         }
+    }
+
+    /// Whether a hold would give a waiter more time than it has had.
+    fn may_wait_longer(&self, waiter: &Waiter) -> bool {
+        let has_limit = self.limits.max_wait.is_some() || waiter.job.first_token_by.is_some();
+        waiter.hold.is_none() && !has_limit && self.now < deadline(&waiter.job)
+    }
+
+    fn give_up(&mut self, now: f64, id: JobId, candidates: &Candidates) {
+        let Some(waiter) = self.dequeue(id) else { return };
+        let job = &waiter.job;
+        let wait = self.queue_wait(job, waiter.ticket.rank, candidates);
+        let refusal = if self.now >= self.wait_limit(&waiter) {
+            if self.sessions.would_go_on(job.prompt.bytes() as f64) {
+                self.keep_seniority(job, waiter.session, candidates);
+            }
+            refusal(RefusalKind::Expired, None, wait)
+        } else {
+            self.unreachable(now, job, wait, candidates)
+        };
+        self.decisions.push_back(Decision::Refuse(id, refusal));
     }
 
     /// Refuses the waiters that no available replica serves.
@@ -180,7 +207,7 @@ impl Scheduler {
         let allowed = job.first_token_by.unwrap_or_default().saturating_sub(job.arrived).as_secs_f64();
         let predicted = queue_wait + candidates.least(Offer::first_token);
         let hopeless = candidates.least(|offer| offer.least_prefill) > allowed;
-        if candidates.have_space {
+        if candidates.have_space() {
             self.refusals.count = self.refusals.count.saturating_add(1);
             if !hopeless {
                 self.reserve.refused(now, job, candidates.least(|offer| offer.prefill));

@@ -150,7 +150,7 @@ impl Scheduler {
         self.review_at = self.now + duration(pass.review_in.max(SOONEST_REVIEW));
         let Some((id, candidates)) = pass.leaver else { return false };
         let Some(job) = self.waiters.get(&id).map(|waiter| &waiter.job) else { return false };
-        if !candidates.have_space {
+        if !candidates.have_space() {
             if let Some(waiter) = self.dequeue(id) {
                 self.hold(now, waiter, &candidates);
             }
@@ -205,7 +205,7 @@ impl Scheduler {
                 pass.review_in = pass.review_in.min(turn);
                 break;
             }
-            if best.open || best.too_late() || !candidates.have_space {
+            if best.open || best.too_late() || !candidates.have_space() {
                 pass.leaver = Some((id, candidates));
                 break;
             }

@@ -9,7 +9,7 @@ use super::queue::Queue;
 use super::residency::Applicant;
 use super::session::{Owner, SessionId};
 use super::tuning::*;
-use super::{Decision, Job, JobId, Limits, Prompt, Scheduler, duration};
+use super::{Decision, Job, JobId, Limits, Scheduler, duration};
 
 /// The jobs that are held. They are apart from those that wait for time, which pass them.
 #[derive(Debug, Default)]
@@ -52,24 +52,34 @@ impl Scheduler {
         session: Option<SessionId>,
         hold: Option<Hold>,
     ) -> Applicant<'a> {
-        let retried = || Some(self.new_hold(now, job, self.sessions.get(session?)?.held_since?));
-        let (courtesy, overdue) = hold.or_else(retried).map_or((1.0, false), |hold| {
+        let mut applicant =
+            Applicant { prompt: &job.prompt, owner: Owner::of(job), session, courtesy: 1.0, overdue: false };
+        let since = self.first_try(job, session);
+        // Most jobs have only just arrived.
+        if hold.is_some() || now - since > MIN_WINDOW {
+            let hold = hold.unwrap_or_else(|| self.new_hold(now, job, since));
             let progress = (now - hold.since) / (hold.overdue_at - hold.since).max(1e-9);
-            ((1.0 - (progress / LADDER).powi(2)).clamp(0.0, 1.0), now >= hold.overdue_at)
-        });
-        Applicant { prompt: &job.prompt, owner: Owner::of(job), session, courtesy, overdue }
+            applicant.courtesy = (1.0 - (progress / LADDER).powi(2)).max(0.0);
+            applicant.overdue = now >= hold.overdue_at;
+        }
+        applicant
+    }
+
+    /// When a job's turn first arrived, if that was refused or given up.
+    pub(super) fn first_try(&self, job: &Job, session: Option<SessionId>) -> f64 {
+        let earlier = session.and_then(|id| self.sessions.get(id)?.waiting_since);
+        earlier.unwrap_or(f64::MAX).min(job.arrived.as_secs_f64())
     }
 
     /// Makes a job that is in no queue wait for cache space. `candidates` are the workers that lack it.
     pub(super) fn hold(&mut self, now: f64, mut waiter: Waiter, candidates: &Candidates) {
         let (id, job) = (waiter.ticket.id, &waiter.job);
-        let (arrived, shared) = (job.arrived.as_secs_f64(), candidates.least(|offer| offer.held.bytes));
-        waiter.session = self.note_held(arrived, waiter.session, &job.prompt, Owner::of(job), shared);
-        let since = waiter.session.and_then(|id| self.sessions.get(id)?.held_since).unwrap_or(arrived);
+        waiter.session = self.keep_seniority(job, waiter.session, candidates);
         if waiter.hold.is_none() {
             self.decisions.push_back(Decision::Hold(id));
         }
-        let hold = waiter.hold.unwrap_or_else(|| self.new_hold(now, job, since));
+        let hold =
+            waiter.hold.unwrap_or_else(|| self.new_hold(now, job, self.first_try(job, waiter.session)));
         waiter.hold = Some(Hold { state: HoldState::Held, ..hold });
         waiter.ticket.rank = hold.since;
         waiter.preference = None;
@@ -81,22 +91,22 @@ impl Scheduler {
         self.enqueue(waiter, due);
     }
 
-    /// Gives a turn its seniority, unless an earlier try has. `shared` is how much of it is cached everywhere.
-    pub(super) fn note_held(
+    /// Notes since when a turn has waited, for a later try to go by. Returns its session.
+    pub(super) fn keep_seniority(
         &mut self,
-        since: f64,
+        job: &Job,
         session: Option<SessionId>,
-        prompt: &Prompt,
-        owner: Owner,
-        shared: f64,
+        candidates: &Candidates,
     ) -> Option<SessionId> {
-        let known = session.filter(|&id| self.sessions.get(id).is_some());
-        let id = known.or_else(|| self.sessions.begin(since, prompt, owner))?;
+        let arrived = job.arrived.as_secs_f64();
+        let known =
+            session.or_else(|| self.sessions.find(&job.prompt)).filter(|&id| self.sessions.get(id).is_some());
+        let id = known.or_else(|| self.sessions.begin(arrived, &job.prompt, Owner::of(job)))?;
         let session = self.sessions.get_mut(id)?;
         if known.is_none() {
-            session.shared = shared;
+            session.shared = candidates.least(|offer| offer.held.bytes);
         }
-        session.held_since.get_or_insert(since);
+        session.waiting_since.get_or_insert(arrived);
         Some(id)
     }
 
@@ -106,7 +116,7 @@ impl Scheduler {
         self.held.queue.serve(&waiter.job, waiter.job.prompt.bytes() as f64);
         let Some(mut waiter) = self.dequeue(id) else { return };
         waiter.hold = waiter.hold.map(|hold| Hold { state: HoldState::Released, ..hold });
-        waiter.ticket = self.ticket(id, &waiter.job, candidates);
+        waiter.ticket = self.ticket(id, &waiter.job, waiter.session, candidates);
         let due = self.last_start(&waiter, candidates);
         self.enqueue(waiter, due);
     }
@@ -126,7 +136,7 @@ impl Scheduler {
             let Some(Waiter { job, session, hold, .. }) = self.waiters.get(&id) else { continue };
             let applicant = self.applicant(now, job, *session, *hold);
             let candidates = self.candidates(now, job, &applicant, false);
-            if let Some(candidates) = candidates.filter(|candidates| candidates.have_space) {
+            if let Some(candidates) = candidates.filter(|candidates| candidates.have_space()) {
                 return self.release_hold(id, &candidates);
             }
         }

@@ -9,6 +9,8 @@ pub enum Mechanism {
     Ranks,
     /// Hold a long prompt that would evict an active session
     Hold,
+    /// Hold it for longer where its prefill would stall many streams
+    StalledStreams,
     /// Learn from hits and misses where a cache ends
     LearnedCapacity,
     /// Tell a hit from a miss by the time to the first token
@@ -61,6 +63,8 @@ pub enum Mechanism {
     HotPrefix,
     /// Spread new text evenly over the caches
     Spread,
+    /// Begin a session where the load is low, even if another replica would start it sooner
+    Balance,
     /// Price each request that a replica is running
     PerJob,
     /// Price the contexts that it is decoding

@@ -13,8 +13,15 @@ use super::{Estimate, Job, Mechanism, Placement, Reason, Scheduler, Stage, durat
 pub(super) struct Candidates {
     pub offers: Vec<Offer>,
     pub best: Offer,
-    /// If any worker has cache space for the job, only those are on offer.
-    pub have_space: bool,
+    pub space: Space,
+}
+
+/// Which workers have cache space for a job. If any has, only those are on offer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Space {
+    Everywhere,
+    Somewhere,
+    Nowhere,
 }
 
 /// One worker's prospects for one job.
@@ -50,6 +57,10 @@ enum Risk {
 const OTHERS: usize = 4;
 
 impl Candidates {
+    pub fn have_space(&self) -> bool {
+        self.space != Space::Nowhere
+    }
+
     pub fn least(&self, measure: impl Fn(&Offer) -> f64) -> f64 {
         self.offers.iter().map(measure).fold(f64::INFINITY, f64::min)
     }
@@ -117,10 +128,10 @@ impl Scheduler {
             guess = held.blocks;
             offers.push(self.offer(now, job, at, held, cautious));
         }
-        let have_space = self.keep_those_with_space(now, applicant, &mut offers);
+        let space = self.keep_those_with_space(now, applicant, &mut offers);
         self.price(now, job, self.is_next_turn(applicant), &mut offers);
         let best = *offers.iter().min_by(|a, b| a.compare(b))?;
-        Some(Candidates { offers, best, have_space })
+        Some(Candidates { offers, best, space })
     }
 
     /// Explains a choice.
@@ -177,21 +188,25 @@ impl Scheduler {
         session.is_some_and(|session| session.turns == 0 && self.sessions.is_live(session))
     }
 
-    /// Says whether the job may go to what is left.
-    fn keep_those_with_space(&self, now: f64, applicant: &Applicant, offers: &mut Vec<Offer>) -> bool {
-        if !self.uses(Mechanism::Hold) || !offers.iter().any(|offer| self.workers[offer.at].is_crowded()) {
-            return true;
+    fn keep_those_with_space(&self, now: f64, applicant: &Applicant, offers: &mut Vec<Offer>) -> Space {
+        let is_crowded = offers.iter().any(|offer| self.workers[offer.at].is_crowded());
+        if !is_crowded || !self.uses(Mechanism::Hold) {
+            return Space::Everywhere;
         }
         let mut shares = None;
         let has_space = |offer: &&Offer| {
-            self.has_space(now, &self.workers[offer.at], &offer.held, applicant, &mut shares)
+            applicant.overdue
+                || self.has_space(now, &self.workers[offer.at], &offer.held, applicant, &mut shares)
         };
         let roomy: Vec<_> = offers.iter().filter(has_space).copied().collect();
+        if roomy.len() == offers.len() {
+            return Space::Everywhere;
+        }
         if roomy.is_empty() {
-            return applicant.overdue;
+            return Space::Nowhere;
         }
         *offers = roomy;
-        true
+        Space::Somewhere
     }
 
     fn offer(&self, now: f64, job: &Job, at: usize, held: Match, cautious: bool) -> Offer {

@@ -34,6 +34,11 @@ impl Scheduler {
             && fresh * UNIT_BYTES >= TELLING_BYTES.max(OWN_HISTORY * warmest.bytes)
             && self.uses(Mechanism::NewConversations);
         let is_popular = !has_home && warmest.uses >= POPULAR_USES && self.uses(Mechanism::HotPrefix);
+        let balance = if self.sessions.would_go_on(bytes) {
+            mechanisms.weigh(Mechanism::Balance, BALANCE)
+        } else {
+            0.0
+        };
         let written_range = (field.most_written - field.least_written).max(fresh * UNIT_BYTES).max(1.0);
         let target = job.tpot.map_or(PACE_SPREAD * field.gap, |tpot| tpot.as_secs_f64());
 
@@ -45,7 +50,8 @@ impl Scheduler {
             let mut units = mechanisms.weigh(Mechanism::Spread, SPREAD) * fresh * written
                 + mechanisms.weigh(Mechanism::PerJob, PER_JOB) * load
                 + mechanisms.weigh(Mechanism::PerContext, PER_CONTEXT) * context;
-            let mut time = offer.first_token();
+            let mut time =
+                offer.first_token() + balance * offer.prefill * (load - field.load) / field.load.max(1.0);
             if begins && load == 0.0 {
                 time -= worker.curve.work(Span::new(offer.held.bytes, warmest.bytes));
             } else {

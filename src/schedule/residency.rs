@@ -11,7 +11,7 @@ use super::prefill::Span;
 use super::session::{Owner, Session, SessionId, Sessions};
 use super::tuning::*;
 use super::worker::Worker;
-use super::{Prompt, Scheduler};
+use super::{Mechanism, Prompt, Scheduler};
 
 /// The sessions whose home is one worker, as of its last change.
 #[derive(Debug, Default)]
@@ -126,7 +126,7 @@ impl Scheduler {
             session.shared = belief.trial.start;
         }
         session.shared = session.shared.min(belief.held.bytes);
-        session.held_since = None;
+        session.waiting_since = None;
         session.owner = owner;
         session.displaced = false;
         session.turns += 1;
@@ -165,7 +165,9 @@ impl Scheduler {
         let owner = applicant.owner;
         let shares = shares.get_or_insert_with(|| self.shares(now, owner.priority));
         let wanted = (shares.of(owner.tenant) + needed) / owner.weight();
-        let long_idle = LONG_IDLE * worker.residents.refill;
+        let stalled =
+            self.limits.mechanisms.weigh(Mechanism::StalledStreams, STALLED_STREAM) * worker.load(now);
+        let long_idle = LONG_IDLE * worker.residents.refill + stalled * worker.residents.cold_prefill();
 
         // From the deepest up: each must be idle, give way, or survive the prompt.
         let residents = worker.residents.sessions.iter().filter(|&&id| Some(id) != applicant.session);
@@ -240,7 +242,7 @@ impl Scheduler {
         let mut shares = FxHashMap::default();
         for worker in &self.workers {
             for session in worker.residents.sessions.iter().filter_map(|&id| self.sessions.get(id)) {
-                let is_active = session.idle(now) < LONG_IDLE * worker.residents.refill;
+                let is_active = session.idle(now) < worker.residents.refill;
                 if session.owner.priority == priority
                     && self.sessions.is_live(session)
                     && !session.displaced
@@ -256,7 +258,7 @@ impl Scheduler {
     /// The own bytes of the sessions that are held, or have been active lately.
     pub(super) fn working_set(&self, now: f64) -> f64 {
         let slowest = self.workers.iter().map(|worker| worker.residents.refill).fold(0.0, f64::max);
-        let lately = (LONG_IDLE * slowest).max(super::Limits::WAIT.as_secs_f64());
+        let lately = slowest.max(super::Limits::WAIT.as_secs_f64());
         let held = self.waiters.values().filter(|waiter| waiter.is_held());
         let held: f64 = held
             .filter_map(|waiter| self.sessions.get(waiter.session?))

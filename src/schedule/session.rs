@@ -50,8 +50,8 @@ pub(super) struct Session {
     /// Turns that are running.
     pub turns: u32,
     pub active_at: f64,
-    /// When its turn was first held. It outlives a refusal, so that a retry keeps its seniority.
-    pub held_since: Option<f64>,
+    /// Since when its turn has waited. It outlives a refusal, so that a retry keeps its seniority.
+    pub waiting_since: Option<f64>,
 }
 
 /// Whose a session is, which decides its claim on cache space.
@@ -83,10 +83,6 @@ impl Session {
     /// The cache space that is its alone.
     pub fn own_bytes(&self) -> f64 {
         (self.bytes - self.shared).max(0.0)
-    }
-
-    fn size_class(&self) -> usize {
-        ((self.bytes as u64).max(1).ilog2() as usize / 2).min(SIZES - 1)
     }
 
     pub fn idle(&self, now: f64) -> f64 {
@@ -127,7 +123,7 @@ impl Sessions {
             displaced: false,
             turns: 0,
             active_at: now,
-            held_since: None,
+            waiting_since: None,
         };
         self.by_id.insert(id, session);
         self.file(id, key);
@@ -136,16 +132,25 @@ impl Sessions {
 
     /// Whether the session's space is worth protecting: most turns like its last are followed by another.
     pub fn is_live(&self, session: &Session) -> bool {
-        self.returns[session.size_class()][usize::from(session.has_returned)].usual
+        self.returns[size_class(session.bytes)][usize::from(session.has_returned)].usual
     }
 
-    /// Notes that a prompt has arrived, and returns the session of which it is a turn.
+    /// Whether most first turns of this size are followed by another.
+    pub fn would_go_on(&self, bytes: f64) -> bool {
+        self.returns[size_class(bytes)][0].usual
+    }
+
+    /// The session of which a prompt is a turn.
+    pub fn find(&self, prompt: &Prompt) -> Option<SessionId> {
+        prompt.blocks().iter().rev().take(SEARCHED_BLOCKS).find_map(|block| self.by_block.get(block)).copied()
+    }
+
+    /// Notes that a prompt has arrived, and returns its session.
     pub fn arrive(&mut self, prompt: &Prompt) -> Option<SessionId> {
-        let mut blocks = prompt.blocks().iter().rev().take(SEARCHED_BLOCKS);
-        let id = *blocks.find_map(|block| self.by_block.get(block))?;
+        let id = self.find(prompt)?;
         let session = self.by_id.get_mut(&id)?;
         if std::mem::take(&mut session.is_awaited) {
-            let returns = &mut self.returns[session.size_class()][usize::from(session.has_returned)];
+            let returns = &mut self.returns[size_class(session.bytes)][usize::from(session.has_returned)];
             returns.followed += 1.0;
             returns.usual |= returns.followed >= LIVE_SHARE * (returns.ended + 1.0);
             session.has_returned = true;
@@ -158,7 +163,7 @@ impl Sessions {
         session.turns = session.turns.saturating_sub(1);
         session.active_at = now;
         session.is_awaited = true;
-        let returns = &mut self.returns[session.size_class()][usize::from(session.has_returned)];
+        let returns = &mut self.returns[size_class(session.bytes)][usize::from(session.has_returned)];
         let keep = 1.0 - 1.0 / RETURNS_MEMORY;
         returns.ended = returns.ended * keep + 1.0;
         returns.followed *= keep;
@@ -194,6 +199,10 @@ impl Sessions {
             }
         }
     }
+}
+
+fn size_class(bytes: f64) -> usize {
+    ((bytes as u64).max(1).ilog2() as usize / 2).min(SIZES - 1)
 }
 
 /// The last two. Clients rewrite the end of a prompt, so a session is filed under the one before last.

@@ -21,9 +21,11 @@ pub const LONG_PROMPT: f64 = 0.25;
 /// A session that has lost more of its context than this must find space again. If it passed as warm,
 /// it would evict as much of the next one's.
 pub const TOLERATED_LOSS: f64 = 0.1;
-/// A session may be displaced once it has been idle for this many times as long as refilling its whole
-/// cache takes. Turning the cache over faster than that would leave no time for anything else.
-pub const LONG_IDLE: f64 = 1.0;
+/// A session may be displaced once it has been idle for this share of the time that refilling its whole
+/// cache takes. Most sessions pause for less, so the cache turns over several times more slowly than that.
+pub const LONG_IDLE: f64 = 0.5;
+/// Each request that is running there adds this many cold prefills to that time, since a swap stalls it.
+pub const STALLED_STREAM: f64 = 3.0;
 /// That time shrinks as a held turn waits, with the square of its wait, and is nothing at this share of
 /// the longest hold. Forcing turns in only at the end would bring them all in at once.
 pub const LADDER: f64 = 0.9;
@@ -141,6 +143,9 @@ pub const PER_JOB: f64 = 0.15;
 pub const PER_CONTEXT: f64 = 0.005;
 /// The surcharge on new text at the worker that has had the most of it, which keeps all caches in use.
 pub const SPREAD: f64 = 0.5;
+/// A prompt that is likely to begin a session pays this many times its prefill at a worker with twice the
+/// mean load. It will stay for many turns, so where it begins matters more than how soon.
+pub const BALANCE: f64 = 1.0;
 /// Seconds over which new text is spread evenly. It only has to span many requests.
 pub const WRITTEN_MEMORY: f64 = 60.0;
 /// With no target stated, a pace this many times the pool's mean counts as too slow.

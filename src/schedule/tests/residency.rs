@@ -11,8 +11,8 @@ struct Agents {
     /// What the engine holds, with the latest first.
     cache: Vec<u64>,
     turns: BTreeMap<u64, u32>,
-    /// The class of each session that is not in the default one.
-    priorities: BTreeMap<u64, i32>,
+    /// Whose the sessions from 5 up are.
+    newcomers: Job,
 }
 
 impl Agents {
@@ -23,7 +23,7 @@ impl Agents {
         for _ in 0..3 {
             rig.teach(0, ms(30));
         }
-        let mut agents = Self { rig, cache: Vec::new(), turns: BTreeMap::new(), priorities: BTreeMap::new() };
+        let mut agents = Self { rig, cache: Vec::new(), turns: BTreeMap::new(), newcomers: Job::default() };
         for session in [1, 1, 1, 2, 3, 4, 9, 1, 2, 3, 4] {
             // Long enough for anyone to be displaced.
             agents.rig.pass(ms(10_000));
@@ -35,8 +35,9 @@ impl Agents {
     }
 
     fn job(&self, session: u64) -> Job {
-        let priority = self.priorities.get(&session).copied().unwrap_or_default();
-        Job { priority, ..self.rig.job(&[(session, 4 * self.tokens(session) as usize)]) }
+        let Job { priority, tenant, weight, .. } =
+            if session >= 5 { self.newcomers.clone() } else { Job::default() };
+        Job { priority, tenant, weight, ..self.rig.job(&[(session, 4 * self.tokens(session) as usize)]) }
     }
 
     fn tokens(&self, session: u64) -> u32 {
@@ -118,7 +119,7 @@ fn a_held_turn_takes_the_place_of_a_session_that_has_gone_quiet() {
     let newcomer = agents.rig.submit(agents.job(5));
     agents.wait_beside(&[2, 3, 4], newcomer);
     let held = agents.rig.placement(newcomer).unwrap().held.unwrap();
-    assert!((ms(2000)..ms(8000)).contains(&held), "{held:?}");
+    assert!((ms(1000)..ms(4000)).contains(&held), "{held:?}");
     assert!(agents.answer(newcomer, 5));
     assert_eq!(agents.round(&[2, 3, 4, 5]), 4);
     assert!(!agents.turn(1));
@@ -167,7 +168,7 @@ fn the_oldest_held_turn_goes_first() {
 #[test]
 fn a_higher_class_takes_its_space_at_once_and_keeps_it() {
     let mut agents = Agents::crowded(Limits::default());
-    agents.priorities.extend((5..9).map(|session| (session, 1)));
+    agents.newcomers.priority = 1;
     assert_eq!(agents.round(&[5, 6, 7]), 3);
     for _ in 0..5 {
         assert_eq!((agents.round(&[5, 6, 7]), agents.round(&RESIDENTS)), (3, 1));
@@ -178,12 +179,11 @@ fn a_higher_class_takes_its_space_at_once_and_keeps_it() {
 fn tenants_share_the_space_by_weight() {
     for (weight, share) in [(1.1, 2), (3.5, 3)] {
         let mut agents = Agents::crowded(Limits::default());
-        let mut admitted = 0;
+        agents.newcomers = Job { tenant: 7, weight, ..Job::default() };
         for session in 5..9 {
-            let id = agents.rig.submit(Job { tenant: 7, weight, ..agents.job(session) });
-            admitted += usize::from(agents.answer(id, session));
+            agents.round(&Vec::from_iter(1..=session));
         }
-        assert_eq!(admitted, share);
+        assert_eq!((agents.round(&[5, 6, 7, 8]), agents.round(&RESIDENTS)), (share, 4 - share));
     }
 }
 
