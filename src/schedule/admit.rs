@@ -107,6 +107,7 @@ impl Scheduler {
     /// The time at which a job with this much work has aged enough to go before any newcomer.
     pub(super) fn rank(&self, job: &Job, work: f64) -> f64 {
         let longest = self.limits.max_wait.unwrap_or(Limits::WAIT).as_secs_f64() * AGEING_LIMIT;
+        let longest = longest.min(AGEING_UNITS * self.usual.model.curve.unit());
         let ageing = self.limits.mechanisms.weigh(Mechanism::CheapFirst, AGEING);
         job.arrived.as_secs_f64() + (ageing * work).min(longest)
     }
