@@ -84,7 +84,7 @@ pub const AGEING: f64 = 12.0;
 /// That time is at most this share of `max_wait`, which leaves the rest in which to be served.
 pub const AGEING_LIMIT: f64 = 0.5;
 /// It is also at most this many units. An agent whose first turn is passed for longer only stands idle.
-pub const AGEING_UNITS: f64 = 500.0;
+pub const AGEING_UNITS: f64 = 1000.0;
 /// In fair shares, an output token counts as this many prompt tokens, much as providers price it.
 pub const OUTPUT_COST: f64 = 4.0;
 /// A request counts as this many more, so that empty ones are not free.
