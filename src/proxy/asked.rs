@@ -20,6 +20,8 @@ pub(super) struct Asked {
     pub timeout: Option<Duration>,
     /// How long the client says that it will wait. It is no target, and bounds only a hold for cache space.
     pub patience: Option<Duration>,
+    /// How long it will wait for any bytes. Keep-alives satisfy that on a stream.
+    pub read_patience: Option<Duration>,
     pub priority: i32,
     pub overflow: Option<Target>,
     /// `x-hopwise-cache`, or `Some(false)` for `no-store`.
@@ -69,6 +71,10 @@ impl Asked {
                 "x-hopwise-timestamps" => asked.stamps.extend([text(value), ","]),
                 name @ "x-stainless-timeout" => {
                     asked.patience = patience(value);
+                    asked.forward(name, value, config);
+                }
+                name @ "x-stainless-read-timeout" => {
+                    asked.read_patience = patience(value);
                     asked.forward(name, value, config);
                 }
                 "cache-control" => asked.read_cache_control(text(value)),

@@ -2,7 +2,7 @@
 
 use std::cell::LazyCell;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
@@ -162,6 +162,11 @@ impl Call {
         blake3::keyed_hash(blake3::hash(&prefix).as_bytes(), self.scan.body()).into()
     }
 
+    /// How long its client says that it will wait.
+    pub fn patience(&self) -> Option<Duration> {
+        self.asked.read_patience.filter(|_| !self.streamed).into_iter().chain(self.asked.patience).min()
+    }
+
     /// What the scheduler is asked to place.
     pub fn job(&self, route: &Route, role: Role, avoid: Vec<ReplicaId>, counted_from: Instant) -> Job {
         let arrived = fleet::clock(self.arrived);
@@ -175,10 +180,8 @@ impl Call {
             arrived: fleet::clock(counted_from),
             first_token_by: self.asked.ttft.map(|ttft| fleet::clock(counted_from) + ttft),
             give_up_at: self.asked.timeout.map(|timeout| arrived + timeout),
-            patience: self
-                .asked
-                .patience
-                .map(|patience| patience.saturating_sub(counted_from - self.arrived)),
+            patience: self.patience().map(|patience| patience.saturating_sub(counted_from - self.arrived)),
+            held: Duration::ZERO,
             tpot: self.asked.tpot,
             streamed: self.streamed,
             max_output: self.need.max_output,

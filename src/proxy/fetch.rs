@@ -1,7 +1,7 @@
 //! From the queue to a first token: place the call, attempt it, and move on when a replica fails.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::attempt::{self, Blame, Fault, Upstream};
 use super::call::{self, Call};
@@ -31,6 +31,8 @@ pub(super) struct Journey<'a> {
     faults: Vec<Fault>,
     /// What the first-token deadline is counted from.
     start: Instant,
+    /// How long it has been held for cache space so far.
+    held: Duration,
 }
 
 pub(super) enum Setback {
@@ -45,8 +47,14 @@ impl From<Fault> for Setback {
 }
 
 pub(super) async fn fetch(call: &Call, permit: Option<Permit>) -> Result<Reply, ApiError> {
-    let mut journey =
-        Journey { call, route: call.route.clone(), permit, faults: Vec::new(), start: call.arrived };
+    let mut journey = Journey {
+        call,
+        route: call.route.clone(),
+        permit,
+        faults: Vec::new(),
+        start: call.arrived,
+        held: Duration::ZERO,
+    };
     journey.route.pool.retries.lock().earn();
     loop {
         let attempted = match journey.route.pool.settings().is_disaggregated() {
@@ -81,6 +89,7 @@ impl Journey<'_> {
         let failed = self.faults.iter().filter(|fault| fault.replica.role == role);
         let mut job =
             self.call.job(&self.route, role, failed.map(|fault| fault.replica.id).collect(), self.start);
+        job.held = self.held;
         adjust(&mut job);
         let (stage, notes) = (&self.call.stage, &self.call.notes);
         notes.lock().timeline.enter(Phase::Queue);
@@ -97,6 +106,7 @@ impl Journey<'_> {
             Setback::Refused(refusal)
         })?;
         stage.set(Stage::Dispatched);
+        self.held += placed.held.unwrap_or_default();
         if grant.rank.is_some() {
             self.settle_rank(&mut grant);
             placed.chosen.rank = grant.rank;

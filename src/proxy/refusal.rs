@@ -46,9 +46,9 @@ fn expired(call: &Call, pool: &config::Pool, was_held: bool) -> String {
     let asked = &call.asked;
     let max_wait = pool.max_wait.map_or(if was_held { Limits::HOLD } else { Limits::WAIT }, |time| time.0);
     let limit = asked.ttft.unwrap_or(max_wait).min(asked.timeout.unwrap_or(std::time::Duration::MAX));
-    match asked.patience {
+    match call.patience() {
         Some(patience) if was_held && patience < limit => {
-            format!("No replica had room within the client's x-stainless-timeout ({}).", Time(patience))
+            format!("No replica had room within the timeout that the client stated ({}).", Time(patience))
         }
         _ if asked.ttft.is_some() || asked.timeout == Some(limit) => {
             "This request's deadline passed while it was queued.".into()

@@ -127,7 +127,10 @@ async fn send(
     let messages = json!([{"role": "system", "content": pin.text}, {"role": "user", "content": "."}]);
     let bytes = json!({"model": pin.model, "messages": messages, "max_tokens": 1}).to_string().into();
     let body = Body { bytes, memory: gateway.observer.status.body_bytes.hold(0) };
-    let asked = Asked { priority: i32::MIN, pinned_to: Some(route), pinned_rank: rank, ..Asked::default() };
+    // A cache that is full of sessions is tried again later, while other replicas are warmed.
+    let patience = Some(Duration::ZERO);
+    let asked =
+        Asked { priority: i32::MIN, patience, pinned_to: Some(route), pinned_rank: rank, ..Asked::default() };
     let id = format!("pin-{:016x}", fastrand::u64(..));
     let notes = Notes::new(Record { id, trace: TraceContext::new(None, 0.0), ..Record::default() }.into());
     let name = tenant.name.clone();

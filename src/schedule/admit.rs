@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::dispatch::Preference;
-use super::hold::{Hold, HoldState};
+use super::hold::{Contest, Hold, HoldState};
 use super::place::{Candidates, Offer, Space};
 use super::queue::Ticket;
 use super::session::SessionId;
@@ -48,7 +48,7 @@ impl Scheduler {
         if self.now >= deadline(&job) {
             return Err(refusal(RefusalKind::Expired, None, 0.0));
         }
-        let session = self.sessions.arrive(&job.prompt);
+        let session = self.sessions.arrive(now, &job.prompt);
         let candidates = self.choose(now, &job, &self.applicant(now, &job, session, None));
         let candidates = candidates.ok_or(refusal(RefusalKind::NoReplica, None, 1.0))?;
         let id = JobId(self.next_id());
@@ -58,6 +58,7 @@ impl Scheduler {
 
         if !candidates.have_space() {
             if job.avoid.is_empty() && !self.make_room(job, true, 1.0) {
+                self.keep_seniority(now, job, session, &candidates);
                 return Err(refusal(RefusalKind::QueueFull, None, 1.0));
             }
             self.hold(now, waiter, &candidates);
@@ -83,9 +84,6 @@ impl Scheduler {
         }
         if job.avoid.is_empty() && !self.make_room(job, false, wait) {
             return Err(refusal(RefusalKind::QueueFull, Some(wait + best.first_token()), wait));
-        }
-        if let Some(session) = session.and_then(|id| self.sessions.get_mut(id)) {
-            session.active_at = now;
         }
         let due = self.last_start(&waiter, &candidates);
         self.enqueue(waiter, due);
@@ -117,7 +115,10 @@ impl Scheduler {
         let queue = if waiter.is_held() { &mut self.held.queue } else { &mut self.queue };
         queue.enter(&waiter.job);
         queue.push(&waiter.job, waiter.ticket);
-        self.held.released += usize::from(waiter.is_released());
+        if waiter.is_released() {
+            *self.held.released.entry(Contest::of(&waiter.job)).or_default() += 1;
+        }
+        self.sessions.wait_until(waiter.session, f64::MAX);
         self.timers.insert((due, waiter.ticket.id));
         self.waiters.insert(waiter.ticket.id, Waiter { due, ..waiter });
         self.review_at = Duration::ZERO;
@@ -126,7 +127,10 @@ impl Scheduler {
     pub(super) fn dequeue(&mut self, id: JobId) -> Option<Waiter> {
         let waiter = self.waiters.remove(&id)?;
         self.timers.remove(&(waiter.due, id));
-        self.held.released -= usize::from(waiter.is_released());
+        if waiter.is_released() {
+            self.held.count_out(Contest::of(&waiter.job));
+        }
+        self.sessions.wait_until(waiter.session, self.now.as_secs_f64());
         let queue = if waiter.is_held() { &mut self.held.queue } else { &mut self.queue };
         queue.remove(&waiter.job, waiter.ticket);
         queue.leave(&waiter.job);
@@ -179,7 +183,7 @@ impl Scheduler {
         let wait = self.queue_wait(job, waiter.ticket.rank, candidates);
         let refusal = if self.now >= self.wait_limit(&waiter) {
             if self.sessions.would_go_on(job.prompt.bytes() as f64) {
-                self.keep_seniority(job, waiter.session, candidates);
+                self.keep_seniority(now, job, waiter.session, candidates);
             }
             refusal(RefusalKind::Expired, None, wait)
         } else {
@@ -276,11 +280,15 @@ impl Scheduler {
 
     fn wait_limit(&self, waiter: &Waiter) -> Duration {
         let job = &waiter.job;
-        if job.first_token_by.is_some() {
-            return deadline(job);
-        }
         let usual = if waiter.hold.is_some() { Limits::HOLD } else { Limits::WAIT };
-        deadline(job).min(job.arrived.saturating_add(self.limits.max_wait.unwrap_or(usual)))
+        let mut wait = self.limits.max_wait.unwrap_or(usual).saturating_add(job.held);
+        if job.first_token_by.is_some() {
+            wait = Duration::MAX;
+        }
+        if let Some(patience) = job.patience.filter(|_| waiter.is_held()) {
+            wait = wait.min(patience.mul_f64(PATIENCE));
+        }
+        deadline(job).min(job.arrived.saturating_add(wait))
     }
 }
 

@@ -15,6 +15,8 @@ pub(super) struct Averages {
     /// Prompt bytes to the tokens reported for them, and output tokens to their events.
     text: Ratio,
     events: Ratio,
+    /// The mean length of a prompt, weighted by that length, since the long ones are what fills a cache.
+    contexts: Ratio,
 }
 
 /// The ratio of two recent sums.
@@ -39,6 +41,7 @@ impl Default for Averages {
             output_tokens: FIRST_OUTPUT_TOKENS,
             text: Ratio { above: TELLING_BYTES, below: TELLING_BYTES / FIRST_BYTES_PER_TOKEN },
             events: Ratio::default(),
+            contexts: Ratio::default(),
         }
     }
 }
@@ -46,6 +49,16 @@ impl Default for Averages {
 impl Averages {
     pub fn expected_output(&self, job: &Job) -> f64 {
         job.max_output.map_or(self.output_tokens, |most| self.output_tokens.min(f64::from(most)))
+    }
+
+    /// The usual prompt and its answer, once there has been one.
+    pub fn context_bytes(&self) -> Option<f64> {
+        (self.contexts.below > 0.0).then(|| self.contexts.above / self.contexts.below + self.output_bytes())
+    }
+
+    pub fn learn_context(&mut self, job: &Job) {
+        let bytes = job.prompt.bytes() as f64;
+        self.contexts.add(bytes * bytes, bytes);
     }
 
     pub fn output_bytes(&self) -> f64 {

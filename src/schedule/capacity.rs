@@ -1,8 +1,8 @@
 //! How much one worker's cache really holds, learned from hits and misses.
 //!
 //! A hit proves that the cache is at least as deep as the prefix lay. A miss may only mean that the
-//! request skipped the cache, or that the count is wrong. So misses count only where they lie deeper
-//! than the hits, and only when there are more of them than the misses among the hits would explain.
+//! request skipped the cache, or that the count is wrong. So a cache is taken to end only at a depth
+//! below which misses far outnumber hits, and are more than the stray misses above it would explain.
 
 use std::collections::VecDeque;
 
@@ -43,21 +43,31 @@ struct Lookup {
 pub(super) enum Counts {
     #[default]
     Unproven,
+    /// It has claimed a miss that nothing explains.
+    Doubted,
     /// This count agreed with the index. A constant would do that once too.
     AgreedOnce(u32),
     Trusted,
 }
 
 impl Counts {
-    /// Notes a count that stands for `bytes`, where the index expected `expected`.
-    pub fn check(&mut self, count: u32, bytes: f64, expected: f64) {
-        if expected >= TELLING_BYTES && (bytes - expected).abs() <= TELLING_SHARE * expected {
-            *self = match *self {
-                Self::Unproven => Self::AgreedOnce(count),
-                Self::AgreedOnce(before) if before == count => *self,
-                _ => Self::Trusted,
-            };
+    /// Notes a count that stands for `bytes`, and says whether to believe it.
+    pub fn check(&mut self, count: u32, bytes: f64, trial: Trial, reported: Option<f64>) -> bool {
+        if trial.end < TELLING_BYTES || *self == Self::Trusted {
+            return *self == Self::Trusted;
         }
+        if (bytes - trial.end).abs() <= TELLING_SHARE * trial.end {
+            *self = match *self {
+                Self::AgreedOnce(before) if before != count => Self::Trusted,
+                _ => Self::AgreedOnce(count),
+            };
+            return *self == Self::Trusted;
+        }
+        // A cache that thrashes never hits, so a miss is also believed where the engine's own size explains it.
+        if reported.is_none_or(|reported| trial.depth < EDGE * reported) && *self == Self::Unproven {
+            *self = Self::Doubted;
+        }
+        *self == Self::Unproven
     }
 }
 
@@ -95,7 +105,8 @@ impl Capacity {
 
     /// Where misses have shown the cache to end, if it works at all.
     pub fn bound(&self) -> Option<f64> {
-        (self.bounded && self.has_hit).then(|| self.bytes())
+        let is_plausible = self.reported.is_some_and(|reported| self.bytes() >= PLAUSIBLE_DEPTH * reported);
+        (self.bounded && (self.has_hit || is_plausible)).then(|| self.bytes())
     }
 
     /// Takes a like worker's bound, unless that is far from what is known of this one.
@@ -144,27 +155,39 @@ impl Capacity {
     }
 
     fn weigh(&mut self) {
-        let mut results: Vec<_> = self.results.iter().copied().collect();
-        results.sort_unstable_by(|a, b| b.depth.total_cmp(&a.depth));
-        // One hit may be luck, such as a twin request that did not pass through the gateway.
-        let mut hits = results.iter().filter(|lookup| lookup.hit).map(|lookup| lookup.depth);
-        let deepest_hit = hits.next().unwrap_or(0.0);
-        let proven = hits.next().unwrap_or(0.0);
-
-        let beyond = |lookup: &&Lookup| !lookup.hit && lookup.depth > EDGE * proven;
-        let misses: Vec<f64> = results.iter().filter(beyond).map(|lookup| lookup.depth).collect();
-        let others = results.len() - misses.len();
-        let stray = results.iter().filter(|lookup| !lookup.hit).count() - misses.len();
-        let noise = (stray as f64 + STRAY_MISSES) / (others as f64 + 1.0);
-        let needed = (CHANCE.ln() / noise.ln()).ceil().max(2.0) as usize;
-
+        // Near the believed end, a hit is set a little higher, so that one beside a miss does not cancel it.
         let before = self.bytes();
-        if let Some(bound) = misses.len().checked_sub(needed).map(|at| misses[at]) {
+        let is_near = |lookup: &Lookup| lookup.depth >= PLAUSIBLE_DEPTH * before;
+        let height =
+            |lookup: &Lookup| if lookup.hit && is_near(lookup) { EDGE * lookup.depth } else { lookup.depth };
+        let mut results: Vec<_> = self.results.iter().copied().collect();
+        results.sort_unstable_by(|a, b| height(b).total_cmp(&height(a)).then(b.hit.cmp(&a.hit)));
+
+        // From the deepest up, to where the misses are furthest ahead of the hits.
+        let (mut lead, mut best_lead, mut end) = (0.0, 0.0, 0);
+        for (at, lookup) in results.iter().enumerate().filter(|(_, lookup)| lookup.depth > 0.0) {
+            lead += if lookup.hit { -HIT_WEIGHT } else { 1.0 };
+            if lead > best_lead {
+                best_lead = lead;
+                end = at + 1;
+            }
+        }
+        let (below, above) = results.split_at(end);
+        let stray = above.iter().filter(|lookup| !lookup.hit).count() as f64;
+        let noise = (stray + STRAY_MISSES) / (above.len() as f64 + 1.0);
+        let needed = (CHANCE.ln() / noise.ln()).ceil().max(2.0);
+
+        // One result may be luck, such as a hit from a twin request that did not pass through the gateway.
+        let sure_hit =
+            |lookups: &[Lookup]| lookups.iter().filter(|lookup| lookup.hit).nth(1).map(|hit| hit.depth);
+        let sure_miss = below.iter().filter(|lookup| !lookup.hit).nth_back(1).map(|miss| miss.depth);
+        if let Some(miss) = sure_miss.filter(|_| best_lead >= needed) {
+            let hit = sure_hit(above).unwrap_or(0.0);
             self.bounded = true;
-            self.learned = Some(before.min(bound).max(proven).max(TELLING_BYTES));
-        } else if deepest_hit > before {
-            self.bounded &= EDGE * deepest_hit < before;
-            self.learned = Some(deepest_hit);
+            self.learned = Some(before.max(hit).min(miss).max(TELLING_BYTES));
+        } else if let Some(hit) = sure_hit(&results).filter(|&hit| hit > before) {
+            self.bounded &= EDGE * hit < before;
+            self.learned = Some(hit);
         }
     }
 }

@@ -121,7 +121,7 @@ impl Scheduler {
             mark,
             watched,
             belief,
-            timed_hit: None,
+            timed: None,
             charged,
             stream: None,
         };

@@ -8,7 +8,7 @@ use super::pace::Stretch;
 use super::prefill::{Sample, Span};
 use super::session::SessionId;
 use super::tuning::*;
-use super::worker::{ROUTES, WorkerId};
+use super::worker::{ROUTES, Worker, WorkerId};
 use super::{Decision, Finish, Job, JobId, Mechanism, Scheduler, Stage, blend};
 
 #[derive(Debug)]
@@ -25,12 +25,20 @@ pub(super) struct Running {
     /// Whether its first token will be seen, if only as its end.
     pub watched: bool,
     pub belief: Belief,
-    /// Whether the engine had its prefix, if the time to its first token leaves no doubt.
-    pub timed_hit: Option<bool>,
+    /// How much of its prefix the engine had, if the time to its first token shows that.
+    pub timed: Option<Timed>,
     /// The work that its tenant has paid for so far.
     pub charged: f64,
     /// Once tokens are arriving.
     pub stream: Option<Progress>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Timed {
+    /// It came so soon that no count to the contrary can be right.
+    Hit,
+    /// About this many bytes were found.
+    Miss(f64),
 }
 
 /// When a stream last reported, and its events by then.
@@ -168,7 +176,7 @@ impl Scheduler {
         let Some(due) = worker.backlog.head_due(job.0, &worker.curve) else { return };
         let (waited, took) = (worker.stream_ended_at - due, now - worker.stream_ended_at);
         if waited > took + TIMING_NOISE && worker.streams <= worker.streams_before {
-            worker.sequence_cap.waited(worker.streams_before);
+            worker.note_engine_wait(worker.streams_before);
             if worker.sequence_cap.known().is_some() {
                 worker.backlog.restart_head(worker.stream_ended_at);
             }
@@ -191,15 +199,19 @@ impl Scheduler {
         {
             let believed = running.belief.held.bytes > trial.start.midpoint(trial.end);
             if sample.seconds > TIMED_MISS * curve.work(cold) {
-                running.timed_hit = Some(false);
+                running.timed = Some(Timed::Miss(trial.start));
                 if believed {
                     sample.span = cold;
                 }
-            } else if sample.seconds < warm_time.max(TIMED_HIT * curve.work(cold)) {
-                running.timed_hit = Some(true);
+            } else if now - running.sent_at < warm_time.max(TIMED_HIT * curve.work(cold)) {
+                // Timed from dispatch, as a miss may end in the same step as the job before it.
+                running.timed = Some(Timed::Hit);
                 if !believed {
                     sample.span = warm;
                 }
+            } else if sample.seconds > warm_time {
+                let lost = (sample.seconds - warm_time) / (curve.work(cold) - warm_time);
+                running.timed = Some(Timed::Miss(trial.end - lost * (trial.end - trial.start)));
             }
         }
         self.learn(now, at, sample);
@@ -207,7 +219,8 @@ impl Scheduler {
 
     fn learn_usage(&mut self, now: f64, at: usize, running: &Running, finish: &Finish, output: f64) {
         let tokens = self.usual.learn_text(&running.job, finish);
-        self.workers[at].size_index(self.usual.bytes_per_token);
+        self.usual.learn_context(&running.job);
+        self.workers[at].size_index(&self.usual);
         self.learn_capacity(at, running, tokens, finish.cached_tokens);
         if !finish.completed {
             return;
@@ -241,24 +254,27 @@ impl Scheduler {
             worker.hits.cached_tokens = worker.hits.cached_tokens * keep + f64::from(cached);
             worker.hits.prompt_tokens = worker.hits.prompt_tokens * keep + tokens;
             let bytes = running.job.prompt.bytes() as f64 * f64::from(cached) / tokens;
-            counts.check(cached, bytes, trial.end);
-            found = Some(bytes).filter(|_| *counts == Counts::Trusted);
+            found = counts.check(cached, bytes, trial, worker.index.capacity().reported()).then_some(bytes);
         }
-        let found = match (found, running.timed_hit) {
-            // No engine computes a prompt in a fraction of the time, whatever it counts.
-            (Some(bytes), Some(true)) if bytes < trial.start.midpoint(trial.end) => trial.end,
+        let found = match (found, running.timed) {
+            (Some(bytes), Some(Timed::Hit)) if bytes < trial.start.midpoint(trial.end) => trial.end,
             (Some(bytes), _) => bytes,
-            (None, Some(true)) => trial.end,
-            (None, Some(false)) => trial.start,
+            (None, Some(Timed::Hit)) => trial.end,
+            (None, Some(Timed::Miss(bytes))) => bytes,
             (None, None) => return,
         };
         if worker.mechanisms.has(Mechanism::LearnedCapacity) {
             let was_bounded = worker.index.capacity().bound().is_some();
             worker.index.change_capacity(|capacity| capacity.observe(trial, found));
-            // Every miss is dear, so workers that report the same size need not each have their own.
-            let (size, bound) = (worker.facts.cache_tokens, worker.index.capacity().bound());
-            if let Some(bound) = bound.filter(|_| !was_bounded) {
-                for twin in self.workers.iter_mut().filter(|twin| twin.facts.cache_tokens == size) {
+            // Every miss is dear, so workers that report the same model and size need not each have their own.
+            if let Some(bound) = worker.index.capacity().bound().filter(|_| !was_bounded) {
+                let (size, model) = (worker.facts.cache_tokens, worker.facts.models.first().copied());
+                let is_twin = |other: &&mut Worker| {
+                    size.is_some()
+                        && other.facts.cache_tokens == size
+                        && other.facts.models.first().copied() == model
+                };
+                for twin in self.workers.iter_mut().filter(is_twin) {
                     twin.index.change_capacity(|capacity| capacity.presume(bound));
                 }
             }

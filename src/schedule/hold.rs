@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rustc_hash::FxHashMap;
+
 use super::admit::Waiter;
 use super::place::Candidates;
 use super::prefill::Span;
@@ -18,7 +20,15 @@ pub(super) struct Held {
     /// When to look again whether one of them fits.
     pub review_at: Duration,
     /// Jobs that have found space and now wait for time. More would only find the same space.
-    pub released: usize,
+    pub released: FxHashMap<Contest, usize>,
+}
+
+/// The jobs that compete as equals for the same space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Contest {
+    model: u64,
+    priority: i32,
+    tenant: u64,
 }
 
 /// A job's dealings with cache space, once it has been held.
@@ -42,6 +52,21 @@ pub(super) enum HoldState {
 /// Bounds the work of one review: the jobs weighed for each tenant, and jobs times workers.
 const WEIGHED_OF_TENANT: usize = 16;
 const WEIGHED_OFFERS: usize = 512;
+
+impl Held {
+    pub fn count_out(&mut self, contest: Contest) {
+        match self.released.get_mut(&contest) {
+            Some(jobs) if *jobs > 1 => *jobs -= 1,
+            _ => drop(self.released.remove(&contest)),
+        }
+    }
+}
+
+impl Contest {
+    pub fn of(job: &Job) -> Self {
+        Self { model: job.model, priority: job.priority, tenant: job.tenant }
+    }
+}
 
 impl Scheduler {
     /// A job's claim on cache space, which grows with the time that its turn has waited.
@@ -74,7 +99,7 @@ impl Scheduler {
     /// Makes a job that is in no queue wait for cache space. `candidates` are the workers that lack it.
     pub(super) fn hold(&mut self, now: f64, mut waiter: Waiter, candidates: &Candidates) {
         let (id, job) = (waiter.ticket.id, &waiter.job);
-        waiter.session = self.keep_seniority(job, waiter.session, candidates);
+        waiter.session = self.keep_seniority(now, job, waiter.session, candidates);
         if waiter.hold.is_none() {
             self.decisions.push_back(Decision::Hold(id));
         }
@@ -94,6 +119,7 @@ impl Scheduler {
     /// Notes since when a turn has waited, for a later try to go by. Returns its session.
     pub(super) fn keep_seniority(
         &mut self,
+        now: f64,
         job: &Job,
         session: Option<SessionId>,
         candidates: &Candidates,
@@ -107,6 +133,7 @@ impl Scheduler {
             session.shared = candidates.least(|offer| offer.held.bytes);
         }
         session.waiting_since.get_or_insert(arrived);
+        self.sessions.wait_until(Some(id), now);
         Some(id)
     }
 
@@ -127,13 +154,14 @@ impl Scheduler {
             return;
         }
         self.held.review_at = self.now + self.review_interval();
-        if self.held.released > self.workers.len() / 8 {
-            return;
-        }
         let most = (WEIGHED_OFFERS / self.workers.len().max(1)).max(2);
         let heads: Vec<_> = self.held.queue.heads(WEIGHED_OF_TENANT.min(most / 2)).take(most).collect();
         for id in heads {
             let Some(Waiter { job, session, hold, .. }) = self.waiters.get(&id) else { continue };
+            let released = self.held.released.get(&Contest::of(job)).copied().unwrap_or(0);
+            if released > self.workers.len() / WORKERS_A_RELEASE {
+                continue;
+            }
             let applicant = self.applicant(now, job, *session, *hold);
             let candidates = self.candidates(now, job, &applicant, false);
             if let Some(candidates) = candidates.filter(|candidates| candidates.have_space()) {
@@ -146,14 +174,13 @@ impl Scheduler {
         let cold = self.cold_prefill();
         let longest = (LONGEST_HOLD * cold)
             .min(self.limits.max_wait.unwrap_or_default().max(Limits::HOLD).as_secs_f64());
-        // Letting everyone in within a short `max_wait` would evict everyone. Such a job is refused
-        // instead, and gets in when its retries have waited for long enough.
-        let max_wait = self.limits.max_wait.map(|wait| wait.as_secs_f64());
-        let max_wait = max_wait.filter(|&wait| wait >= SHORTEST_HOLD * cold && job.first_token_by.is_none());
-        let patience = job.patience.map_or(f64::MAX, |patience| (job.arrived + patience).as_secs_f64());
-        let timeout = job.give_up_at.map_or(f64::MAX, |at| at.as_secs_f64());
-        let end = (since + max_wait.map_or(longest, |wait| wait.min(longest))).min(patience).min(timeout);
-        // The first token is due by then, behind the prefill of one other.
+        // Letting everyone in within a short limit would evict everyone. Such a job is refused instead,
+        // and gets in when its retries have waited for long enough.
+        let max_wait = self.limits.max_wait.filter(|_| job.first_token_by.is_none());
+        let timeout = job.give_up_at.map(|at| at.saturating_sub(job.arrived));
+        let limits = [max_wait, job.patience, timeout].into_iter().flatten().map(|limit| limit.as_secs_f64());
+        let end = since + limits.filter(|&limit| limit >= SHORTEST_HOLD * cold).fold(longest, f64::min);
+        // The first token is due by then, behind the prefill of others.
         let own = self.usual.model.curve.work(Span::new(0.0, job.prompt.bytes() as f64));
         let overdue_at = (end - own - PREFILLS_AHEAD * cold).max(since.midpoint(end));
         Hold { began: now, since, overdue_at, state: HoldState::Held }

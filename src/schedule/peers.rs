@@ -180,7 +180,7 @@ impl Scheduler {
                     return;
                 };
                 let found = self.workers[at].index.find(&prompt, 0);
-                let session = self.sessions.arrive(&prompt);
+                let session = self.sessions.arrive(now, &prompt);
                 let courtesy = if held { 0.0 } else { 1.0 };
                 let applicant = Applicant { prompt: &prompt, owner, session, courtesy, overdue: false };
                 self.displace(now, at, &found, &applicant);

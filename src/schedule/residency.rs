@@ -13,7 +13,7 @@ use super::tuning::*;
 use super::worker::Worker;
 use super::{Mechanism, Prompt, Scheduler};
 
-/// The sessions whose home is one worker, as of its last change.
+/// The sessions whose home is one worker, as of a recent change.
 #[derive(Debug, Default)]
 pub(super) struct Residents {
     /// Those whose context is still there. Each is a fair part of the cache, and there are at most
@@ -24,6 +24,8 @@ pub(super) struct Residents {
     count: f64,
     pub bytes: f64,
     pub refill: f64,
+    /// Changes since those sums were taken.
+    changes: usize,
 }
 
 /// A prompt's claim on cache space.
@@ -42,6 +44,8 @@ pub(super) struct Applicant<'a> {
 pub(super) struct Shares(FxHashMap<u64, f64>);
 
 const MAX_RESIDENTS: usize = 512;
+/// Many small sessions are summed up less often, so that a request pays for looking at no more than this many.
+const SURVEYED: usize = 32;
 
 impl Residents {
     /// Seconds to compute the usual session again.
@@ -63,19 +67,25 @@ impl Worker {
 
     /// Drops the sessions that have left or been evicted, and sums up the rest.
     fn survey(&mut self, sessions: &Sessions) {
+        self.residents.changes += 1;
+        if self.residents.changes * SURVEYED < self.residents.sessions.len() {
+            return;
+        }
         let mut residents = Residents::default();
         let horizon = self.index.capacity().horizon().min(f64::MAX);
         self.residents.sessions.retain(|&id| {
             let Some(session) = sessions.get(id).filter(|session| session.home == Some(self.id)) else {
                 return false;
             };
-            if self.index.depth(session.tail) - TOLERATED_LOSS * session.own_bytes() > horizon {
+            let depth = self.index.depth(session.tail) - TOLERATED_LOSS * session.own_bytes();
+            if session.turns == 0 && depth > horizon {
                 return false;
             }
             if sessions.is_live(session) {
                 residents.count += 1.0;
                 residents.bytes += session.own_bytes();
-                residents.refill += self.curve.work(Span::new(session.shared, session.bytes));
+                residents.refill +=
+                    self.curve.latency + self.curve.work(Span::new(session.shared, session.bytes));
             }
             true
         });
@@ -183,9 +193,7 @@ impl Scheduler {
                     && other.tenant != owner.tenant
                     && shares.of(other.tenant) / other.weight() < wanted;
             let courtesy = if has_better_claim { 1.0 } else { applicant.courtesy };
-            session.displaced
-                || !self.sessions.is_live(session)
-                || session.turns == 0 && session.idle(now) >= courtesy * long_idle
+            session.displaced || !self.sessions.is_live(session) || session.idle(now) > courtesy * long_idle
         };
         let Some(first) = residents.iter().position(|(_, _, session)| !is_idle(session)) else {
             return Some(victims);

@@ -73,7 +73,7 @@ impl Scheduler {
         self.advance(now);
         let Some(first) = self.ranks_of(id).next().filter(|first| first.facts != facts) else { return };
         let (available, had) = (first.available, first.facts.ranks.clamp(1, MAX_RANKS));
-        self.workers.retain(|worker| worker.replica != id || worker.rank < facts.ranks.max(1));
+        self.remove_ranks(id, facts.ranks.max(1));
         for worker in self.ranks_of(id) {
             // What went to the replica as a whole may be on any of its ranks.
             if had == 1 && facts.ranks > 1 {
@@ -117,12 +117,7 @@ impl Scheduler {
     /// Its running jobs still need [`Scheduler::finish`].
     pub fn remove_replica(&mut self, now: Duration, id: ReplicaId) {
         self.advance(now);
-        for at in 0..self.workers.len() {
-            if self.workers[at].replica == id {
-                self.end_peer_turns(at, |_| true);
-            }
-        }
-        self.workers.retain(|worker| worker.replica != id);
+        self.remove_ranks(id, 0);
         self.fleet_changed();
     }
 
@@ -180,6 +175,16 @@ impl Scheduler {
         self.workers.iter_mut().filter(move |worker| worker.replica == id)
     }
 
+    fn remove_ranks(&mut self, replica: ReplicaId, from: u32) {
+        let leaves = |worker: &Worker| worker.replica == replica && worker.rank >= from;
+        for at in 0..self.workers.len() {
+            if leaves(&self.workers[at]) {
+                self.end_peer_turns(at, |_| true);
+            }
+        }
+        self.workers.retain(|worker| !leaves(worker));
+    }
+
     fn add_ranks(&mut self, replica: ReplicaId, from: u32, facts: &ReplicaFacts, available: bool) {
         for rank in from..facts.ranks.clamp(1, MAX_RANKS) {
             let mut worker = Worker::new(WorkerId(self.next_id()), replica, rank, facts.clone());
@@ -197,7 +202,7 @@ impl Scheduler {
             worker.model.mechanisms = self.limits.mechanisms;
             worker.presume(&self.usual.model);
             worker.index.set_budget(budget);
-            worker.size_index(self.usual.bytes_per_token);
+            worker.size_index(&self.usual);
         }
         self.refuse_stranded();
         self.review_at = Duration::ZERO;

@@ -3,13 +3,15 @@
 //! Work past that cap waits in the engine, where it cannot be reordered. The sign of one is a request
 //! that starts only when another ends, again and again with the same number running.
 
-use super::tuning::{CAP_RETEST, CAP_SIGNS};
+use super::tuning::*;
 
 #[derive(Debug, Default)]
 pub(super) struct SequenceCap {
     /// The most that it has run at once, and the signs that this is its cap.
     peak: u32,
     signs: u32,
+    /// The least text that was running at any of them. With much less, memory may have been the limit.
+    context_bytes: f64,
     /// Jobs sent since one last went past the cap to test it.
     sent: u32,
 }
@@ -19,9 +21,11 @@ impl SequenceCap {
         (self.signs >= CAP_SIGNS).then_some(self.peak)
     }
 
-    /// The most jobs to send. Now and then it is one more, in case the cap was never there or has gone.
-    pub fn allowed(&self) -> Option<u32> {
-        self.known().map(|cap| cap + u32::from(self.sent >= CAP_RETEST))
+    /// The most jobs to send, with this much text in flight. Now and then it is one more, in case the cap was never there or has gone.
+    pub fn allowed(&self, context_bytes: f64) -> Option<u32> {
+        self.known()
+            .filter(|_| context_bytes >= CAP_MEMORY * self.context_bytes)
+            .map(|cap| cap + u32::from(self.sent >= CAP_RETEST))
     }
 
     /// Notes a dispatch that brought the worker to `in_flight` jobs.
@@ -29,9 +33,11 @@ impl SequenceCap {
         self.sent = if in_flight > self.peak { 0 } else { self.sent.saturating_add(1) };
     }
 
-    /// Notes that work waited in the engine while exactly `running` sequences ran.
-    pub fn waited(&mut self, running: u32) {
+    /// Notes that work waited in the engine while exactly `running` sequences ran, of this mean length.
+    pub fn waited(&mut self, running: u32, mean_bytes: f64) {
         if running == self.peak && running > 0 {
+            let bytes = f64::from(running) * mean_bytes;
+            self.context_bytes = if self.signs == 0 { bytes } else { self.context_bytes.min(bytes) };
             self.signs = self.signs.saturating_add(1);
         }
     }

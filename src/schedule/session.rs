@@ -52,6 +52,8 @@ pub(super) struct Session {
     pub active_at: f64,
     /// Since when its turn has waited. It outlives a refusal, so that a retry keeps its seniority.
     pub waiting_since: Option<f64>,
+    /// When its latest try stopped waiting. It is in the future while that waits.
+    waited_until: f64,
 }
 
 /// Whose a session is, which decides its claim on cache space.
@@ -86,7 +88,8 @@ impl Session {
     }
 
     pub fn idle(&self, now: f64) -> f64 {
-        if self.turns > 0 { 0.0 } else { now - self.active_at }
+        let waits_for_time = self.waited_until > now && self.waiting_since.is_none();
+        if self.turns > 0 || waits_for_time { 0.0 } else { now - self.active_at }
     }
 }
 
@@ -124,6 +127,7 @@ impl Sessions {
             turns: 0,
             active_at: now,
             waiting_since: None,
+            waited_until: now,
         };
         self.by_id.insert(id, session);
         self.file(id, key);
@@ -146,9 +150,12 @@ impl Sessions {
     }
 
     /// Notes that a prompt has arrived, and returns its session.
-    pub fn arrive(&mut self, prompt: &Prompt) -> Option<SessionId> {
+    pub fn arrive(&mut self, now: f64, prompt: &Prompt) -> Option<SessionId> {
         let id = self.find(prompt)?;
         let session = self.by_id.get_mut(&id)?;
+        if now - session.waited_until > SENIORITY_LIFE {
+            session.waiting_since = None;
+        }
         if std::mem::take(&mut session.is_awaited) {
             let returns = &mut self.returns[size_class(session.bytes)][usize::from(session.has_returned)];
             returns.followed += 1.0;
@@ -156,6 +163,12 @@ impl Sessions {
             session.has_returned = true;
         }
         Some(id)
+    }
+
+    pub fn wait_until(&mut self, id: Option<SessionId>, until: f64) {
+        if let Some(session) = id.and_then(|id| self.by_id.get_mut(&id)) {
+            session.waited_until = until;
+        }
     }
 
     pub fn end_turn(&mut self, now: f64, id: SessionId) {

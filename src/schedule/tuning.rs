@@ -32,10 +32,16 @@ pub const LADDER: f64 = 0.9;
 /// The longest hold, in cold prefills of the usual session. A session then spends some 3% of a worker
 /// on coming back, and one that is quick to recompute is never held for minutes.
 pub const LONGEST_HOLD: f64 = 32.0;
-/// A `max_wait` of fewer cold prefills than this ends in a refusal, since letting all in so soon is the cliff.
+/// A limit of fewer cold prefills than this ends in a refusal, since letting all in so soon is the cliff.
 pub const SHORTEST_HOLD: f64 = 6.0;
 /// A hold ends this many cold prefills before its limit, besides its own, as others may be ahead of it.
 pub const PREFILLS_AHEAD: f64 = 2.0;
+/// A turn that is still held is refused at this share of its client's patience, so that the client hears why.
+pub const PATIENCE: f64 = 0.95;
+/// Seconds for which a refused or abandoned turn keeps its seniority: twice the latest `retry-after`.
+pub const SENIORITY_LIFE: f64 = 120.0;
+/// For each this many workers, one more released turn may be on its way to them at once.
+pub const WORKERS_A_RELEASE: usize = 8;
 /// Held turns are looked at this often in the time that the fleet takes for one cold prefill.
 pub const HOLD_REVIEWS: f64 = 4.0;
 
@@ -55,6 +61,10 @@ pub const EVIDENCE: usize = 64;
 pub const EDGE: f64 = 0.9;
 /// A hit near the believed end moves it out by this factor, until a miss brings it back.
 pub const EDGE_PUSH: f64 = 1.02;
+/// A hit outweighs this many misses that lie above it. A request may skip the cache, but cannot fake a hit.
+pub const HIT_WEIGHT: f64 = 3.0;
+/// Until it has had a hit, an engine is believed to miss only below this share of the depth that it reports.
+pub const PLAUSIBLE_DEPTH: f64 = 0.5;
 /// Misses bound a cache when the chance that all were stray is under this.
 pub const CHANCE: f64 = 0.01;
 /// The stray misses assumed before any is seen. It makes two misses enough on an engine that has shown none.

@@ -108,6 +108,8 @@ pub struct Job {
     pub give_up_at: Option<Duration>,
     /// How long its client says that it will wait. It is held for cache space for no longer.
     pub patience: Option<Duration>,
+    /// How long its earlier attempts were held for cache space. That is no part of its wait for time.
+    pub held: Duration,
     /// Target for the mean time per later token.
     pub tpot: Option<Duration>,
     /// If false, `first_token` and `progress` are never called.

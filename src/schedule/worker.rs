@@ -1,6 +1,7 @@
 //! A worker is one cache and one queue: a replica, or one of its data-parallel ranks. This is
 //! everything known about one, and whether it has room.
 
+use super::averages::Averages;
 use super::backlog::{Backlog, Sight};
 use super::capacity::{Capacity, Counts};
 use super::index::Index;
@@ -167,13 +168,15 @@ impl Worker {
         now < self.avoided_until
     }
 
-    pub fn size_index(&mut self, bytes_per_token: f64) {
-        let ReplicaFacts { cache_tokens, slots, context_tokens, .. } = self.facts;
-        let in_slots = slots.zip(context_tokens).map(|(slots, each)| u64::from(slots) * u64::from(each));
-        let tokens = cache_tokens.or(in_slots).filter(|&tokens| tokens > 0);
-        let reported = tokens.map(|tokens| tokens as f64 * bytes_per_token);
-        self.index
-            .change_capacity(|capacity| capacity.report(reported, UNKNOWN_CACHE_TOKENS * bytes_per_token));
+    pub fn size_index(&mut self, usual: &Averages) {
+        let bytes = |tokens: u64| tokens as f64 * usual.bytes_per_token;
+        // A slot keeps one conversation, however short.
+        let slot = self.facts.context_tokens.map_or(f64::MAX, |tokens| bytes(tokens.into()));
+        let slot = usual.context_bytes().map_or(slot, |context| context.min(slot));
+        let in_slots = self.facts.slots.filter(|_| slot < f64::MAX).map(|slots| f64::from(slots) * slot);
+        let reported = self.facts.cache_tokens.map(bytes).or(in_slots).filter(|&bytes| bytes > 0.0);
+        let guess = UNKNOWN_CACHE_TOKENS * usual.bytes_per_token;
+        self.index.change_capacity(|capacity| capacity.report(reported, guess));
     }
 
     /// The most jobs it may have at once.
@@ -294,7 +297,7 @@ impl Worker {
             self.sequence_cap.ran(running);
             let has_memory = load.kv_usage.is_none_or(|usage| f64::from(usage) < CAP_MEMORY);
             if own > 0.0 && has_memory && !preempted {
-                self.sequence_cap.waited(running);
+                self.note_engine_wait(running);
             }
         }
         self.report = Report {
@@ -306,8 +309,21 @@ impl Worker {
         };
     }
 
+    /// Notes that work waited in the engine while `running` sequences ran.
+    pub fn note_engine_wait(&mut self, running: u32) {
+        let mean_bytes = self.context_bytes as f64 / f64::from(self.in_flight.max(1));
+        let has_memory = |capacity: f64| f64::from(running) * mean_bytes < CAP_MEMORY * capacity;
+        if self.index.capacity().reported().is_none_or(has_memory) {
+            self.sequence_cap.waited(running, mean_bytes);
+        }
+    }
+
     fn engine_cap(&self) -> Option<u32> {
-        let learned = || self.sequence_cap.allowed().filter(|_| self.mechanisms.has(Mechanism::SequenceCap));
+        let learned = || {
+            self.sequence_cap
+                .allowed(self.context_bytes as f64)
+                .filter(|_| self.mechanisms.has(Mechanism::SequenceCap))
+        };
         self.facts.slots.filter(|&slots| slots > 0).or_else(learned)
     }
 

@@ -212,7 +212,10 @@ async fn a_hold_ends_when_its_client_leaves_or_within_its_stated_patience() {
     let response = scene.gateway.send(&turn(51, 0).header("x-stainless-timeout", 1)).await;
     let held: u64 = response.parameter("x-hopwise-route", "held-ms").unwrap().parse().unwrap();
     // With no patience stated, it would be held for many times a cold prefill.
-    assert!(held < 10 * COLD_PREFILL_MS, "{response:?}");
+    assert!(
+        held < 10 * COLD_PREFILL_MS && response.text().contains("timeout that the client stated"),
+        "{response:?}"
+    );
     scene.make_space().await;
     scene.gateway.await_idle().await;
 }

@@ -46,7 +46,7 @@ pub struct Args {
     pub(super) duration: Option<Duration>,
     /// Make their prompts and answers this many times as long
     #[arg(long, help_heading = "Agents", value_name = "FACTOR", default_value_t = 1.0, value_parser = scale)]
-    pub(super) scale: f64,
+    pub(super) length_scale: f64,
     /// Tell the gateway their deadlines, which agents otherwise do not
     #[arg(long, help_heading = "Agents", requires = "users", conflicts_with = "no_deadlines")]
     deadlines: bool,

@@ -17,6 +17,13 @@ use crate::lab::workload::{Arrivals, Request, as_tenants, trace};
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut setup = args.setup()?;
     let sources = Sources::read(&args, setup.seed)?;
+    let Rules { max_prompt_tokens, max_output_tokens, scale, .. } = sources.rules;
+    let longest = f64::from(max_prompt_tokens + max_output_tokens) * scale;
+    let cache = f64::from(setup.engines[0].cache_tokens);
+    ensure!(
+        args.users.is_empty() || longest <= cache,
+        "an agent's turn may have {longest:.0} tokens, and a replica's cache holds {cache}; shorten the turns with --length-scale"
+    );
     let mut out = std::io::stdout().lock();
     if !args.json {
         let traffic = match args.users.len() {
@@ -59,7 +66,7 @@ struct Sources {
 
 impl Sources {
     fn read(args: &Args, seed: u64) -> anyhow::Result<Self> {
-        let usual = Rules { scale: args.scale, ..Rules::default() };
+        let usual = Rules { scale: args.length_scale, ..Rules::default() };
         let rules = args.duration.map_or(usual, |duration| usual.lasting(duration));
         let mut sources = Self { requests: Vec::new(), flood: Vec::new(), sessions: Arc::new([]), rules };
         if !args.users.is_empty() {

@@ -117,12 +117,12 @@ impl AgentScore {
 }
 
 fn prompt_tokens(outcomes: &[&Outcome]) -> f64 {
-    outcomes.iter().map(|outcome| f64::from(outcome.prompt_tokens)).sum()
+    outcomes.iter().map(|outcome| u64::from(outcome.prompt_tokens)).sum::<u64>() as f64
 }
 
 fn hit_rate(outcomes: &[&Outcome]) -> f64 {
     let answered: Vec<_> = outcomes.iter().copied().filter(|outcome| outcome.first_token.is_some()).collect();
-    answered.iter().map(|outcome| f64::from(outcome.cached_tokens)).sum::<f64>()
+    answered.iter().map(|outcome| u64::from(outcome.cached_tokens)).sum::<u64>() as f64
         / prompt_tokens(&answered).max(1.0)
 }
 

@@ -140,3 +140,39 @@ fn a_cap_on_sequences_shows_in_scrapes_of_calls_that_are_not_streamed() {
     }
     assert_eq!(rig.snapshot().replicas[0].sequence_cap, Some(4));
 }
+
+#[test]
+fn one_replicas_misses_say_nothing_of_an_unlike_one() {
+    let mut rig = Rig::new(2);
+    for turn in 0..40_u32 {
+        let (chat, tokens) = if turn < 4 { (0, 2000 + 100 * turn) } else { (1 + turn % 10, 2000) };
+        let job = Job { only: Some(rig.replicas[0]), ..rig.job(&[(chat.into(), 4 * tokens as usize)]) };
+        let cached_tokens = Some(if (1..4).contains(&turn) { tokens - 100 } else { 0 });
+        rig.serve(job, ms(20), Finish { prompt_tokens: Some(tokens), cached_tokens, ..DONE });
+    }
+    let capacities: Vec<_> = rig.snapshot().replicas.iter().map(|replica| replica.capacity_tokens).collect();
+    assert!(matches!(capacities[..], [Some(..25_000), None]), "{capacities:?}");
+}
+
+#[test]
+fn a_wait_for_memory_is_no_cap_on_short_requests() {
+    for facts in
+        [ReplicaFacts::default(), ReplicaFacts { cache_tokens: Some(250), ..ReplicaFacts::default() }]
+    {
+        let mut rig = Rig::with(1, Limits::default(), facts);
+        rig.teach(0, ms(30));
+        let (mut running, mut started) = (Vec::new(), rig.sent.len());
+        run_capped(&mut rig, 2, &mut running, &mut started, 16);
+        for job in
+            rig.scheduler.waiters.keys().chain(rig.scheduler.running.keys()).copied().collect::<Vec<_>>()
+        {
+            rig.finish(job, Finish::default());
+        }
+        for _ in 0..20 {
+            let job = rig.submit_fresh(20);
+            rig.pass(ms(11));
+            rig.first_token(job);
+        }
+        assert_eq!(rig.in_flight(), [20]);
+    }
+}

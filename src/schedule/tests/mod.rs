@@ -218,7 +218,7 @@ impl Rig {
         let Scheduler { queue, held, waiters, timers, running, workers, sessions, .. } = &self.scheduler;
         assert!(queue.is_clear() && waiters.is_empty() && timers.is_empty() && running.is_empty());
         assert_eq!(self.scheduler.next_wake(), None);
-        assert!(held.queue.is_clear() && held.released == 0);
+        assert!(held.queue.is_clear() && held.released.is_empty());
         assert!(sessions.iter().all(|session| session.turns == 0));
         for worker in workers {
             assert_eq!((worker.in_flight, worker.streams, worker.context_bytes), (0, 0, 0));

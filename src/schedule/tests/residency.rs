@@ -128,7 +128,7 @@ fn a_held_turn_takes_the_place_of_a_session_that_has_gone_quiet() {
 #[test]
 fn a_hold_ends_in_an_answer_within_every_limit() {
     let seconds = |seconds| Some(Duration::from_secs(seconds));
-    for (max_wait, patience, limit) in [(None, None, 32), (seconds(12), None, 12), (None, seconds(3), 3)] {
+    for (max_wait, patience, limit) in [(None, None, 32), (seconds(12), None, 12), (None, seconds(8), 8)] {
         let mut agents = Agents::crowded(Limits { max_wait, ..Limits::default() });
         let newcomer = agents.rig.submit(Job { patience, ..agents.job(5) });
         let waited = agents.wait_for(newcomer).as_secs_f64();
@@ -139,14 +139,17 @@ fn a_hold_ends_in_an_answer_within_every_limit() {
 
 #[test]
 fn a_retried_turn_keeps_its_seniority() {
-    for (max_wait, ttft) in [(Some(ms(2000)), None), (None, Some(ms(3000)))] {
+    let short = Some(ms(3000));
+    for (max_wait, ttft, patience) in [(Some(ms(2000)), None, None), (None, short, None), (None, None, short)]
+    {
         let mut agents = Agents::crowded(Limits { max_wait, ..Limits::default() });
         let mut tries = 0;
         while tries < 100 {
             tries += 1;
-            let job = Job { first_token_by: ttft.map(|ttft| agents.rig.now + ttft), ..agents.job(5) };
+            let job =
+                Job { first_token_by: ttft.map(|ttft| agents.rig.now + ttft), patience, ..agents.job(5) };
             let id = agents.rig.submit(job);
-            assert!(agents.wait_for(id) < ms(3000));
+            assert!(agents.wait_for(id) < ms(3100));
             if !agents.rig.refused.contains_key(&id) {
                 break;
             }
@@ -229,4 +232,76 @@ fn prompts_that_never_come_back_hold_nobody() {
         assert!(session < 150);
     }
     assert_eq!(agents.round(&Vec::from_iter(200..220)), 20);
+}
+
+#[test]
+fn a_turn_that_finds_the_queue_full_keeps_its_seniority() {
+    let mut agents = Agents::crowded(Limits { max_queue: 0, ..Limits::default() });
+    let tries =
+        (0..100).take_while(|_| agents.round(&RESIDENTS) == 4 && agents.rig.offer(agents.job(5)).is_err());
+    assert!((30..80).contains(&tries.count()));
+}
+
+#[test]
+fn seniority_lapses_when_no_retry_comes() {
+    let mut agents = Agents::crowded(Limits::default());
+    assert!(!agents.turn(5));
+    agents.rig.pass(ms(200_000));
+    assert_eq!(agents.round(&RESIDENTS), 4);
+    assert!(!agents.turn(5));
+}
+
+#[test]
+fn time_held_is_no_part_of_a_later_attempts_wait() {
+    let (mut rig, running) = Rig::single_file(Limits::default());
+    let job = Job { held: ms(200_000), avoid: rig.replicas.clone(), ..rig.fresh(K) };
+    rig.now += ms(200_000);
+    let retry = rig.submit(job);
+    rig.pass(ms(59_000));
+    rig.finish(running, DONE);
+    assert_eq!(rig.replica_of(retry), Some(0));
+}
+
+#[test]
+fn running_sessions_stay_resident_when_they_overfill_the_cache() {
+    let mut agents = Agents::crowded(Limits::default());
+    let newcomer = agents.rig.submit(agents.job(5));
+    for session in RESIDENTS {
+        let id = agents.rig.submit(agents.job(session));
+        agents.rig.pass(ms(11));
+        agents.rig.first_token(id);
+    }
+    let load = EngineLoad { kv_usage: Some(0.5), ..EngineLoad::default() };
+    for _ in 0..32 {
+        agents.rig.scheduler.report_load(agents.rig.now, agents.rig.replicas[0], &[load]);
+        agents.rig.pass(ms(1000));
+    }
+    assert_eq!(agents.rig.replica_of(newcomer), Some(0));
+    assert!(agents.rig.snapshot().replicas[0].resident_tokens >= 4 * u64::from(CONTEXT));
+}
+
+#[test]
+fn a_lower_class_that_waits_for_time_keeps_no_higher_one_held() {
+    let mut agents = Agents::crowded(Limits { max_in_flight: Some(1), ..Limits::default() });
+    let low = agents.rig.submit(Job { priority: -1, ..agents.job(5) });
+    let blocker = agents.rig.submit_fresh(K);
+    let high = agents.rig.submit(agents.job(6));
+    agents.rig.pass(ms(10_000));
+    assert_eq!(agents.rig.snapshot().held, 0);
+    agents.rig.finish(blocker, DONE);
+    assert_eq!((agents.rig.replica_of(high), agents.rig.replica_of(low)), (Some(0), None));
+}
+
+#[test]
+fn slots_that_thrash_from_the_start_get_a_resident_set() {
+    let facts = ReplicaFacts { slots: Some(4), context_tokens: Some(200_000), ..ReplicaFacts::default() };
+    let rig = Rig::with(1, Limits::default(), facts);
+    let mut agents = Agents { rig, cache: Vec::new(), turns: BTreeMap::new(), newcomers: Job::default() };
+    for _ in 0..3 {
+        assert_eq!(agents.round(&[1, 2, 3, 4, 5, 6, 7, 8]), 8);
+    }
+    assert_eq!(agents.rig.snapshot().replicas[0].hit_rate, Some(0.0));
+    // All have their next turns ready at once, as they do when each turn takes so long.
+    let turns = [5, 6, 7, 8, 1, 2, 3, 4].map(|session| agents.rig.submit(agents.job(session)));
+    assert_eq!(agents.rig.held, BTreeSet::from_iter(turns[4..].iter().copied()));
 }
