@@ -141,7 +141,7 @@ impl Backlog {
         self.work -= curve.work(span);
         (self.seen_at, self.freed_at) = (now, now);
         // Unless that would have been impossibly quick, in which case the engine reorders its work.
-        clear &= at == 0 || seconds > TIMED_HIT * curve.work(span);
+        clear &= at == 0 || seconds > IMPOSSIBLY_QUICK * curve.work(span);
         clear.then_some(Sample { span, seconds, from_dispatch, alone: head.alone && at == 0, output: 0.0 })
     }
 

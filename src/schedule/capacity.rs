@@ -109,11 +109,11 @@ impl Capacity {
         (self.bounded && (self.has_hit || is_plausible)).then(|| self.bytes())
     }
 
-    /// Takes a like worker's bound, unless that is far from what is known of this one.
+    /// Takes a like worker's bound, unless this one has had deeper hits.
     pub fn presume(&mut self, bound: f64) {
-        let is_near = self.learned.or(self.reported).is_none_or(|known| EDGE * known <= bound);
+        let is_near = self.results.iter().all(|lookup| !lookup.hit || EDGE * lookup.depth <= bound);
         if !self.bounded && is_near {
-            self.learned = Some(self.learned.unwrap_or(0.0).max(bound));
+            self.learned = Some(bound);
             self.bounded = true;
         }
     }

@@ -121,7 +121,7 @@ impl Scheduler {
             mark,
             watched,
             belief,
-            timed: None,
+            timed_hit: None,
             charged,
             stream: None,
         };

@@ -8,7 +8,7 @@ use super::pace::Stretch;
 use super::prefill::{Sample, Span};
 use super::session::SessionId;
 use super::tuning::*;
-use super::worker::{ROUTES, Worker, WorkerId};
+use super::worker::{ROUTES, WorkerId};
 use super::{Decision, Finish, Job, JobId, Mechanism, Scheduler, Stage, blend};
 
 #[derive(Debug)]
@@ -25,20 +25,12 @@ pub(super) struct Running {
     /// Whether its first token will be seen, if only as its end.
     pub watched: bool,
     pub belief: Belief,
-    /// How much of its prefix the engine had, if the time to its first token shows that.
-    pub timed: Option<Timed>,
+    /// Whether the engine had its prefix, if the time to its first token leaves no doubt.
+    pub timed_hit: Option<bool>,
     /// The work that its tenant has paid for so far.
     pub charged: f64,
     /// Once tokens are arriving.
     pub stream: Option<Progress>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Timed {
-    /// It came so soon that no count to the contrary can be right.
-    Hit,
-    /// About this many bytes were found.
-    Miss(f64),
 }
 
 /// When a stream last reported, and its events by then.
@@ -187,10 +179,15 @@ impl Scheduler {
         self.tell_started(at, running.id);
         let worker = &mut self.workers[at];
         let curve = worker.curve;
+        let (trial, bytes) = (running.belief.trial, running.job.prompt.bytes() as f64);
+        let elapsed = now - running.sent_at;
+        if bytes - trial.end >= TELLING_BYTES.max(trial.end - trial.start) {
+            let rate = elapsed / (bytes - trial.end);
+            worker.best_rate = Some(worker.best_rate.map_or(rate, |best| rate.min(best * BEST_RATE_CREEP)));
+        }
         let Some(mut sample) = worker.backlog.first_token(now, running.id.0, &curve) else { return };
 
         // Where a hit and a miss would take very different times, the time says which it was.
-        let (trial, bytes) = (running.belief.trial, running.job.prompt.bytes() as f64);
         let (warm, cold) = (Span::new(trial.end, bytes), Span::new(trial.start, bytes));
         let warm_time = curve.latency + curve.work(warm) + worker.window();
         if worker.model.support(cold) == 1.0
@@ -199,19 +196,19 @@ impl Scheduler {
         {
             let believed = running.belief.held.bytes > trial.start.midpoint(trial.end);
             if sample.seconds > TIMED_MISS * curve.work(cold) {
-                running.timed = Some(Timed::Miss(trial.start));
+                running.timed_hit = Some(false);
                 if believed {
                     sample.span = cold;
                 }
-            } else if now - running.sent_at < warm_time.max(TIMED_HIT * curve.work(cold)) {
+            } else if worker
+                .best_rate
+                .is_some_and(|rate| elapsed * TIMED_CONTRAST < rate * (bytes - trial.start))
+            {
                 // Timed from dispatch, as a miss may end in the same step as the job before it.
-                running.timed = Some(Timed::Hit);
+                running.timed_hit = Some(true);
                 if !believed {
                     sample.span = warm;
                 }
-            } else if sample.seconds > warm_time {
-                let lost = (sample.seconds - warm_time) / (curve.work(cold) - warm_time);
-                running.timed = Some(Timed::Miss(trial.end - lost * (trial.end - trial.start)));
             }
         }
         self.learn(now, at, sample);
@@ -256,11 +253,12 @@ impl Scheduler {
             let bytes = running.job.prompt.bytes() as f64 * f64::from(cached) / tokens;
             found = counts.check(cached, bytes, trial, worker.index.capacity().reported()).then_some(bytes);
         }
-        let found = match (found, running.timed) {
-            (Some(bytes), Some(Timed::Hit)) if bytes < trial.start.midpoint(trial.end) => trial.end,
+        let found = match (found, running.timed_hit) {
+            // No engine computes a prompt in a fraction of the time, whatever it counts.
+            (Some(bytes), Some(true)) if bytes < trial.start.midpoint(trial.end) => trial.end,
             (Some(bytes), _) => bytes,
-            (None, Some(Timed::Hit)) => trial.end,
-            (None, Some(Timed::Miss(bytes))) => bytes,
+            (None, Some(true)) => trial.end,
+            (None, Some(false)) => trial.start,
             (None, None) => return,
         };
         if worker.mechanisms.has(Mechanism::LearnedCapacity) {
@@ -268,13 +266,8 @@ impl Scheduler {
             worker.index.change_capacity(|capacity| capacity.observe(trial, found));
             // Every miss is dear, so workers that report the same model and size need not each have their own.
             if let Some(bound) = worker.index.capacity().bound().filter(|_| !was_bounded) {
-                let (size, model) = (worker.facts.cache_tokens, worker.facts.models.first().copied());
-                let is_twin = |other: &&mut Worker| {
-                    size.is_some()
-                        && other.facts.cache_tokens == size
-                        && other.facts.models.first().copied() == model
-                };
-                for twin in self.workers.iter_mut().filter(is_twin) {
+                let kind = worker.kind();
+                for twin in self.workers.iter_mut().filter(|twin| twin.kind() == kind) {
                     twin.index.change_capacity(|capacity| capacity.presume(bound));
                 }
             }

@@ -60,7 +60,7 @@ pub const EVIDENCE: usize = 64;
 /// Depths are known to about a tenth, so those within this share of each other count as the same.
 pub const EDGE: f64 = 0.9;
 /// A hit near the believed end moves it out by this factor, until a miss brings it back.
-pub const EDGE_PUSH: f64 = 1.02;
+pub const EDGE_PUSH: f64 = 1.01;
 /// A hit outweighs this many misses that lie above it. A request may skip the cache, but cannot fake a hit.
 pub const HIT_WEIGHT: f64 = 3.0;
 /// Until it has had a hit, an engine is believed to miss only below this share of the depth that it reports.
@@ -69,9 +69,10 @@ pub const PLAUSIBLE_DEPTH: f64 = 0.5;
 pub const CHANCE: f64 = 0.01;
 /// The stray misses assumed before any is seen. It makes two misses enough on an engine that has shown none.
 pub const STRAY_MISSES: f64 = 0.1;
-/// A first token after this share of a cold prefill was a miss, and one within this share was a hit.
+/// A first token after this share of a cold prefill was a miss.
 pub const TIMED_MISS: f64 = 0.75;
-pub const TIMED_HIT: f64 = 0.25;
+/// The best prefill rate that a hit is judged against rises by this factor with each sample, so one freak fades.
+pub const BEST_RATE_CREEP: f64 = 1.02;
 /// Timing tells them apart only if a miss takes this many times as long as a hit.
 pub const TIMED_CONTRAST: f64 = 2.0;
 /// A prefix's users are forgotten as it sinks to this share of the capacity, so only recent ones count.
@@ -240,6 +241,8 @@ pub const FIRST_OUTPUT_TOKENS: f64 = 128.0;
 pub const TRUSTED_SAMPLES: u64 = 4;
 /// A sample counts as at most this many times what was expected, so that one stall is not the rule.
 pub const CLIP: f64 = 3.0;
+/// Work that is done in under this share of its prediction was not all done: the engine has reordered it.
+pub const IMPOSSIBLY_QUICK: f64 = 0.25;
 /// A curve is believed up to this many times the longest prompt that it has seen.
 pub const REACH: f64 = 4.0;
 /// Seconds by which a first token may vary for no reason that a curve could show.

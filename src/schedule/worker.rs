@@ -30,6 +30,9 @@ pub(super) struct Worker {
     /// By [`Job::route`].
     pub counts: [Counts; ROUTES],
     pub hits: Hits,
+    /// The fewest seconds from dispatch to first token lately, for each byte that had to be computed.
+    /// Unlike the curve, waits in the engine cannot raise it.
+    pub best_rate: Option<f64>,
     pub sequence_cap: SequenceCap,
     pub model: PrefillModel,
     /// Its model's once that is calibrated. Until then the pool's if `presumed`, or else a guess.
@@ -96,6 +99,12 @@ impl Worker {
     /// Equal across gateways.
     pub fn identity(&self) -> u64 {
         self.facts.identity ^ u64::from(self.rank).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    }
+
+    /// Equal for workers that say the same of their model and their size.
+    pub fn kind(&self) -> impl PartialEq + use<> {
+        let ReplicaFacts { models, cache_tokens, slots, context_tokens, .. } = &self.facts;
+        (models.first().copied(), *cache_tokens, *slots, *context_tokens)
     }
 
     pub fn addressed_rank(&self) -> Option<u32> {
@@ -226,7 +235,8 @@ impl Worker {
             // The index counts a shared prefix once, but a pool that only decodes keeps none.
             let all = self.context_bytes as f64 + self.peers.context_bytes(now);
             let used = Some(self.index.pinned_bytes()).filter(|&bytes| bytes > 0.0).unwrap_or(all);
-            self.index.capacity().reported().is_some_and(|bytes| used > MEMORY_FULL * bytes)
+            let capacity = self.index.capacity();
+            capacity.reported().or(capacity.bound()).is_some_and(|bytes| used > MEMORY_FULL * bytes)
         };
         let reported = self.report(now).and_then(|report| report.short_of_memory);
         // Slots have their memory set aside.

@@ -142,8 +142,11 @@ fn a_cap_on_sequences_shows_in_scrapes_of_calls_that_are_not_streamed() {
 }
 
 #[test]
-fn one_replicas_misses_say_nothing_of_an_unlike_one() {
-    let mut rig = Rig::new(2);
+fn one_replicas_misses_speak_only_for_those_like_it() {
+    let mut rig = Rig::new(0);
+    for model in [1, 2, 1] {
+        rig.add(ReplicaFacts { models: vec![model], ..ReplicaFacts::default() });
+    }
     for turn in 0..40_u32 {
         let (chat, tokens) = if turn < 4 { (0, 2000 + 100 * turn) } else { (1 + turn % 10, 2000) };
         let job = Job { only: Some(rig.replicas[0]), ..rig.job(&[(chat.into(), 4 * tokens as usize)]) };
@@ -151,7 +154,7 @@ fn one_replicas_misses_say_nothing_of_an_unlike_one() {
         rig.serve(job, ms(20), Finish { prompt_tokens: Some(tokens), cached_tokens, ..DONE });
     }
     let capacities: Vec<_> = rig.snapshot().replicas.iter().map(|replica| replica.capacity_tokens).collect();
-    assert!(matches!(capacities[..], [Some(..25_000), None]), "{capacities:?}");
+    assert!(matches!(capacities[..], [Some(..25_000), None, Some(..25_000)]), "{capacities:?}");
 }
 
 #[test]
