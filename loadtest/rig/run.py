@@ -50,7 +50,8 @@ class Run:
         scenario = self.scenario
         own = self.load * USER_WEIGHT if scenario.users else self.load
         rate = own + scenario.flood_rate + scenario.chat_rate
-        return rate * scenario.speed * WEIGHTS.get(self.gateway, 1)
+        # With agents, the simulator and the generator cost more than any gateway.
+        return rate * scenario.speed * (1 if scenario.users else WEIGHTS.get(self.gateway, 1))
 
     def measure(self, inputs: Inputs) -> Row:
         scenario = self.scenario
