@@ -83,8 +83,10 @@ struct Report {
     valid_until: f64,
     waiting: f64,
     running: f64,
-    /// None if the engine does not say.
-    short_of_memory: Option<bool>,
+    /// The share of KV memory in use, if the engine says. All of it, if the engine is preempting.
+    kv_usage: Option<f64>,
+    /// What the gateways' jobs held then.
+    used_bytes: f64,
     preemptions: Option<u64>,
 }
 
@@ -231,18 +233,20 @@ impl Worker {
     }
 
     pub fn short_of_memory(&self, now: f64) -> bool {
-        let counted = || {
-            // The index counts a shared prefix once, but a pool that only decodes keeps none.
-            let all = self.context_bytes as f64 + self.peers.context_bytes(now);
-            let used = Some(self.index.pinned_bytes()).filter(|&bytes| bytes > 0.0).unwrap_or(all);
-            let capacity = self.index.capacity();
-            capacity.reported().or(capacity.bound()).is_some_and(|bytes| used > MEMORY_FULL * bytes)
-        };
-        let reported = self.report(now).and_then(|report| report.short_of_memory);
         // Slots have their memory set aside.
-        self.facts.slots.is_none()
-            && self.mechanisms.has(Mechanism::Memory)
-            && reported.unwrap_or_else(counted)
+        if self.facts.slots.is_some() || !self.mechanisms.has(Mechanism::Memory) {
+            return false;
+        }
+        let (capacity, used) = (self.index.capacity(), self.used_bytes(now));
+        let capacity = capacity.reported().or(capacity.bound());
+        let Some((usage, then)) =
+            self.report(now).and_then(|report| Some((report.kv_usage?, report.used_bytes)))
+        else {
+            return capacity.is_some_and(|bytes| used > MEMORY_FULL * bytes);
+        };
+        // Many jobs may end between two scrapes, and waiting for the next would leave their memory idle.
+        let freed = (then - used).max(0.0) / capacity.unwrap_or(then).max(1.0);
+        usage - freed >= MEMORY_FULL
     }
 
     /// Seconds until its backlog is short enough for another job. A worker of unknown speed is fed
@@ -299,13 +303,10 @@ impl Worker {
         let waiting = waiting - own;
         let preempted =
             load.preemptions.zip(self.report.preemptions).is_some_and(|(now, before)| now > before);
-        let full = load
-            .kv_usage
-            .filter(|usage| (0.0..=1.0).contains(usage))
-            .map(|usage| f64::from(usage) >= MEMORY_FULL);
+        let usage = load.kv_usage.map(f64::from).filter(|usage| (0.0..=1.0).contains(usage));
         if let Some(running) = load.running {
             self.sequence_cap.ran(running);
-            let has_memory = load.kv_usage.is_none_or(|usage| f64::from(usage) < CAP_MEMORY);
+            let has_memory = usage.is_none_or(|usage| usage < CAP_MEMORY);
             if own > 0.0 && has_memory && !preempted {
                 self.note_engine_wait(running);
             }
@@ -314,7 +315,8 @@ impl Worker {
             valid_until: now + REPORT_LIFE,
             waiting,
             running: (unknown - waiting).max(0.0),
-            short_of_memory: preempted.then_some(true).or(full),
+            kv_usage: preempted.then_some(1.0).or(usage),
+            used_bytes: self.used_bytes(now),
             preemptions: load.preemptions,
         };
     }
@@ -326,6 +328,12 @@ impl Worker {
         if self.index.capacity().reported().is_none_or(has_memory) {
             self.sequence_cap.waited(running, mean_bytes);
         }
+    }
+
+    fn used_bytes(&self, now: f64) -> f64 {
+        // The index counts a shared prefix once, but a pool that only decodes keeps none.
+        let pinned = self.index.pinned_bytes();
+        if pinned > 0.0 { pinned } else { self.context_bytes as f64 + self.peers.context_bytes(now) }
     }
 
     fn engine_cap(&self) -> Option<u32> {

@@ -310,3 +310,16 @@ fn decode_is_placed_by_load_alone() {
     (0..40).for_each(|_| _ = rig.submit(rig.job(&[(1, 50 * K)])));
     assert_eq!((rig.in_flight(), rig.snapshot().index_bytes), (vec![10; 4], 0));
 }
+
+#[test]
+fn memory_that_a_job_frees_is_used_before_the_next_scrape() {
+    let facts = ReplicaFacts { cache_tokens: Some(10_000), ..ReplicaFacts::default() };
+    let mut rig = Rig::with(1, Limits::default(), facts);
+    let running = [(); 2].map(|()| rig.submit_fresh(4 * K));
+    let load = EngineLoad { kv_usage: Some(0.95), ..EngineLoad::default() };
+    rig.scheduler.report_load(rig.now, rig.replicas[0], &[load]);
+    let next = rig.submit_fresh(K);
+    assert_eq!(rig.replica_of(next), None);
+    rig.finish(running[0], DONE);
+    assert_eq!(rig.replica_of(next), Some(0));
+}
