@@ -8,7 +8,7 @@ use super::place::{Candidates, Offer, Space};
 use super::queue::Ticket;
 use super::session::SessionId;
 use super::tuning::*;
-use super::{Decision, Job, JobId, Limits, Mechanism, Refusal, RefusalKind, Scheduler, duration};
+use super::{Decision, Job, JobId, Limits, Mechanism, Refusal, RefusalKind, Scheduler, count_down, duration};
 
 /// A job that has no worker yet.
 #[derive(Debug)]
@@ -128,7 +128,7 @@ impl Scheduler {
         let waiter = self.waiters.remove(&id)?;
         self.timers.remove(&(waiter.due, id));
         if waiter.is_released() {
-            self.held.count_out(Contest::of(&waiter.job));
+            count_down(&mut self.held.released, Contest::of(&waiter.job));
         }
         self.sessions.wait_until(waiter.session, self.now.as_secs_f64());
         let queue = if waiter.is_held() { &mut self.held.queue } else { &mut self.queue };

@@ -93,9 +93,7 @@ impl Scheduler {
         let (mut belief, mut turn_of) = (Belief::default(), None);
         if stage != Stage::Decode {
             let applicant = self.applicant(now, &job, session, hold);
-            self.displace(now, offer.at, &offer.held, &applicant);
-            belief = self.workers[offer.at].index.pin(&job.prompt, offer.held.blocks);
-            turn_of = self.move_in(now, offer.at, &applicant, &belief);
+            (belief, turn_of) = self.move_in(now, offer.at, &offer.held, &applicant);
             let sight = if watched { Sight::Watched } else { Sight::Unseen };
             self.workers[offer.at].send(now, id.0, span, sight);
         }

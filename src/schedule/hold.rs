@@ -53,15 +53,6 @@ pub(super) enum HoldState {
 const WEIGHED_OF_TENANT: usize = 16;
 const WEIGHED_OFFERS: usize = 512;
 
-impl Held {
-    pub fn count_out(&mut self, contest: Contest) {
-        match self.released.get_mut(&contest) {
-            Some(jobs) if *jobs > 1 => *jobs -= 1,
-            _ => drop(self.released.remove(&contest)),
-        }
-    }
-}
-
 impl Contest {
     pub fn of(job: &Job) -> Self {
         Self { model: job.model, priority: job.priority, tenant: job.tenant }

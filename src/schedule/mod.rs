@@ -36,7 +36,10 @@ mod tuning;
 mod types;
 mod worker;
 
+use std::hash::Hash;
 use std::time::Duration;
+
+use rustc_hash::FxHashMap;
 
 pub use mechanism::{Mechanism, Mechanisms};
 pub use peers::News;
@@ -52,4 +55,12 @@ fn duration(seconds: f64) -> Duration {
 /// Moves a running mean towards `sample`, as one of the last `memory` samples.
 fn blend(mean: &mut f64, sample: f64, memory: f64) {
     *mean += (sample - *mean) / memory;
+}
+
+/// Takes one from a count. A key whose count reaches zero leaves the map.
+fn count_down<K: Eq + Hash>(counts: &mut FxHashMap<K, usize>, key: K) {
+    match counts.get_mut(&key) {
+        Some(count) if *count > 1 => *count -= 1,
+        _ => drop(counts.remove(&key)),
+    }
 }

@@ -183,9 +183,7 @@ impl Scheduler {
                 let session = self.sessions.arrive(now, &prompt);
                 let courtesy = if held { 0.0 } else { 1.0 };
                 let applicant = Applicant { prompt: &prompt, owner, session, courtesy, overdue: false };
-                self.displace(now, at, &found, &applicant);
-                let belief = self.workers[at].index.pin(&prompt, found.blocks);
-                let session = self.move_in(now, at, &applicant, &belief);
+                let (_, session) = self.move_in(now, at, &found, &applicant);
 
                 let worker = &mut self.workers[at];
                 worker.write(now, bytes as f64 - found.bytes);

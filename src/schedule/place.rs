@@ -196,7 +196,7 @@ impl Scheduler {
         let mut shares = None;
         let has_space = |offer: &&Offer| {
             applicant.overdue
-                || self.has_space(now, &self.workers[offer.at], &offer.held, applicant, &mut shares)
+                || self.victims(now, &self.workers[offer.at], &offer.held, applicant, &mut shares).is_some()
         };
         let roomy: Vec<_> = offers.iter().filter(has_space).copied().collect();
         if roomy.len() == offers.len() {

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::session::Owner;
 use super::tuning::*;
-use super::{Job, JobId, Mechanism, Mechanisms, ReplicaId, blend};
+use super::{Job, JobId, Mechanism, Mechanisms, ReplicaId, blend, count_down};
 
 /// Holds a class or a flow only while it has a job waiting or running.
 #[derive(Debug, Default)]
@@ -129,10 +129,7 @@ impl Queue {
             flow.bytes -= job.body_bytes;
         });
         class.total = Ahead { jobs: class.total.jobs - 1.0, work: class.total.work - ticket.work };
-        match self.wanted.get_mut(&want(job)) {
-            Some(waiters) if *waiters > 1 => *waiters -= 1,
-            _ => drop(self.wanted.remove(&want(job))),
-        }
+        count_down(&mut self.wanted, want(job));
         self.len -= 1;
         self.bytes -= job.body_bytes;
     }

@@ -95,20 +95,26 @@ impl Worker {
 }
 
 impl Scheduler {
-    /// Whether `worker`, which has `held` of the prompt, has cache space for the rest.
-    pub(super) fn has_space(
-        &self,
+    /// Notes that a turn has gone to the worker at `at`, which has `held` of it, from this gateway or
+    /// another. Returns what the index believed, and the turn's session.
+    pub(super) fn move_in(
+        &mut self,
         now: f64,
-        worker: &Worker,
+        at: usize,
         held: &Match,
         applicant: &Applicant,
-        shares: &mut Option<Shares>,
-    ) -> bool {
-        self.victims(now, worker, held, applicant, shares).is_some()
+    ) -> (Belief, Option<SessionId>) {
+        // Victims are chosen by the depths as they are before the turn is pinned.
+        for id in self.victims(now, &self.workers[at], held, applicant, &mut None).unwrap_or_default() {
+            if let Some(session) = self.sessions.get_mut(id) {
+                session.displaced = true;
+            }
+        }
+        let belief = self.workers[at].index.pin(applicant.prompt, held.blocks);
+        (belief, self.begin_turn(now, at, applicant, &belief))
     }
 
-    /// Notes that a turn has gone to the worker at `at`, from this gateway or another. Returns its session.
-    pub(super) fn move_in(
+    fn begin_turn(
         &mut self,
         now: f64,
         at: usize,
@@ -151,18 +157,8 @@ impl Scheduler {
         Some(id)
     }
 
-    /// Takes their space from the sessions with a weaker claim that a turn needs it of. Call it before
-    /// the turn is pinned.
-    pub(super) fn displace(&mut self, now: f64, at: usize, held: &Match, applicant: &Applicant) {
-        for id in self.victims(now, &self.workers[at], held, applicant, &mut None).unwrap_or_default() {
-            if let Some(session) = self.sessions.get_mut(id) {
-                session.displaced = true;
-            }
-        }
-    }
-
     /// The active sessions that would have to give way, or `None` if there is no space even then.
-    fn victims(
+    pub(super) fn victims(
         &self,
         now: f64,
         worker: &Worker,

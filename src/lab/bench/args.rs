@@ -226,13 +226,7 @@ impl Args {
 
 impl Targets {
     pub fn yardstick(&self) -> Yardstick {
-        let mut usual = Yardstick::default();
-        if let Some(spec) = self.profile.map(Profile::spec) {
-            usual.prefill_per_token = spec.cost.prefill_token;
-            usual.prefill_per_position = spec.cost.prefill_position;
-            usual.prefill_per_step = spec.cost.prefill_step;
-            usual.step_tokens = spec.chunk_tokens;
-        }
+        let usual = self.profile.map(Profile::spec).map(Yardstick::for_engine).unwrap_or_default();
         Yardstick {
             ttft: self.ttft,
             tpot: self.tpot,

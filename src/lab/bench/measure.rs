@@ -59,12 +59,14 @@ pub(super) fn measure(
         errors: errors(counted),
         kept_schedule,
         warnings,
-        ttft_percentiles: (0..=100)
-            .map(|percent| percentile(&ttft, percent))
-            .filter(|v| v.is_finite())
-            .collect(),
+        ttft_percentiles: every_percentile(&ttft),
         timeline: timeline(all, yardstick),
     }
+}
+
+/// One value for each percent from 0 to 100, or none for no values.
+pub(super) fn every_percentile(sorted: &[f64]) -> Vec<f64> {
+    (0..=100).map(|percent| percentile(sorted, percent)).filter(|value| value.is_finite()).collect()
 }
 
 /// Reasons to distrust the token figures.

@@ -148,16 +148,11 @@ impl Args {
     }
 
     fn yardstick(&self) -> Yardstick {
-        let mut yardstick =
-            Yardstick { tpot: Duration::from_secs_f64(self.tpot_ms / 1e3), ..Yardstick::default() };
-        if self.engine.profile != Profile::Reference {
-            let Spec { cost, chunk_tokens, .. } = self.engine.spec();
-            yardstick.prefill_per_token = cost.prefill_token;
-            yardstick.prefill_per_step = cost.prefill_step;
-            yardstick.step_tokens = chunk_tokens;
-            yardstick.prefill_per_position = cost.prefill_position;
-        }
-        yardstick
+        let usual = match self.engine.profile {
+            Profile::Reference => Yardstick::default(),
+            _ => Yardstick::for_engine(self.engine.spec()),
+        };
+        Yardstick { tpot: Duration::from_secs_f64(self.tpot_ms / 1e3), ..usual }
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::lab::sim::engine::Spec;
+
 /// A request is on time if its first token comes within `ttft` plus the time its prompt takes to prefill
 /// cold, and its later tokens average `tpot` or less. Refused and failed requests are late.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,6 +42,17 @@ impl Default for Yardstick {
 }
 
 impl Yardstick {
+    /// The usual targets, with this engine's cold prefill as the allowance.
+    pub fn for_engine(spec: Spec) -> Self {
+        Self {
+            prefill_per_token: spec.cost.prefill_token,
+            prefill_per_position: spec.cost.prefill_position,
+            prefill_per_step: spec.cost.prefill_step,
+            step_tokens: spec.chunk_tokens,
+            ..Self::default()
+        }
+    }
+
     /// The same yardstick for engines that take `factor` times as long over everything.
     pub fn slowed(self, factor: f64) -> Self {
         Self {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::runner::Recording;
 use crate::lab::bench::figures::{Figures, millis, percentile, sorted, sum};
-use crate::lab::bench::measure::{doubts, timeline};
+use crate::lab::bench::measure::{doubts, every_percentile, timeline};
 use crate::lab::bench::metric::Unit;
 use crate::lab::bench::report::Run;
 use crate::lab::bench::sample::{Sample, Served};
@@ -80,10 +80,7 @@ pub(super) fn measure(
         errors: errors.clone(),
         kept_schedule: !fell_behind,
         warnings,
-        ttft_percentiles: (0..=100)
-            .map(|percent| percentile(&waits, percent))
-            .filter(|wait| wait.is_finite())
-            .collect(),
+        ttft_percentiles: every_percentile(&waits),
         timeline: timeline(answered, yardstick),
     }
 }
