@@ -7,21 +7,26 @@
 //!
 //! | Layer | Modules |
 //! |---|---|
-//! | 4 | `cli` |
-//! | 3 | `proxy`, `admin`, `lab` |
-//! | 2 | `fleet`, `tenant`, `cache` |
-//! | 1 | `observe`, `store` |
-//! | 0 | `schedule`, `api`, `config` |
+//! | 6 | `cli` |
+//! | 5 | `proxy`, `admin`, `lab` |
+//! | 4 | `fleet`, `tenant`, `cache` |
+//! | 3 | `observe`, `store` |
+//! | 2 | `upstream`, `process` |
+//! | 1 | `schedule`, `api`, `config` |
+//! | 0 | `engine` |
 
 mod admin;
 pub mod api;
 mod cache;
 pub mod cli;
 pub mod config;
+pub mod engine;
 mod fleet;
 pub mod lab;
 pub mod observe;
+pub mod process;
 mod proxy;
 pub mod schedule;
 mod store;
 mod tenant;
+pub mod upstream;

@@ -25,17 +25,17 @@ pub(super) struct PoolView {
 
 pub(super) fn view(admin: &Admin) -> Vec<PoolView> {
     let view = |pool: Arc<Pool>| {
-        let lanes = [Role::Main, Role::Prefill].map(|role| pool.lane(role).snapshot());
+        let schedulers = [Role::Main, Role::Prefill].map(|role| pool.scheduler(role).snapshot());
         let paired = |replica: Arc<Replica>| {
             let learned =
-                lanes[replica.role as usize].replicas.iter().find(|learned| learned.id == replica.id)?;
+                schedulers[replica.role as usize].replicas.iter().find(|learned| learned.id == replica.id)?;
             Some((replica, learned.clone()))
         };
         let replicas = pool.replicas().into_iter().filter_map(paired).collect();
         // Prefixes are kept where prefill runs.
         let caching = if pool.settings().is_disaggregated() { Role::Prefill } else { Role::Main };
-        let space = pool.lane(caching).cache_space(&lanes[caching as usize]);
-        let [main, prefill] = lanes;
+        let space = pool.scheduler(caching).cache_space(&schedulers[caching as usize]);
+        let [main, prefill] = schedulers;
         let queue = Snapshot {
             queued: main.queued + prefill.queued,
             queued_bytes: main.queued_bytes + prefill.queued_bytes,

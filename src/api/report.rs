@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::json::Json;
+use crate::engine::TIME_FIELDS;
 
 /// Gathered from a whole body, or from a stream's events one after another.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -48,13 +49,6 @@ pub struct ReplicaError {
     pub status: u16,
     pub body: Vec<u8>,
 }
-
-/// The object in which vLLM, llama.cpp and Dynamo report times, and its queue, prefill and decode keys.
-const TIMES: [(&[u8], [&str; 3]); 3] = [
-    (b"metrics", ["queue_time_ms", "time_to_first_token_ms", "generation_time_ms"]),
-    (b"timings", ["", "prompt_ms", "predicted_ms"]),
-    (b"timing", ["prefill_wait_time_ms", "prefill_time_ms", ""]),
-];
 
 /// No context is this long, so a larger count is garbage and must not be charged.
 const MAX_TOKENS: u32 = 1 << 28;
@@ -122,7 +116,7 @@ impl Report {
     }
 
     fn read_times(&mut self, key: &[u8], times: Json<'_>) {
-        let Some((_, keys)) = TIMES.iter().find(|(name, _)| *name == key) else { return };
+        let Some((_, keys)) = TIME_FIELDS.iter().find(|(name, _)| *name == key) else { return };
         let [queue, prefill, decode] = keys.map(|key| {
             let ms = times.get(key)?.number().filter(|ms| (0.0..1e8).contains(ms))?;
             Some(Duration::from_secs_f64(ms / 1e3))

@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::json::{self, Json, Reader};
 use super::{ApiError, Code, Endpoint};
+use crate::engine::CONTROL_FIELDS;
 
 /// A request body and the places of its known fields.
 #[derive(Debug)]
@@ -90,24 +91,6 @@ const NAMES: [(&str, Field); 24] = [
     ("documents", Field::Documents),
 ];
 
-#[rustfmt::skip]
-const CONTROLS: &[&str] = &[
-    // vLLM
-    "kv_transfer_params", "ec_transfer_params", "vllm_xargs", "priority", "request_id", "session_id",
-    "chat_template", "prompt_embeds", "mm_processor_kwargs", "media_io_kwargs",
-    // SGLang
-    "bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank", "disagg_prefill_dp_rank", "rid",
-    "extra_key", "lora_path", "session_params", "input_ids", "custom_logit_processor", "custom_params",
-    "custom_labels", "return_hidden_states", "data_parallel_rank",
-    // llama.cpp
-    "id_slot", "lora", "verbose", "n_predict", "n_cmpl",
-    // TensorRT-LLM
-    "disaggregated_params", "lora_request", "prompt_token_ids", "prompt_token_ids_b64", "kv_hints",
-    "conversation_params",
-    // Ollama, Dynamo
-    "_debug_render_only", "nvext",
-];
-
 impl Field {
     pub(super) fn name(self) -> &'static str {
         match self {
@@ -118,7 +101,9 @@ impl Field {
 
     fn exact(key: &[u8]) -> Option<Self> {
         let known = NAMES.iter().find(|(name, _)| name.as_bytes() == key).map(|(_, field)| *field);
-        known.or_else(|| CONTROLS.iter().find(|name| name.as_bytes() == key).map(|name| Self::Control(name)))
+        known.or_else(|| {
+            CONTROL_FIELDS.iter().find(|name| name.as_bytes() == key).map(|name| Self::Control(name))
+        })
     }
 
     fn of(key: &[u8]) -> Option<Self> {

@@ -1,6 +1,6 @@
 //! The exact-response cache, and the sharing of one call between identical requests in flight.
 
-mod flight;
+mod single_flight;
 mod stage;
 
 use std::collections::HashMap;
@@ -13,16 +13,17 @@ use bytes::Bytes;
 use moka::notification::RemovalCause;
 use parking_lot::Mutex;
 
+use crate::api::{ReplyEnd, ReplyHead};
 use crate::config;
 use crate::store::Purge;
-use flight::Flight;
-pub use flight::{Follower, Leader};
+use single_flight::Flight;
+pub use single_flight::{Follower, Leader};
 pub use stage::{SharedStage, Stage};
 
 #[derive(Default)]
 pub struct Cache {
     /// `None` without a `[cache]` table.
-    shelf: ArcSwapOption<Shelf>,
+    stored: ArcSwapOption<Entries>,
     /// One for each distinct cacheable request in flight. An answer is stored only if its flight is
     /// still here when it ends, so a purge, which holds this lock, also covers answers under way.
     flights: Mutex<HashMap<Key, Arc<Flight>>>,
@@ -30,7 +31,7 @@ pub struct Cache {
     evictions: Arc<[AtomicU64; 3]>,
 }
 
-struct Shelf {
+struct Entries {
     config: config::Cache,
     /// Bounded by `max_size`; the least useful go first.
     entries: moka::sync::Cache<Key, Arc<Entry>>,
@@ -47,40 +48,17 @@ pub struct Label {
     pub models: [Arc<str>; 2],
 }
 
-/// The start of an answer.
-#[derive(Clone, Debug)]
-pub struct Head {
-    pub status: u16,
-    /// Header lines to pass on, each ending in CRLF.
-    pub headers: Bytes,
-    /// The body is server-sent events.
-    pub events: bool,
-}
-
-/// The end of an answer.
-#[derive(Clone, Debug, Default)]
-pub struct End {
-    /// The last event of a stream: its terminator or an error.
-    pub terminator: Bytes,
-    /// Whether a comment may go before it.
-    pub takes_comment: bool,
-    /// The code of the failure that ended it.
-    pub failure: Option<&'static str>,
-    /// Every choice finished and no error appeared.
-    pub complete: bool,
-}
-
 pub struct Entry {
-    pub head: Head,
+    pub head: ReplyHead,
     pub body: Bytes,
-    pub end: End,
+    pub end: ReplyEnd,
     pub stored: Instant,
     label: Label,
 }
 
 /// How a request may use the cache.
 #[derive(Clone, Debug, Default)]
-pub struct Terms {
+pub struct JoinPolicy {
     /// The oldest answer that it takes. Zero asks for a fresh call.
     pub max_age: Option<Duration>,
     pub priority: i32,
@@ -89,7 +67,7 @@ pub struct Terms {
     pub stage: SharedStage,
 }
 
-impl Terms {
+impl JoinPolicy {
     /// A call that is still queued is no good to a request that would be served or refused before it.
     fn can_wait_for(&self, leader: &Self) -> bool {
         let in_time = self
@@ -123,10 +101,10 @@ const ENTRY_OVERHEAD: usize = 512;
 impl Cache {
     /// Takes on `config`. Entries are kept unless it differs from the last.
     pub fn apply(&self, config: Option<&config::Cache>) {
-        if self.shelf.load().as_ref().map(|shelf| &shelf.config) == config {
+        if self.stored.load().as_ref().map(|stored| &stored.config) == config {
             return;
         }
-        self.shelf.store(config.map(|config| {
+        self.stored.store(config.map(|config| {
             let evictions = self.evictions.clone();
             let entries = moka::sync::Cache::builder()
                 .max_capacity(config.max_size.0)
@@ -143,31 +121,31 @@ impl Cache {
                         .map(|place| evictions[place].fetch_add(1, Relaxed));
                 })
                 .build();
-            Arc::new(Shelf { config: config.clone(), entries })
+            Arc::new(Entries { config: config.clone(), entries })
         }));
     }
 
     /// A stored answer that is fresh enough.
-    pub fn get(&self, key: &Key, terms: &Terms) -> Option<Arc<Entry>> {
-        let entry = self.shelf.load().as_ref()?.entries.get(key)?;
-        terms.max_age.is_none_or(|most| entry.stored.elapsed() < most).then_some(entry)
+    pub fn get(&self, key: &Key, policy: &JoinPolicy) -> Option<Arc<Entry>> {
+        let entry = self.stored.load().as_ref()?.entries.get(key)?;
+        policy.max_age.is_none_or(|most| entry.stored.elapsed() < most).then_some(entry)
     }
 
-    pub fn lookup(self: &Arc<Self>, key: Key, label: &Label, terms: &Terms) -> Lookup {
-        if let Some(entry) = self.get(&key, terms) {
+    pub fn lookup(self: &Arc<Self>, key: Key, label: &Label, policy: &JoinPolicy) -> Lookup {
+        if let Some(entry) = self.get(&key, policy) {
             return Lookup::Hit(entry);
         }
         let mut flights = self.flights.lock();
         // A flight may have ended since the first look.
-        if let Some(entry) = self.get(&key, terms) {
+        if let Some(entry) = self.get(&key, policy) {
             return Lookup::Hit(entry);
         }
-        let shared = flights.get(&key).filter(|_| terms.max_age != Some(Duration::ZERO));
-        if let Some(follower) = shared.and_then(|flight| flight.join(terms)) {
+        let shared = flights.get(&key).filter(|_| policy.max_age != Some(Duration::ZERO));
+        if let Some(follower) = shared.and_then(|flight| flight.join(policy)) {
             return Lookup::Join(follower);
         }
-        let room = self.shelf.load().as_ref().map_or(1, |shelf| shelf.config.max_entry.0 as usize);
-        let (flight, follower) = Flight::new(label.clone(), terms.clone(), room);
+        let room = self.stored.load().as_ref().map_or(1, |stored| stored.config.max_entry.0 as usize);
+        let (flight, follower) = Flight::new(label.clone(), policy.clone(), room);
         flights.insert(key, flight.clone());
         Lookup::Lead(Leader::new(self.clone(), key, flight), follower)
     }
@@ -180,30 +158,30 @@ impl Cache {
                 && purge.model.as_deref().is_none_or(|model| label.models.iter().any(|name| **name == *model))
         };
         self.flights.lock().retain(|_, flight| !matches(&flight.label));
-        let Some(shelf) = self.shelf.load_full() else { return 0 };
-        let doomed = shelf.entries.iter().filter(|(_, entry)| matches(&entry.label));
-        doomed.filter(|(key, _)| shelf.entries.remove(&**key).is_some()).count()
+        let Some(stored) = self.stored.load_full() else { return 0 };
+        let doomed = stored.entries.iter().filter(|(_, entry)| matches(&entry.label));
+        doomed.filter(|(key, _)| stored.entries.remove(&**key).is_some()).count()
     }
 
     pub fn stats(&self) -> Option<Stats> {
-        let shelf = self.shelf.load_full()?;
-        shelf.entries.run_pending_tasks();
+        let stored = self.stored.load_full()?;
+        stored.entries.run_pending_tasks();
         let [size, expired, purged] = [0, 1, 2].map(|cause| self.evictions[cause].load(Relaxed));
         Some(Stats {
-            entries: shelf.entries.entry_count(),
-            bytes: shelf.entries.weighted_size(),
+            entries: stored.entries.entry_count(),
+            bytes: stored.entries.weighted_size(),
             flights: self.flights.lock().len(),
             evictions: [("size", size), ("expired", expired), ("purged", purged)],
         })
     }
 
     /// Ends `flight`, and stores its answer unless it was purged or overtaken meanwhile.
-    fn land(&self, key: &Key, flight: &Arc<Flight>, entry: Option<Entry>) {
+    fn finish_flight(&self, key: &Key, flight: &Arc<Flight>, entry: Option<Entry>) {
         let mut flights = self.flights.lock();
         if flights.get(key).is_some_and(|listed| Arc::ptr_eq(listed, flight)) {
             flights.remove(key);
-            if let (Some(entry), Some(shelf)) = (entry, &*self.shelf.load()) {
-                shelf.entries.insert(*key, Arc::new(entry));
+            if let (Some(entry), Some(stored)) = (entry, &*self.stored.load()) {
+                stored.entries.insert(*key, Arc::new(entry));
             }
         }
     }

@@ -1,6 +1,6 @@
 use futures_util::FutureExt;
 
-use super::flight::Lost;
+use super::single_flight::Lost;
 use super::*;
 use crate::config::Size;
 
@@ -14,29 +14,31 @@ fn cache(max_entry: u64) -> Arc<Cache> {
     cache
 }
 
-fn lookup(cache: &Arc<Cache>, key: u8, terms: &Terms) -> Lookup {
+fn lookup(cache: &Arc<Cache>, key: u8, policy: &JoinPolicy) -> Lookup {
     let label = Label { tenant: format!("t{key}").into(), models: ["alias".into(), "real".into()] };
-    cache.lookup([key; 32], &label, terms)
+    cache.lookup([key; 32], &label, policy)
 }
 
 fn lead(cache: &Arc<Cache>, key: u8) -> (Leader, Follower) {
-    let Lookup::Lead(leader, follower) = lookup(cache, key, &Terms::default()) else {
+    let Lookup::Lead(leader, follower) = lookup(cache, key, &JoinPolicy::default()) else {
         panic!("it did not lead")
     };
     (leader, follower)
 }
 
 fn join(cache: &Arc<Cache>, key: u8) -> Follower {
-    let Lookup::Join(follower) = lookup(cache, key, &Terms::default()) else { panic!("it did not join") };
+    let Lookup::Join(follower) = lookup(cache, key, &JoinPolicy::default()) else {
+        panic!("it did not join")
+    };
     follower
 }
 
-fn head() -> Option<Head> {
-    Some(Head { status: 200, headers: Bytes::new(), events: true })
+fn head() -> Option<ReplyHead> {
+    Some(ReplyHead { status: 200, headers: Bytes::new(), events: true })
 }
 
-fn end(complete: bool) -> Option<End> {
-    Some(End { complete, ..End::default() })
+fn end(complete: bool) -> Option<ReplyEnd> {
+    Some(ReplyEnd { complete, ..ReplyEnd::default() })
 }
 
 fn read(follower: &mut Follower) -> Result<(String, bool), Lost> {
@@ -46,7 +48,7 @@ fn read(follower: &mut Follower) -> Result<(String, bool), Lost> {
 }
 
 fn stored(cache: &Cache, key: u8) -> Option<Bytes> {
-    cache.get(&[key; 32], &Terms::default()).map(|entry| entry.body.clone())
+    cache.get(&[key; 32], &JoinPolicy::default()).map(|entry| entry.body.clone())
 }
 
 #[test]
@@ -78,14 +80,14 @@ fn a_leader_that_gives_up_frees_its_followers_and_its_key() {
 #[test]
 fn an_urgent_request_waits_only_on_a_call_that_has_left_the_queue() {
     for urgent in [
-        Terms { priority: 5, ..Terms::default() },
-        Terms { deadline: Some(Instant::now()), ..Terms::default() },
+        JoinPolicy { priority: 5, ..JoinPolicy::default() },
+        JoinPolicy { deadline: Some(Instant::now()), ..JoinPolicy::default() },
     ] {
         for stage in [Stage::Queued, Stage::Held, Stage::Dispatched] {
             let cache = cache(100);
-            let terms = Terms::default();
-            terms.stage.set(stage);
-            let _batch = lookup(&cache, 1, &terms);
+            let policy = JoinPolicy::default();
+            policy.stage.set(stage);
+            let _batch = lookup(&cache, 1, &policy);
             assert_eq!(matches!(lookup(&cache, 1, &urgent), Lookup::Join(_)), stage == Stage::Dispatched);
         }
     }

@@ -8,7 +8,7 @@ use super::serve::{Source, runtime};
 use crate::config::Config;
 use crate::fleet::{self, Finding, Plan};
 use crate::lab::client::printable;
-use crate::proxy::Credentials;
+use crate::proxy::TlsConfig;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,7 +22,7 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let config = Arc::new(args.source.load()?);
     config.check_admin().map_err(anyhow::Error::msg)?;
-    config.tls.as_ref().map(Credentials::load).transpose()?;
+    config.tls.as_ref().map(TlsConfig::load).transpose()?;
     let plan = Plan::new(config.clone())?;
     println!("The config is valid: {}.", summary(&config));
     config.warnings().iter().for_each(|warning| println!("warning: {warning}"));

@@ -21,7 +21,7 @@ use crate::cache::Cache;
 use crate::config::Config;
 use crate::fleet::{Fleet, Plan};
 use crate::observe::Observer;
-use crate::proxy::{self, Credentials, Gateway, Identity};
+use crate::proxy::{self, Gateway, ReloadableTls, TlsConfig};
 use crate::store::{Message, Notice, Store};
 use crate::tenant::Tenants;
 
@@ -32,7 +32,7 @@ pub struct Instance {
     pub(super) gateway: Arc<Gateway>,
     /// The listening sockets, by address.
     pub(super) sockets: ListenFds,
-    identity: Option<Arc<Identity>>,
+    identity: Option<Arc<ReloadableTls>>,
     /// Stop the gateway's listener, and the admin port's.
     stops: [watch::Sender<bool>; 2],
     _tasks: JoinSet<()>,
@@ -58,7 +58,7 @@ impl Instance {
         config.check_admin().map_err(anyhow::Error::msg)?;
         let config = Arc::new(config);
         let plan = Plan::new(config.clone())?;
-        let identity = config.tls.as_ref().map(Credentials::load).transpose()?.map(Identity::new);
+        let identity = config.tls.as_ref().map(TlsConfig::load).transpose()?.map(ReloadableTls::new);
         let address = listen(config.server.listen, &mut sockets).context("server.listen (--listen)")?;
         let admin_address = listen(config.server.admin_listen, &mut sockets)
             .context("server.admin_listen (--admin-listen)")?;
@@ -153,7 +153,7 @@ impl Instance {
         config.check_admin().map_err(anyhow::Error::msg)?;
         let config = Arc::new(config);
         let (plan, credentials) =
-            (Plan::new(config.clone())?, config.tls.as_ref().map(Credentials::load).transpose()?);
+            (Plan::new(config.clone())?, config.tls.as_ref().map(TlsConfig::load).transpose()?);
         // Nothing from here on can fail.
         self.identity
             .iter()

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 pub use policy::{Cache, CacheMode, Canary, Class, Model, Pin, Price, Target, Tenant};
-pub use pool::{Engine, Pool, Protocol, ReplicaUrl};
+pub use pool::{Pool, ReplicaUrl};
 pub use problem::ConfigError;
 pub use server::{Certificate, Server, Store, Tls, Tracing};
 pub use values::{Secret, Size, Time};

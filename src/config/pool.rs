@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use base64::Engine as _;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::{Secret, Size, Time};
+use crate::engine::{Engine, Protocol};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -58,30 +59,6 @@ impl Default for Pool {
             stall_timeout: Time::seconds(120),
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
-#[serde(rename_all = "lowercase")]
-pub enum Engine {
-    Vllm,
-    Sglang,
-    #[serde(rename = "llama.cpp", alias = "llamacpp")]
-    LlamaCpp,
-    #[serde(rename = "tensorrt-llm")]
-    TensorRtLlm,
-    Dynamo,
-    Ollama,
-    Generic,
-}
-
-/// How a request is split between a prefill and a decode replica.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
-#[serde(rename_all = "lowercase")]
-pub enum Protocol {
-    /// Prefill first; its answer tells decode where the KV cache is.
-    Vllm,
-    /// Both at once; they meet in a numbered room.
-    Sglang,
 }
 
 /// Where a replica is.

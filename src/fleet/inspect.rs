@@ -3,13 +3,13 @@
 use futures_util::future::join_all;
 use tokio::time::timeout;
 
-use super::dialect::Dialect;
 use super::discovery::{self, Sources};
-use super::link::{ConnectError, Link};
 use super::monitor::{self, PATIENCE};
 use super::{Plan, Settings};
 use crate::api::Endpoint;
 use crate::config::Config;
+use crate::engine::Dialect;
+use crate::upstream::{ConnectError, ConnectionPool};
 
 #[derive(Debug)]
 pub struct Finding {
@@ -47,7 +47,7 @@ pub async fn inspect(plan: &Plan) -> Vec<Finding> {
         }
         let looks = sources.members(&settings.config).into_iter().map(|(name, member)| async move {
             let mut finding = blank(&name, Ok(String::new()));
-            let found = timeout(PATIENCE, look(&member.link(), settings, &mut finding)).await;
+            let found = timeout(PATIENCE, look(&member.connections(), settings, &mut finding)).await;
             finding.found = found.unwrap_or(Err(ConnectError::TimedOut)).map_err(|error| error.to_string());
             finding
         });
@@ -56,11 +56,15 @@ pub async fn inspect(plan: &Plan) -> Vec<Finding> {
     findings
 }
 
-async fn look(link: &Link, settings: &Settings, finding: &mut Finding) -> Result<String, ConnectError> {
-    let profile = monitor::describe(link, settings, None).await?;
+async fn look(
+    connections: &ConnectionPool,
+    settings: &Settings,
+    finding: &mut Finding,
+) -> Result<String, ConnectError> {
+    let profile = monitor::describe(connections, settings, None).await?;
     let dialect = profile.dialect;
-    monitor::probe(link, settings, dialect).await?;
-    let scrape = monitor::scrape(link, settings, dialect).await;
+    monitor::probe(connections, settings, dialect).await?;
+    let scrape = monitor::scrape(connections, settings, dialect).await;
     let mut found = vec![dialect.name.to_owned()];
     let mut degraded = |text: String| finding.degraded.push(text);
     match &profile.models {

@@ -1,24 +1,19 @@
 //! The replicas: finding them, watching their health and load, and driving the scheduler.
 
-mod budget;
 mod catalog;
-mod connection;
-mod dialect;
 mod discovery;
-mod framing;
 mod health;
 mod inspect;
-mod lane;
-mod link;
 mod monitor;
 mod pool;
 mod ranks;
 mod replica;
+mod retry_budget;
 mod rollout;
 mod routing;
+mod scheduler_driver;
 mod scrape;
 mod settings;
-pub mod trust;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
@@ -28,15 +23,12 @@ use arc_swap::ArcSwap;
 
 use crate::config::Config;
 use crate::store::{Notice, Store};
-pub use connection::{Connection, Head, is_hop_by_hop};
-pub use dialect::{RANK_HEADER, is_control_header};
 pub use inspect::{Finding, inspect, unsalted};
-pub use lane::Grant;
-pub use link::{ConnectError, MAX_ANSWER};
 pub use pool::{Pool, Role};
 pub use replica::Replica;
 pub use rollout::{Rollout, Sample, Side};
-pub use routing::Route;
+pub use routing::Destination;
+pub use scheduler_driver::Assignment;
 pub use settings::Settings;
 
 /// Every pool, and the way from a model's name to one of them.
@@ -158,7 +150,7 @@ impl Fleet {
     }
 
     /// Notes that `replica` holds a stored response.
-    pub fn remember(&self, key: [u64; 2], route: &Route, replica: &Replica) {
+    pub fn remember(&self, key: [u64; 2], route: &Destination, replica: &Replica) {
         let owner =
             Owner { pool: route.pool.name.clone(), replica: replica.identity, model: route.model.clone() };
         if let Some(store) = &self.store {
@@ -169,11 +161,11 @@ impl Fleet {
     }
 
     /// The way back to a stored response, while its replica is in the fleet.
-    pub fn recall(&self, key: &[u64; 2]) -> Option<Route> {
+    pub fn recall(&self, key: &[u64; 2]) -> Option<Destination> {
         let owner = self.owners.get(key)?;
         let pool = self.pool(&owner.pool)?;
         let only = pool.replicas().into_iter().find(|replica| replica.identity == owner.replica)?;
-        Some(Route { pool, model: owner.model, only: Some(only), side: None })
+        Some(Destination { pool, model: owner.model, only: Some(only), side: None })
     }
 
     /// Acts on what another gateway says.
@@ -182,7 +174,7 @@ impl Fleet {
             Notice::Scheduled { pool, prefill, news } => {
                 let role = if prefill { Role::Prefill } else { Role::Main };
                 if let Some(pool) = self.pool(&pool) {
-                    pool.lane(role).hear(gateway, news);
+                    pool.scheduler(role).hear(gateway, news);
                 }
             }
             Notice::Stored { key, pool, replica, model } => {

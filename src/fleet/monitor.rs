@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use super::dialect::{DIALECTS, Dialect, GENERIC};
 use super::health::State;
-use super::link::{ConnectError, Link};
 use super::replica::Profile;
 use super::scrape::Scrape;
 use super::{Pool, Replica, Role, Settings};
+use crate::engine::{DIALECTS, Dialect, GENERIC};
+use crate::upstream::{ConnectError, ConnectionPool};
 
 /// With `OVERDUE` and `SECOND_OPINION`, this takes a dead replica out within 2 s.
 const PROBE_INTERVAL: Duration = Duration::from_millis(400);
@@ -35,7 +35,7 @@ const TRUSTED_SAMPLES: u64 = 8;
 /// Runs until the replica is removed or its pool is dropped.
 pub(super) async fn watch(pool: Weak<Pool>, replica: Arc<Replica>) {
     // Connections of its own, so that a slow probe takes none from requests.
-    let monitor = Monitor { link: replica.member.link(), pool, replica };
+    let monitor = Monitor { connections: replica.member.connections(), pool, replica };
     tokio::select! {
         _ = monitor.watch_health() => (),
         _ = monitor.watch_load() => (),
@@ -48,7 +48,7 @@ pub(super) async fn compare_speeds(pool: Weak<Pool>) {
         let mut speeds = HashMap::new();
         for role in [Role::Main, Role::Prefill] {
             let learned = pool
-                .lane(role)
+                .scheduler(role)
                 .snapshot()
                 .replicas
                 .into_iter()
@@ -83,7 +83,7 @@ pub(super) async fn compare_speeds(pool: Weak<Pool>) {
 struct Monitor {
     pool: Weak<Pool>,
     replica: Arc<Replica>,
-    link: Link,
+    connections: ConnectionPool,
 }
 
 impl Monitor {
@@ -108,7 +108,7 @@ impl Monitor {
                 }
             }
             drop(pool);
-            self.replica.link.close_expired();
+            self.replica.connections.close_expired();
             sleep(PROBE_INTERVAL).await;
         }
     }
@@ -120,14 +120,14 @@ impl Monitor {
     /// A replica that is new or was down may serve anything now, on any number of ranks, so it is asked first.
     async fn probe(&self, settings: &Settings) -> Result<(), ConnectError> {
         if self.has_been_up() {
-            return probe(&self.link, settings, self.replica.dialect()).await;
+            return probe(&self.connections, settings, self.replica.dialect()).await;
         }
-        self.adopt(describe(&self.link, settings, None).await?);
+        self.adopt(describe(&self.connections, settings, None).await?);
         let dialect = self.replica.dialect();
-        probe(&self.link, settings, dialect).await?;
+        probe(&self.connections, settings, dialect).await?;
         if dialect.addressing.is_some() {
             self.replica.ranks.lock().doubt();
-            if let Ok(scraped) = timeout(FIRST_SCRAPE, scrape(&self.link, settings, dialect)).await
+            if let Ok(scraped) = timeout(FIRST_SCRAPE, scrape(&self.connections, settings, dialect)).await
                 && let Some(pool) = self.pool()
             {
                 pool.report(&self.replica, &scraped);
@@ -141,7 +141,7 @@ impl Monitor {
         loop {
             sleep(OVERDUE).await;
             let alive = self.replica.progressed_within(RECENT)
-                || timeout(SECOND_OPINION, self.link.call("GET", "/v1/models", settings, b""))
+                || timeout(SECOND_OPINION, self.connections.call("GET", "/v1/models", &settings.client, b""))
                     .await
                     .is_ok_and(|answer| !matches!(answer, Err(ConnectError::TimedOut)))
                 || self.replica.progressed_within(RECENT);
@@ -159,11 +159,12 @@ impl Monitor {
             }
             let (settings, dialect) = (self.pool()?.settings(), self.replica.dialect());
             // A late reading is worse than none.
-            let scraped = timeout(2 * SCRAPE_INTERVAL, scrape(&self.link, &settings, dialect)).await;
+            let scraped = timeout(2 * SCRAPE_INTERVAL, scrape(&self.connections, &settings, dialect)).await;
             self.pool()?.report(&self.replica, &scraped.unwrap_or_default());
             scrapes = scrapes.wrapping_add(1);
             if scrapes.is_multiple_of(SCRAPES_PER_DESCRIPTION)
-                && let Ok(Ok(fresh)) = timeout(PATIENCE, describe(&self.link, &settings, Some(dialect))).await
+                && let Ok(Ok(fresh)) =
+                    timeout(PATIENCE, describe(&self.connections, &settings, Some(dialect))).await
                 && fresh.models.is_some()
             {
                 self.adopt(fresh);
@@ -192,12 +193,12 @@ fn not_ready(path: &str, status: u16) -> ConnectError {
 
 /// Asks a replica what it is and what it serves. `known` spares asking again what it is.
 pub(super) async fn describe(
-    link: &Link,
+    connections: &ConnectionPool,
     settings: &Settings,
     known: Option<&'static Dialect>,
 ) -> Result<Profile, ConnectError> {
     let get = async |path: &str| {
-        let (head, body) = link.call("GET", path, settings, b"").await?;
+        let (head, body) = connections.call("GET", path, &settings.client, b"").await?;
         let json = serde_json::from_slice(&body).ok().filter(|_| head.status == 200);
         Ok::<(u16, Value), ConnectError>((head.status, json.unwrap_or_default()))
     };
@@ -226,16 +227,20 @@ pub(super) async fn describe(
 }
 
 /// Any answer below 500 shows life: a server without the path has at least answered.
-pub(super) async fn probe(link: &Link, settings: &Settings, dialect: &Dialect) -> Result<(), ConnectError> {
-    match link.call("GET", dialect.health_path, settings, b"").await?.0.status {
+pub(super) async fn probe(
+    connections: &ConnectionPool,
+    settings: &Settings,
+    dialect: &Dialect,
+) -> Result<(), ConnectError> {
+    match connections.call("GET", dialect.health_path, &settings.client, b"").await?.0.status {
         status @ (500 | 502..) => Err(not_ready(dialect.health_path, status)),
         _ => Ok(()),
     }
 }
 
-pub(super) async fn scrape(link: &Link, settings: &Settings, dialect: &Dialect) -> Scrape {
+pub(super) async fn scrape(connections: &ConnectionPool, settings: &Settings, dialect: &Dialect) -> Scrape {
     let get = async |path: &str| {
-        let (head, body) = link.call("GET", path, settings, b"").await.ok()?;
+        let (head, body) = connections.call("GET", path, &settings.client, b"").await.ok()?;
         (head.status == 200).then_some(body)
     };
     let addressing = dialect.addressing.as_ref();

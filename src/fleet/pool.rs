@@ -9,13 +9,13 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
-use super::budget::RetryBudget;
 use super::catalog::Catalog;
 use super::discovery::{self, Sources};
 use super::health::{Health, State};
-use super::lane::Lane;
 use super::ranks::Ranks;
 use super::replica::{Member, Profile};
+use super::retry_budget::RetryBudget;
+use super::scheduler_driver::SchedulerDriver;
 use super::scrape::Scrape;
 use super::{Replica, Settings, monitor};
 use crate::schedule::ReplicaFacts;
@@ -24,9 +24,9 @@ use crate::store::Notice;
 pub struct Pool {
     pub name: Arc<str>,
     settings: ArcSwap<Settings>,
-    lanes: [Arc<Lane>; 2],
+    schedulers: [Arc<SchedulerDriver>; 2],
     pub(super) sources: Mutex<Sources>,
-    /// By name. Locked before any lane.
+    /// By name. Locked before any scheduler.
     replicas: Mutex<BTreeMap<Arc<str>, Arc<Replica>>>,
     catalog: ArcSwap<Catalog>,
     pub retries: Mutex<RetryBudget>,
@@ -46,7 +46,8 @@ impl Pool {
     pub(super) fn start(name: &str, settings: Settings) -> Arc<Self> {
         let pool = Arc::new(Self {
             name: name.into(),
-            lanes: [Role::Main, Role::Prefill].map(|role| Arc::new(Lane::new(settings.limits(role)))),
+            schedulers: [Role::Main, Role::Prefill]
+                .map(|role| Arc::new(SchedulerDriver::new(settings.limits(role)))),
             settings: ArcSwap::from_pointee(settings),
             sources: Mutex::default(),
             replicas: Mutex::default(),
@@ -54,7 +55,7 @@ impl Pool {
             retries: Mutex::new(RetryBudget::new(Instant::now())),
             tasks: Mutex::default(),
         });
-        pool.lanes.iter().for_each(|lane| pool.spawn(lane.clone().keep_time()));
+        pool.schedulers.iter().for_each(|scheduler| pool.spawn(scheduler.clone().keep_time()));
         pool.spawn(discovery::run(Arc::downgrade(&pool)));
         pool.spawn(monitor::compare_speeds(Arc::downgrade(&pool)));
         pool.reconcile();
@@ -67,7 +68,7 @@ impl Pool {
             return Self::start(&self.name, settings);
         }
         for role in [Role::Main, Role::Prefill] {
-            self.lane(role).with(|state, _| state.scheduler.set_limits(settings.limits(role)));
+            self.scheduler(role).with(|state, _| state.scheduler.set_limits(settings.limits(role)));
         }
         self.settings.store(Arc::new(settings));
         self.reconcile();
@@ -82,8 +83,8 @@ impl Pool {
         self.catalog.load_full()
     }
 
-    pub fn lane(&self, role: Role) -> &Lane {
-        &self.lanes[role as usize]
+    pub fn scheduler(&self, role: Role) -> &SchedulerDriver {
+        &self.schedulers[role as usize]
     }
 
     pub fn replicas(&self) -> Vec<Arc<Replica>> {
@@ -148,7 +149,7 @@ impl Pool {
             self.update_ranks(replica, |ranks| *ranks = Ranks::default());
         }
         replica.profile.store(Arc::new(profile));
-        self.lane(replica.role)
+        self.scheduler(replica.role)
             .with(|state, now| state.scheduler.update_replica(now, replica.id, replica.facts()));
         self.refresh();
     }
@@ -170,9 +171,9 @@ impl Pool {
         self.update_ranks(replica, |ranks| ranks.cut_at(address, Instant::now()));
     }
 
-    /// Under the lane's lock, so that the scheduler never chooses among other ranks than the replica has.
+    /// Under the scheduler's lock, so that the scheduler never chooses among other ranks than the replica has.
     fn update_ranks(&self, replica: &Replica, change: impl FnOnce(&mut Ranks)) {
-        let (before, after) = self.lane(replica.role).with(|state, now| {
+        let (before, after) = self.scheduler(replica.role).with(|state, now| {
             let before = replica.ranks();
             change(&mut replica.ranks.lock());
             let after = replica.ranks();
@@ -201,7 +202,7 @@ impl Pool {
 
     pub(super) fn news(&self) -> Vec<Notice> {
         let notices = [Role::Main, Role::Prefill].into_iter().filter_map(|role| {
-            let news = Some(self.lane(role).with(|state, _| state.scheduler.take_news()))
+            let news = Some(self.scheduler(role).with(|state, _| state.scheduler.take_news()))
                 .filter(|news| !news.is_empty())?;
             Some(Notice::Scheduled { pool: self.name.to_string(), prefill: role == Role::Prefill, news })
         });
@@ -217,7 +218,7 @@ impl Pool {
             tracing::info!("replica {} has left pool {}", gone.name, self.name);
             gone.removed.store(true, Relaxed);
             gone.available.store(false, Relaxed);
-            self.lane(gone.role).with(|state, now| {
+            self.scheduler(gone.role).with(|state, now| {
                 state.scheduler.remove_replica(now, gone.id);
                 state.replicas.remove(&gone.id);
             });
@@ -227,7 +228,7 @@ impl Pool {
             if replicas.contains_key(&*name) {
                 continue;
             }
-            let replica = self.lane(member.role).with(|state, now| {
+            let replica = self.scheduler(member.role).with(|state, now| {
                 let facts = ReplicaFacts { identity: super::model_key(&name), ..ReplicaFacts::default() };
                 let replica =
                     Arc::new(Replica::new(member, state.scheduler.add_replica(now, facts), is_running));
@@ -245,7 +246,7 @@ impl Pool {
         *replica.started.lock() = None;
         replica.conditions.lock().started_at = Some(Instant::now());
         if replica.up_since.lock().replace(Instant::now()).is_some() {
-            self.lane(replica.role).with(|state, now| state.scheduler.restarted(now, replica.id));
+            self.scheduler(replica.role).with(|state, now| state.scheduler.restarted(now, replica.id));
         }
     }
 
@@ -281,7 +282,7 @@ impl Pool {
         // Those that come in go first, so that waiting requests never see an empty pool in between.
         changes.sort_by_key(|(_, available)| !available);
         for (replica, available) in changes {
-            self.lane(replica.role)
+            self.scheduler(replica.role)
                 .with(|state, now| state.scheduler.set_available(now, replica.id, available));
         }
         self.catalog.store(Arc::new(catalog));

@@ -4,8 +4,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::dialect::Addressing;
 use super::scrape::Scrape;
+use crate::engine::Addressing;
 use crate::schedule::EngineLoad;
 
 #[derive(Clone, Debug, Default)]

@@ -10,14 +10,14 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::dialect::{DIALECTS, Dialect, GENERIC};
 use super::health::{Health, State};
-use super::link::Link;
 use super::ranks::Ranks;
 use super::{Role, clock, model_key};
 use crate::config::ReplicaUrl;
+use crate::engine::{DIALECTS, Dialect, GENERIC};
 use crate::observe::Conditions;
 use crate::schedule::{ReplicaFacts, ReplicaId};
+use crate::upstream::ConnectionPool;
 
 pub struct Replica {
     pub name: Arc<str>,
@@ -25,7 +25,7 @@ pub struct Replica {
     pub identity: u64,
     pub id: ReplicaId,
     pub role: Role,
-    pub link: Arc<Link>,
+    pub connections: Arc<ConnectionPool>,
     pub(super) member: Member,
     pub(super) profile: ArcSwap<Profile>,
     pub(super) health: Mutex<Health>,
@@ -86,8 +86,8 @@ impl Member {
         }
     }
 
-    pub fn link(&self) -> Link {
-        Link::new(self.url.clone(), self.address)
+    pub fn connections(&self) -> ConnectionPool {
+        ConnectionPool::new(self.url.clone(), self.address)
     }
 }
 
@@ -99,7 +99,7 @@ impl Replica {
             name: name.into(),
             id,
             role: member.role,
-            link: Arc::new(member.link()),
+            connections: Arc::new(member.connections()),
             member,
             profile: ArcSwap::from_pointee(Profile {
                 models: Some(Vec::new()),

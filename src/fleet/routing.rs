@@ -10,7 +10,7 @@ use crate::api::{ApiError, Code};
 use crate::config::{self, Target};
 
 #[derive(Clone)]
-pub struct Route {
+pub struct Destination {
     pub pool: Arc<Pool>,
     pub model: Arc<str>,
     /// The one replica that can take the request.
@@ -21,7 +21,7 @@ pub struct Route {
 
 impl Fleet {
     /// `conversation` gives a number that is the same for every turn of one conversation.
-    pub fn route(&self, name: &str, conversation: &dyn Fn() -> u64) -> Option<Route> {
+    pub fn route(&self, name: &str, conversation: &dyn Fn() -> u64) -> Option<Destination> {
         let layout = self.layout.load();
         let configured = layout.config.models.get(name);
         let pool = configured.and_then(|model| model.pool.as_deref());
@@ -38,10 +38,10 @@ impl Fleet {
             if let Some(route) = candidate
                 .filter(|route| baseline.is_none() || route.pool.catalog().replicas(&route.model) > 0)
             {
-                return Some(Route { side: Some(rollout.side(true)), ..route });
+                return Some(Destination { side: Some(rollout.side(true)), ..route });
             }
         }
-        Some(Route { side: Some(rollout.side(false)), ..baseline? })
+        Some(Destination { side: Some(rollout.side(false)), ..baseline? })
     }
 
     /// Whether replicas know either side of `name`'s canary as `model`.
@@ -53,7 +53,7 @@ impl Fleet {
     }
 
     /// Where a request goes that `refused` would not take.
-    pub fn overflow(&self, target: &Target, refused: &Route) -> Option<Route> {
+    pub fn overflow(&self, target: &Target, refused: &Destination) -> Option<Destination> {
         let layout = self.layout.load();
         let alias = target.model.as_ref().and_then(|name| layout.config.models.get(name));
         let pool = target.pool.as_deref().or(alias.and_then(|alias| alias.pool.as_deref()));
@@ -105,7 +105,7 @@ impl Fleet {
 
 impl Layout {
     /// The named pool, or else one of those that serve `model`, by their share of its replicas.
-    fn find(&self, named: Option<&str>, model: &str, conversation: &dyn Fn() -> u64) -> Option<Route> {
+    fn find(&self, named: Option<&str>, model: &str, conversation: &dyn Fn() -> u64) -> Option<Destination> {
         let pools = self.pools.values().filter(|pool| named.is_none_or(|name| *name == *pool.name));
         let candidates = pools.filter_map(|pool| {
             let catalog = pool.catalog();
@@ -127,6 +127,6 @@ impl Layout {
         let (.., pool) = candidates.into_iter().find(|(_, replicas, _)| {
             ticket.checked_sub((*replicas).into()).map(|rest| ticket = rest).is_none()
         })?;
-        Some(Route { pool: pool.clone(), model: model.into(), only: None, side: None })
+        Some(Destination { pool: pool.clone(), model: model.into(), only: None, side: None })
     }
 }

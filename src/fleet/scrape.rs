@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::dialect::{Capacity, Gauges};
 use super::ranks::total;
+use crate::engine::{Capacity, Gauges};
 use crate::schedule::EngineLoad;
 
 /// What one scrape says. Whatever is missing or absurd is `None`, and one that failed is the default.

@@ -17,7 +17,7 @@ use rustls::RootCertStore;
 use rustls::sign::SingleCertAndKey;
 use serde_json::Value;
 
-use crate::fleet::trust;
+use crate::upstream::trust;
 
 /// The most that is read of a model list or an error. A longer one counts as unreadable.
 const MAX_DOCUMENT: usize = 4 << 20;

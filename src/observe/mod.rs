@@ -10,7 +10,6 @@ pub mod history;
 mod hold;
 mod metrics;
 mod record;
-mod status;
 #[cfg(test)]
 mod tests;
 mod timeline;
@@ -21,8 +20,7 @@ pub use conditions::Conditions;
 pub use diagnosis::{Account, Cause, ClientView, Part, Place, Timing, Verdict, spoken};
 pub use hold::{CacheSpace, Hold};
 pub use metrics::Metrics;
-pub use record::{Alternative, CacheResult, EndedBy, FailedAttempt, Hop, Link, Outcome, Record, Route};
-pub use status::{Held, Status};
+pub use record::{Alternative, CacheResult, EndedBy, FailedAttempt, Hop, Outcome, PlacementRecord, Record};
 pub use timeline::{Phase, Timeline};
 pub use timing::{COLD_FOR, SLOW_RATIO, parse_request_start};
 pub use trace_context::TraceContext;
@@ -30,6 +28,7 @@ pub use trace_context::TraceContext;
 use std::sync::Arc;
 
 use crate::config::Config;
+use crate::process::Status;
 use access_log::AccessLog;
 use export::Exporter;
 use history::History;

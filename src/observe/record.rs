@@ -4,10 +4,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pingora_core::protocols::l4::ext::TCP_INFO;
-
 use super::{Conditions, Hold, Phase, Timeline, TraceContext};
 use crate::api::{Endpoint, EngineTimes, Usage};
+use crate::upstream::TcpStats;
 
 #[derive(Clone, Debug, Default)]
 pub struct Record {
@@ -28,12 +27,12 @@ pub struct Record {
     pub tpot_target: Option<Duration>,
     /// When the client or an earlier proxy says that it sent the request: microseconds on its own clock.
     pub client_start: Option<u64>,
-    pub client_link: Link,
-    pub replica_link: Link,
+    pub client_link: TcpStats,
+    pub replica_link: TcpStats,
     pub conditions: Conditions,
     pub cache: Option<CacheResult>,
     /// The last placement.
-    pub route: Option<Route>,
+    pub route: Option<PlacementRecord>,
     /// Its wait for cache space, if it had one.
     pub hold: Option<Hold>,
     /// The first token that a refused request was predicted to have, counted from the refusal.
@@ -58,38 +57,6 @@ pub struct Record {
     /// Time in which the client was not taking what it was sent.
     pub blocked: Option<Duration>,
     pub outcome: Outcome,
-}
-
-/// What the kernel and TLS say about a connection.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Link {
-    /// Only for the request that opened a client's connection.
-    pub handshake: Option<Duration>,
-    pub rtt: Option<Duration>,
-    /// Segments that the gateway had to send again.
-    pub retransmits: u32,
-}
-
-impl Link {
-    /// Takes in what the kernel says of a socket. `counted` is how many of its retransmits were put down to a request before.
-    pub fn measure(&mut self, info: Option<TCP_INFO>, counted: &mut u32) {
-        // Other systems answer with zeros.
-        if let Some(info) = info.filter(|info| info.tcpi_rtt > 0) {
-            self.rtt = Some(round_trip(info.tcpi_rtt, info.tcpi_min_rtt));
-            self.retransmits += info.tcpi_total_retrans.saturating_sub(*counted);
-            *counted = info.tcpi_total_retrans;
-        }
-    }
-}
-
-/// A peer with nothing to send yet, such as an engine in prefill, delays its ACK by up to this many microseconds.
-const DELAYED_ACK: u32 = 45_000;
-
-/// The kernel's mean counts delayed ACKs as network time, and its minimum misses a link that has got
-/// slower. So the mean is believed only where delayed ACKs cannot explain it.
-pub(super) fn round_trip(mean: u32, least: u32) -> Duration {
-    let is_explained = (1..=mean).contains(&least) && mean - least <= DELAYED_ACK;
-    Duration::from_micros(if is_explained { least } else { mean }.into())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,7 +87,7 @@ impl CacheResult {
 
 /// Where a request was placed, and why.
 #[derive(Clone, Debug)]
-pub struct Route {
+pub struct PlacementRecord {
     pub reason: &'static str,
     pub chosen: Alternative,
     /// The next best replicas.

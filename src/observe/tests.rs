@@ -5,6 +5,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::api::{Endpoint, EngineTimes, Usage};
+use crate::upstream::TcpStats;
 
 pub fn seeded() -> ProptestConfig {
     ProptestConfig {
@@ -31,8 +32,8 @@ pub fn served() -> Record {
         ),
         endpoint: Some(Endpoint::Chat),
         streamed: true,
-        replica_link: Link { rtt: Some(ms(1)), ..Link::default() },
-        route: Some(Route {
+        replica_link: TcpStats { rtt: Some(ms(1)), ..TcpStats::default() },
+        route: Some(PlacementRecord {
             reason: "prefix",
             chosen,
             others: Vec::new(),
@@ -101,16 +102,6 @@ fn only_unusual_conditions_are_stated() {
     record.conditions.absorb(Conditions::default());
     let stated = r#"replica-waiting;desc="4", replica-kv;desc="0.97", replica-preempted;desc="yes", replica-slow;desc="2.0""#;
     assert!(timing(&record).ends_with(stated));
-}
-
-#[test]
-fn a_delayed_ack_is_not_network_time_but_a_link_that_got_slower_is() {
-    // Old kernels leave the minimum at zero, and new ones begin it at the highest value.
-    for (mean, least, believed) in
-        [(39_000, 1000, 1), (200_000, 1000, 200), (7000, 0, 7), (7000, u32::MAX, 7)]
-    {
-        assert_eq!(record::round_trip(mean, least), ms(believed));
-    }
 }
 
 #[test]

@@ -8,8 +8,9 @@ use pingora_http::RequestHeader;
 use super::head::line;
 use crate::api::{ApiError, Code};
 use crate::config::{Config, Target};
-use crate::fleet::{self, Route};
+use crate::fleet::Destination;
 use crate::tenant::Tenant;
+use crate::{engine, upstream};
 
 #[derive(Default)]
 pub(super) struct Asked {
@@ -41,7 +42,7 @@ pub(super) struct Asked {
     /// The engine-control headers and fields that were taken out.
     pub removed: Vec<String>,
     /// Set only by the gateway itself, to warm one replica.
-    pub pinned_to: Option<Route>,
+    pub pinned_to: Option<Destination>,
     /// Likewise: the address of the rank to warm.
     pub pinned_rank: Option<u32>,
 }
@@ -89,7 +90,7 @@ impl Asked {
                 // The gateway writes these itself, or must read the answer as it is.
                 "host" | "content-type" | "accept-encoding" | "expect" | "origin" => (),
                 "x-request-id" | "x-request-start" | "traceparent" => (),
-                name if name.starts_with("x-hopwise-") || fleet::is_hop_by_hop(name, &connection) => (),
+                name if name.starts_with("x-hopwise-") || upstream::is_hop_by_hop(name, &connection) => (),
                 name => asked.forward(name, value, config),
             }
         }
@@ -98,12 +99,12 @@ impl Asked {
     }
 
     fn forward(&mut self, name: &str, value: &HeaderValue, config: &Config) {
-        let steers = fleet::is_control_header(name);
+        let steers = engine::is_control_header(name);
         if steers && !config.server.allow_headers.iter().any(|allowed| allowed == name) {
             return self.removed.push(name.to_owned());
         }
         line(&mut self.forwarded, name, value);
-        self.names_rank |= name == fleet::RANK_HEADER;
+        self.names_rank |= name == engine::RANK_HEADER;
         if steers || name.starts_with("anthropic-") || name == "openai-beta" {
             line(&mut self.variant, name, value);
         }

@@ -11,14 +11,15 @@ use super::head::{line, line_with, number_line};
 use super::rank::{self, Rejection};
 use crate::api::json::Json;
 use crate::api::{self, Edits, Watcher};
-use crate::fleet::{ConnectError, Connection, Grant, Head, Replica, Settings};
+use crate::fleet::{Assignment, Replica, Settings};
 use crate::observe::{FailedAttempt, Phase, TraceContext};
+use crate::upstream::{ConnectError, Connection, UpstreamHead};
 
 /// An answer that has begun.
 pub(super) struct Upstream {
-    pub grant: Grant,
+    pub assignment: Assignment,
     pub connection: Connection,
-    pub head: Head,
+    pub head: UpstreamHead,
     pub watcher: Watcher,
     /// What is ready for the client.
     pub first: Vec<u8>,
@@ -60,7 +61,7 @@ const MAX_HELD: usize = 4 << 20;
 
 pub(super) async fn attempt(
     call: &Call,
-    mut grant: Grant,
+    mut assignment: Assignment,
     edits: &Edits,
     hide_usage: bool,
     notes: &Notes,
@@ -69,9 +70,9 @@ pub(super) async fn attempt(
         call,
         notes,
         edits,
-        replica: grant.replica.clone(),
-        rank: grant.rank,
-        settings: grant.lease.pool().settings(),
+        replica: assignment.replica.clone(),
+        rank: assignment.rank,
+        settings: assignment.job.pool().settings(),
     };
     let mut watcher = Watcher::new(call.scan.endpoint, hide_usage);
     let mut first = Vec::new();
@@ -85,20 +86,20 @@ pub(super) async fn attempt(
         begun = begun => begun,
         fault = attempt.watchdog() => Err(fault),
     };
-    grant.lease.finish.rejected = !begun.as_ref().is_ok_and(|(_, head, _)| head.status < 300);
-    grant.lease.finish.overloaded =
+    assignment.job.finish.rejected = !begun.as_ref().is_ok_and(|(_, head, _)| head.status < 300);
+    assignment.job.finish.overloaded =
         begun.as_ref().map_or_else(|fault| fault.blame == Blame::Overload, |(_, head, _)| head.status == 429);
     let (mut connection, mut head, broken) = begun?;
     let mut record = notes.lock();
     connection.measure(&mut record.replica_link);
-    record.conditions = grant.replica.conditions();
+    record.conditions = assignment.replica.conditions();
     (record.upstream_timing, record.upstream_stamps) =
         (std::mem::take(&mut head.timing), std::mem::take(&mut head.stamps));
-    Ok(Upstream { grant, connection, head, watcher, first, broken })
+    Ok(Upstream { assignment, connection, head, watcher, first, broken })
 }
 
 /// Whether an answer that ended cleanly, with no token, is missing its end.
-fn ends_too_soon(head: &Head, watcher: &Watcher, body: &[u8]) -> bool {
+fn ends_too_soon(head: &UpstreamHead, watcher: &Watcher, body: &[u8]) -> bool {
     match head.events {
         true => watcher.terminator.is_none(),
         // A body with no stated length may have been cut anywhere.
@@ -119,11 +120,11 @@ struct Attempt<'a> {
 
 impl Attempt<'_> {
     /// Sends the request and reads the head of the answer.
-    async fn exchange(&self) -> Result<(Connection, Head), Fault> {
+    async fn exchange(&self) -> Result<(Connection, UpstreamHead), Fault> {
         // A pooled connection may be closed just as it is used, and then nobody knows whether the request
         // was read. So one that must not be repeated gets a new connection, and so does every retry.
         let may_reuse = !self.call.scan.stores() && self.notes.lock().failed.is_empty();
-        let mut pooled = may_reuse.then(|| self.replica.link.checkout()).flatten();
+        let mut pooled = may_reuse.then(|| self.replica.connections.checkout()).flatten();
         loop {
             let mut connection = match pooled.take() {
                 Some(connection) => connection,
@@ -150,8 +151,11 @@ impl Attempt<'_> {
 
     async fn connect(&self) -> Result<Connection, Fault> {
         self.notes.lock().timeline.enter(Phase::Connect);
-        let connected =
-            self.replica.link.connect(&self.settings, || self.notes.lock().timeline.enter(Phase::Tls)).await;
+        let connected = self
+            .replica
+            .connections
+            .connect(&self.settings.client, || self.notes.lock().timeline.enter(Phase::Tls))
+            .await;
         connected.map_err(|error| {
             let (cause, blame) = match error {
                 ConnectError::Refused => ("connection_refused", Blame::Down),
@@ -175,7 +179,13 @@ impl Attempt<'_> {
     fn request_head(&self, length: usize) -> Vec<u8> {
         let (asked, mut head) = (&self.call.asked, Vec::with_capacity(768));
         let out = &mut head;
-        self.replica.link.write_head("POST", self.call.path, &self.settings, &asked.credentials, out);
+        self.replica.connections.write_head(
+            "POST",
+            self.call.path,
+            &self.settings.client,
+            &asked.credentials,
+            out,
+        );
         line(out, "content-type", "application/json");
         number_line(out, "content-length", length as u64);
         out.extend_from_slice(&asked.forwarded);
@@ -213,7 +223,7 @@ impl Attempt<'_> {
     async fn await_output(
         &self,
         connection: &mut Connection,
-        head: &mut Head,
+        head: &mut UpstreamHead,
         watcher: &mut Watcher,
         out: &mut Vec<u8>,
     ) -> Result<bool, Fault> {
@@ -245,10 +255,10 @@ impl Attempt<'_> {
         }
         if let Some(error) = watcher.report.error.take() {
             // An error inside a 200 is handled as the status that it stands for.
-            *head = Head {
+            *head = UpstreamHead {
                 status: error.status,
                 passed: b"content-type: application/json\r\n".to_vec(),
-                ..Head::default()
+                ..UpstreamHead::default()
             };
             *out = error.body;
         } else if let (Err(error), ..500) = (&read, head.status) {

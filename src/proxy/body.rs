@@ -9,7 +9,8 @@ use super::asked::text;
 use super::exchange::Exchange;
 use crate::api::{ApiError, Code};
 use crate::config::Server;
-use crate::observe::{Held, Phase};
+use crate::observe::Phase;
+use crate::process::Held;
 
 /// A body, and its share of `max_body_memory`.
 pub(super) struct Body {

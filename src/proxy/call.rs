@@ -12,11 +12,12 @@ use super::exchange::Exchange;
 use super::{Ending, Gateway, Notes, rank};
 use crate::api::{ApiError, Code, Edits, Endpoint, Field, PromptSink, Scan};
 use crate::cache::{self, SharedStage};
-use crate::config::{CacheMode, Config, Engine};
-use crate::fleet::{self, Grant, Role, Route};
-use crate::observe::Held;
+use crate::config::{CacheMode, Config};
+use crate::engine::Engine;
+use crate::fleet::{self, Assignment, Destination, Role};
+use crate::process::Held;
 use crate::schedule::{Job, Prompt, PromptHasher, ReplicaId};
-use crate::tenant::{Need, Tenant};
+use crate::tenant::{QuotaRequest, Tenant};
 
 pub(super) struct Call {
     pub gateway: Arc<Gateway>,
@@ -28,8 +29,8 @@ pub(super) struct Call {
     pub scan: Scan,
     pub streamed: bool,
     pub choices: u32,
-    pub route: Route,
-    pub need: Need,
+    pub route: Destination,
+    pub need: QuotaRequest,
     /// `None` if the answer is not to be cached.
     pub cache_key: Option<cache::Key>,
     pub stage: SharedStage,
@@ -93,7 +94,7 @@ impl Call {
         }
         let cap = tenant.config.max_output_tokens.map(u32::from);
         cap.into_iter().for_each(|cap| edits.cap_output(&scan, cap));
-        let need = Need {
+        let need = QuotaRequest {
             price: config.price(&model),
             unlisted: !route.pool.catalog().lists(&route.model),
             counts: true,
@@ -168,7 +169,7 @@ impl Call {
     }
 
     /// What the scheduler is asked to place.
-    pub fn job(&self, route: &Route, role: Role, avoid: Vec<ReplicaId>, counted_from: Instant) -> Job {
+    pub fn job(&self, route: &Destination, role: Role, avoid: Vec<ReplicaId>, counted_from: Instant) -> Job {
         let arrived = fleet::clock(self.arrived);
         Job {
             prompt: self.prompt.clone(),
@@ -191,11 +192,11 @@ impl Call {
         }
     }
 
-    /// The edits for the replica and rank of `grant`, and whether they ask for a usage event that the client did not.
-    pub fn edits_for(&self, route: &Route, grant: &Grant) -> (Edits, bool) {
+    /// The edits for the replica and rank of `assignment`, and whether they ask for a usage event that the client did not.
+    pub fn edits_for(&self, route: &Destination, assignment: &Assignment) -> (Edits, bool) {
         let (mut edits, dialect, endpoint) =
-            (self.edits.clone(), grant.replica.dialect(), self.scan.endpoint);
-        rank::set_fields(grant, &mut edits);
+            (self.edits.clone(), assignment.replica.dialect(), self.scan.endpoint);
+        rank::set_fields(assignment, &mut edits);
         if route.model != self.need.model {
             edits.set_text(Field::Model, &route.model);
         }
@@ -251,7 +252,7 @@ fn model_name(scan: &Scan, tenant: &Tenant, gateway: &Gateway) -> Result<Arc<str
     Ok(name)
 }
 
-fn route(scan: &Scan, model: &str, tenant: &Tenant, gateway: &Gateway) -> Result<Route, ApiError> {
+fn route(scan: &Scan, model: &str, tenant: &Tenant, gateway: &Gateway) -> Result<Destination, ApiError> {
     let fleet = &gateway.fleet;
     let conversation = LazyCell::new(|| {
         let mut hasher = Box::new(Xxh3::with_seed(tenant.id));
@@ -266,7 +267,7 @@ fn route(scan: &Scan, model: &str, tenant: &Tenant, gateway: &Gateway) -> Result
         // Under a canary, the response stays on the side on which it began.
         Some(owner) if route.side.is_some() && fleet.is_side_of(model, &owner.model) => Ok(owner),
         Some(owner) if owner.only.as_ref().is_some_and(|replica| replica.profile().serves(&route.model)) => {
-            Ok(Route { model: route.model, ..owner })
+            Ok(Destination { model: route.model, ..owner })
         }
         // With no tenants there is nobody to keep it from, and the engine may still know it.
         None if tenant.anonymous => Ok(route),

@@ -9,8 +9,8 @@ use super::attempt::{self, Upstream};
 use super::fetch::{Journey, Setback};
 use crate::api::json::Json;
 use crate::api::{Edits, Field};
-use crate::config::{Engine, Protocol};
-use crate::fleet::{Grant, Role};
+use crate::engine::{Engine, Protocol};
+use crate::fleet::{Assignment, Role};
 use crate::observe::{Hop, Phase};
 
 const TRANSFER: Field = Field::Control("kv_transfer_params");
@@ -34,22 +34,22 @@ pub(super) async fn attempt(journey: &mut Journey<'_>) -> Result<Upstream, Setba
 /// vLLM: prefill makes one token and says where its KV cache is; decode is then told that.
 async fn two_step(journey: &mut Journey<'_>) -> Result<Upstream, Setback> {
     let call = journey.call;
-    let grant = place_prefill(journey).await?;
-    let (mut edits, _) = call.edits_for(&journey.route, &grant);
+    let assignment = place_prefill(journey).await?;
+    let (mut edits, _) = call.edits_for(&journey.route, &assignment);
     edits.set(Field::Stream, "false");
     edits.remove(Field::StreamOptions);
     edits.remove(Field::MinTokens);
     edits.cap_output(&call.scan, 1);
     edits.set(TRANSFER, r#"{"do_remote_decode":true,"do_remote_prefill":false}"#);
-    let prefill = attempt::attempt(call, grant, &edits, false, &call.notes).await?;
+    let prefill = attempt::attempt(call, assignment, &edits, false, &call.notes).await?;
     if prefill.head.status >= 300 {
         return Ok(prefill);
     }
     let transfer = Json(&prefill.first)
         .get("kv_transfer_params")
         .map(|value| String::from_utf8_lossy(value.0).into_owned());
-    let replica = prefill.grant.replica.name.clone();
-    prefill.grant.lease.first_token();
+    let replica = prefill.assignment.replica.name.clone();
+    prefill.assignment.job.first_token();
     settle_prefill(prefill);
     {
         let mut record = call.notes.lock();
@@ -57,11 +57,11 @@ async fn two_step(journey: &mut Journey<'_>) -> Result<Upstream, Setback> {
         record.prefill_hop =
             Some(Hop { replica, took: record.timeline.spent(Phase::Replica).unwrap_or_default() });
     }
-    let grant = place_decode(journey).await?;
-    let (mut edits, hide_usage) = call.edits_for(&journey.route, &grant);
+    let assignment = place_decode(journey).await?;
+    let (mut edits, hide_usage) = call.edits_for(&journey.route, &assignment);
     // Without it, decode does the prefill again, which is slow but right.
     transfer.into_iter().for_each(|transfer| edits.set(TRANSFER, transfer));
-    Ok(attempt::attempt(call, grant, &edits, hide_usage, &call.notes).await?)
+    Ok(attempt::attempt(call, assignment, &edits, hide_usage, &call.notes).await?)
 }
 
 /// SGLang: both get the request at once, and meet in a room on the prefill replica.
@@ -92,7 +92,7 @@ async fn concurrent(journey: &mut Journey<'_>) -> Result<Upstream, Setback> {
         return Ok(prefill);
     }
     note_hop();
-    prefill.grant.lease.first_token();
+    prefill.assignment.job.first_token();
     // Closing on the prefill replica would abort the transfer, so its answer is read to the end.
     let drain = async move {
         while !prefill.connection.is_done() && prefill.watcher.terminator.is_none() {
@@ -110,11 +110,11 @@ async fn concurrent(journey: &mut Journey<'_>) -> Result<Upstream, Setback> {
 }
 
 /// Tells either half where the two meet.
-fn name_room(edits: &mut Edits, prefill: &Grant, room: u64) {
-    edits.set_text(Field::Control("bootstrap_host"), &prefill.replica.link.host());
+fn name_room(edits: &mut Edits, prefill: &Assignment, room: u64) {
+    edits.set_text(Field::Control("bootstrap_host"), &prefill.replica.connections.host());
     edits.set(
         Field::Control("bootstrap_port"),
-        prefill.lease.pool().settings().config.bootstrap_port.to_string(),
+        prefill.job.pool().settings().config.bootstrap_port.to_string(),
     );
     edits.set(Field::Control("bootstrap_room"), room.to_string());
     if let Some(rank) = prefill.rank {
@@ -124,33 +124,33 @@ fn name_room(edits: &mut Edits, prefill: &Grant, room: u64) {
 
 /// Unless it is told otherwise, as older releases cannot be, SGLang takes the room modulo the number of
 /// ranks for the rank that prefills. So the two are made to agree.
-fn choose_room(prefill: &Grant) -> u64 {
+fn choose_room(prefill: &Assignment) -> u64 {
     let Some(rank) = prefill.rank else { return fastrand::u64(..1 << 63) };
     let random = fastrand::u64(..1 << 62);
     random - random % u64::from(prefill.replica.ranks().count()) + u64::from(rank)
 }
 
-async fn place_prefill(journey: &mut Journey<'_>) -> Result<Grant, Setback> {
+async fn place_prefill(journey: &mut Journey<'_>) -> Result<Assignment, Setback> {
     journey.call.notes.lock().prefill_hop = None;
     journey.place(Role::Prefill, |job| (job.streamed, job.max_output, job.tpot) = (true, Some(1), None)).await
 }
 
 /// The record keeps the prefill's reason and prediction, under the name of the replica that answers.
-async fn place_decode(journey: &mut Journey<'_>) -> Result<Grant, Setback> {
+async fn place_decode(journey: &mut Journey<'_>) -> Result<Assignment, Setback> {
     let placed = journey.call.notes.lock().route.clone();
     // Admission is over: a first-token deadline never throws away work that has begun.
-    let grant = journey.place(Role::Main, |job| job.first_token_by = None).await?;
+    let assignment = journey.place(Role::Main, |job| job.first_token_by = None).await?;
     journey.call.notes.lock().route = placed.map(|mut placed| {
-        placed.chosen.replica = grant.replica.name.clone();
-        placed.chosen.rank = grant.rank;
+        placed.chosen.replica = assignment.replica.name.clone();
+        placed.chosen.rank = assignment.rank;
         placed
     });
-    Ok(grant)
+    Ok(assignment)
 }
 
-fn settle_prefill(Upstream { mut grant, connection, watcher, .. }: Upstream) {
-    let (usage, finish) = (watcher.report.usage, &mut grant.lease.finish);
+fn settle_prefill(Upstream { mut assignment, connection, watcher, .. }: Upstream) {
+    let (usage, finish) = (watcher.report.usage, &mut assignment.job.finish);
     (finish.completed, finish.prompt_tokens, finish.cached_tokens) = (true, usage.prompt, usage.cached);
-    grant.lease.pool().update_health(&grant.replica, |health| health.success());
-    grant.replica.link.release(connection);
+    assignment.job.pool().update_health(&assignment.replica, |health| health.success());
+    assignment.replica.connections.release(connection);
 }

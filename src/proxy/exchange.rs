@@ -15,8 +15,9 @@ use crate::api::{ApiError, Code, Endpoint};
 use crate::cache::{SharedStage, Stage};
 use crate::config::Config;
 use crate::fleet::{Sample, Side};
-use crate::observe::{self, CacheResult, EndedBy, Held, Outcome, Record, Timeline, TraceContext};
-use crate::tenant::{Need, Permit, Tenant};
+use crate::observe::{self, CacheResult, EndedBy, Outcome, Record, Timeline, TraceContext};
+use crate::process::Held;
+use crate::tenant::{Permit, QuotaRequest, Tenant};
 
 pub(super) struct Exchange<'a> {
     pub gateway: &'a Arc<Gateway>,
@@ -138,7 +139,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// Passes the tenant's limits, and notes what is left of them.
-    pub async fn admit(&mut self, tenant: &Arc<Tenant>, need: Need) -> Result<Permit, ApiError> {
+    pub async fn admit(&mut self, tenant: &Arc<Tenant>, need: QuotaRequest) -> Result<Permit, ApiError> {
         let (permit, standing) = tenant.admit(need).await;
         self.limit_lines.clear();
         head::limit_lines(standing, &mut self.limit_lines);

@@ -11,10 +11,10 @@ use super::relay::Reply;
 use super::{disaggregate, refusal};
 use crate::api::{ApiError, Code};
 use crate::cache::Stage;
-use crate::fleet::{Grant, Replica, Role, Route};
+use crate::fleet::{Assignment, Destination, Replica, Role};
 use crate::observe::{FailedAttempt, Phase};
 use crate::schedule::{Job, Refusal, RefusalKind};
-use crate::tenant::{Permit, Used};
+use crate::tenant::{Permit, TokenUsage};
 
 /// A request that crashes whatever reads it must not take the whole fleet along.
 const MAX_DELIVERIES: usize = 3;
@@ -26,7 +26,7 @@ const MAX_RANK_REJECTIONS: usize = 2;
 /// A call's progress through the fleet.
 pub(super) struct Journey<'a> {
     pub call: &'a Call,
-    pub route: Route,
+    pub route: Destination,
     permit: Option<Permit>,
     faults: Vec<Fault>,
     /// What the first-token deadline is counted from.
@@ -79,13 +79,13 @@ pub(super) async fn fetch(call: &Call, permit: Option<Permit>) -> Result<Reply, 
 impl Journey<'_> {
     /// Places the call on a replica that does both prefill and decode, and sends it there.
     pub async fn attempt(&mut self) -> Result<Upstream, Setback> {
-        let grant = self.place(Role::Main, |_| ()).await?;
-        let (edits, hide_usage) = self.call.edits_for(&self.route, &grant);
-        Ok(attempt::attempt(self.call, grant, &edits, hide_usage, &self.call.notes).await?)
+        let assignment = self.place(Role::Main, |_| ()).await?;
+        let (edits, hide_usage) = self.call.edits_for(&self.route, &assignment);
+        Ok(attempt::attempt(self.call, assignment, &edits, hide_usage, &self.call.notes).await?)
     }
 
     /// Waits in the queue until the scheduler names a replica.
-    pub async fn place(&mut self, role: Role, adjust: impl FnOnce(&mut Job)) -> Result<Grant, Setback> {
+    pub async fn place(&mut self, role: Role, adjust: impl FnOnce(&mut Job)) -> Result<Assignment, Setback> {
         let failed = self.faults.iter().filter(|fault| fault.replica.role == role);
         let mut job =
             self.call.job(&self.route, role, failed.map(|fault| fault.replica.id).collect(), self.start);
@@ -101,15 +101,16 @@ impl Journey<'_> {
             notes.lock().begin_hold(space);
             stage.set(Stage::Held);
         };
-        let (mut grant, mut placed) = self.route.pool.place(role, job, on_hold).await.map_err(|refusal| {
-            notes.lock().end_hold(None);
-            Setback::Refused(refusal)
-        })?;
+        let (mut assignment, mut placed) =
+            self.route.pool.place(role, job, on_hold).await.map_err(|refusal| {
+                notes.lock().end_hold(None);
+                Setback::Refused(refusal)
+            })?;
         stage.set(Stage::Dispatched);
         self.held += placed.held.unwrap_or_default();
-        if grant.rank.is_some() {
-            self.settle_rank(&mut grant);
-            placed.chosen.rank = grant.rank;
+        if assignment.rank.is_some() {
+            self.settle_rank(&mut assignment);
+            placed.chosen.rank = assignment.rank;
         }
         // A client that leaves from here on has cost its prompt.
         self.charge(placed.prompt_tokens);
@@ -121,25 +122,28 @@ impl Journey<'_> {
         };
         record.end_hold(placed.held);
         record.route = Some(placed);
-        Ok(grant)
+        Ok(assignment)
     }
 
     /// Keeps the rank that the scheduler chose, unless this call must name another or none.
-    fn settle_rank(&self, grant: &mut Grant) {
+    fn settle_rank(&self, assignment: &mut Assignment) {
         let rejections = self.faults.iter().filter(|fault| matches!(fault.blame, Blame::Rank(_))).count();
-        let may_address = rejections < MAX_RANK_REJECTIONS && rank::may_address(self.call, &grant.replica);
-        let rank = self.call.asked.pinned_rank.or(grant.rank).filter(|_| may_address);
+        let may_address =
+            rejections < MAX_RANK_REJECTIONS && rank::may_address(self.call, &assignment.replica);
+        let rank = self.call.asked.pinned_rank.or(assignment.rank).filter(|_| may_address);
         // Embeddings are never addressed, and their speed must be learned all the same.
-        grant.lease.strayed = rank != grant.rank && self.call.scan.endpoint.generates();
-        grant.rank = rank;
+        assignment.job.strayed = rank != assignment.rank && self.call.scan.endpoint.generates();
+        assignment.rank = rank;
     }
 
     fn charge(&mut self, prompt: u32) {
-        self.permit.iter_mut().for_each(|permit| permit.used = Used { prompt, ..Used::default() });
+        self.permit
+            .iter_mut()
+            .for_each(|permit| permit.used = TokenUsage { prompt, ..TokenUsage::default() });
     }
 
     fn arrive(self, upstream: Upstream) -> Reply {
-        let (pool, replica) = (&self.route.pool, &upstream.grant.replica);
+        let (pool, replica) = (&self.route.pool, &upstream.assignment.replica);
         if upstream.head.status < 300 {
             // Only now is it known that the request itself was sound.
             for fault in self.faults.iter().filter(|fault| fault.blame == Blame::IfOthersSucceed) {

@@ -11,7 +11,7 @@ use crate::api::ApiError;
 use crate::cache::Stage;
 use crate::config::Config;
 use crate::observe::{CacheResult, Record};
-use crate::tenant::Standing;
+use crate::tenant::RateLimitStatus;
 
 pub(super) struct Head {
     status: StatusCode,
@@ -177,7 +177,7 @@ pub(super) fn own_lines() -> Vec<u8> {
 }
 
 /// OpenAI's `x-ratelimit-*` lines.
-pub(super) fn limit_lines(standing: Standing, out: &mut Vec<u8>) {
+pub(super) fn limit_lines(standing: RateLimitStatus, out: &mut Vec<u8>) {
     for (kind, allowance) in [("requests", standing.requests), ("tokens", standing.tokens)] {
         let Some(allowance) = allowance else { continue };
         let (limit, remaining, millis) = (allowance.limit, allowance.remaining, allowance.reset.as_millis());

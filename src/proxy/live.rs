@@ -12,15 +12,16 @@ use super::call::Call;
 use super::relay::{Reply, Rest};
 use crate::api::json::Json;
 use crate::api::{ApiError, Code, Endpoint, Watcher};
-use crate::cache::{End, Head};
+use crate::api::{ReplyEnd, ReplyHead};
 use crate::config::Time;
-use crate::fleet::{Connection, Grant};
-use crate::tenant::{Permit, Used};
+use crate::fleet::Assignment;
+use crate::tenant::{Permit, TokenUsage};
+use crate::upstream::Connection;
 
 pub(super) struct Live {
     /// `None` once it has gone back to the pool.
     connection: Option<Connection>,
-    grant: Grant,
+    assignment: Assignment,
     permit: Option<Permit>,
     notes: Notes,
     watcher: Watcher,
@@ -60,7 +61,7 @@ const BYTES_PER_TOKEN: usize = 4;
 
 impl Live {
     pub fn begin(call: &Call, upstream: Upstream, permit: Option<Permit>) -> Reply {
-        let Upstream { grant, connection, head, watcher, first, broken } = upstream;
+        let Upstream { assignment, connection, head, watcher, first, broken } = upstream;
         let form = match head.status {
             300.. => Form::Rejection,
             _ if head.events => Form::Events,
@@ -73,13 +74,13 @@ impl Live {
             call.notes.lock().timeline.mark_first_token();
         }
         if head.events && call.streamed {
-            grant.lease.first_token();
+            assignment.job.first_token();
         }
         let (now, ended) = (Instant::now(), broken || connection.is_done() || watcher.terminator.is_some());
         let mut live = Self {
             connection: Some(connection),
-            stall_timeout: grant.lease.pool().settings().config.stall_timeout,
-            grant,
+            stall_timeout: assignment.job.pool().settings().config.stall_timeout,
+            assignment,
             permit,
             notes: call.notes.clone(),
             watcher,
@@ -101,14 +102,14 @@ impl Live {
         let rest =
             if ended { Rest::Ended(live.end(broken.then(cut_short))) } else { Rest::Live(Box::new(live)) };
         Reply {
-            head: Head { status: head.status, headers: head.passed.into(), events: head.events },
+            head: ReplyHead { status: head.status, headers: head.passed.into(), events: head.events },
             first: first.into(),
             rest,
         }
     }
 
     /// Waits for more and appends it to `out`. Returns the end with the last of it.
-    pub async fn next(&mut self, out: &mut Vec<u8>) -> Option<End> {
+    pub async fn next(&mut self, out: &mut Vec<u8>) -> Option<ReplyEnd> {
         let connection = self.connection.as_mut()?;
         let (events, began) = (self.watcher.events, Instant::now());
         if began - self.heard > PROGRESS_INTERVAL {
@@ -149,7 +150,7 @@ impl Live {
         if connection.is_done() {
             self.watcher.close(out);
         }
-        self.grant.replica.progressed(heard);
+        self.assignment.replica.progressed(heard);
         self.note_output(events, began, heard);
         ended.then(|| self.end(failure))
     }
@@ -165,12 +166,12 @@ impl Live {
         self.latest = now;
         if now - self.reported >= PROGRESS_INTERVAL && self.held_up.is_zero() {
             self.reported = now;
-            self.grant.lease.progress(self.watcher.events);
+            self.assignment.job.progress(self.watcher.events);
         }
     }
 
     /// Decides how the answer ended. `failure` is what went wrong with the connection, if anything.
-    fn end(&mut self, failure: Option<ApiError>) -> End {
+    fn end(&mut self, failure: Option<ApiError>) -> ReplyEnd {
         let (watcher, is_events) = (&mut self.watcher, matches!(self.form, Form::Events));
         let (terminator, report) = (watcher.terminator.take(), &watcher.report);
         let finished = report.finished >= self.choices || !self.endpoint.generates();
@@ -194,8 +195,8 @@ impl Live {
         };
         let is_readable = is_events || report.is_object;
         let complete = self.storable && code.is_none() && finished && !report.aborted && is_readable;
-        self.grant.lease.finish.completed = code.is_none();
-        let (pool, replica) = (self.grant.lease.pool(), &self.grant.replica);
+        self.assignment.job.finish.completed = code.is_none();
+        let (pool, replica) = (self.assignment.job.pool(), &self.assignment.replica);
         match (code, &failure) {
             (None, _) => pool.update_health(replica, |health| health.success()),
             (_, Some(_)) if !report.aborted => {
@@ -210,11 +211,11 @@ impl Live {
             }
             // After a failure the replica may still be generating, and only closing stops it.
             if code.is_none() || connection.is_done() {
-                replica.link.release(connection);
+                replica.connections.release(connection);
             }
         }
         let terminator = failure.map(|error| error.event(self.endpoint)).or(terminator).unwrap_or_default();
-        End { terminator: terminator.into(), takes_comment: !watcher.has_ids, failure: code, complete }
+        ReplyEnd { terminator: terminator.into(), takes_comment: !watcher.has_ids, failure: code, complete }
     }
 }
 
@@ -228,7 +229,7 @@ impl Drop for Live {
             }
             estimated_output = if self.endpoint.generates() { (length / BYTES_PER_TOKEN) as u32 } else { 0 };
         }
-        let (mut usage, finish) = (report.usage, &mut self.grant.lease.finish);
+        let (mut usage, finish) = (report.usage, &mut self.assignment.job.finish);
         // A stream that was cut short may have reported only the output that it had at its start.
         usage.output.take_if(|output| !finish.completed && *output < events);
         (finish.prompt_tokens, finish.cached_tokens, finish.output_tokens) =
@@ -236,8 +237,8 @@ impl Drop for Live {
         finish.events = events;
         if let Some(permit) = &mut self.permit {
             permit.used = match self.form {
-                Form::Rejection => Used::default(),
-                _ => Used {
+                Form::Rejection => TokenUsage::default(),
+                _ => TokenUsage {
                     prompt: usage.prompt.unwrap_or(permit.used.prompt),
                     cached: usage.cached.unwrap_or(0),
                     output: usage.output.unwrap_or(estimated_output.min(permit.max_output())),
@@ -247,7 +248,7 @@ impl Drop for Live {
         }
         let mut record = self.notes.lock();
         (record.usage, record.engine, record.events) = (usage, report.engine, events);
-        record.conditions.absorb(self.grant.replica.conditions());
+        record.conditions.absorb(self.assignment.replica.conditions());
         if events > 1 {
             record.decode = Some((self.latest - self.first).saturating_sub(self.held_up));
             record.stall = Some(self.longest_stall);

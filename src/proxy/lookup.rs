@@ -12,10 +12,11 @@ use super::head::{line, own_lines};
 use super::relay::{Reply, Rest};
 use super::{Ending, call};
 use crate::api::{ApiError, Code, Endpoint};
-use crate::cache::{End, Head};
-use crate::fleet::{MAX_ANSWER, Pool, Replica};
+use crate::api::{ReplyEnd, ReplyHead};
+use crate::fleet::{Pool, Replica};
 use crate::observe::Phase;
-use crate::tenant::{Need, Tenant};
+use crate::tenant::{QuotaRequest, Tenant};
+use crate::upstream::MAX_ANSWER;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -58,7 +59,12 @@ pub(super) async fn answer(exchange: &mut Exchange<'_>) -> Result<Reply, Ending>
                 .and_then(|route| Some((route.only.clone()?, route)))
                 .ok_or_else(call::unknown_response)?;
             exchange.permit = Some(
-                exchange.admit(&tenant, Need { model: route.model, counts: true, ..Need::default() }).await?,
+                exchange
+                    .admit(
+                        &tenant,
+                        QuotaRequest { model: route.model, counts: true, ..QuotaRequest::default() },
+                    )
+                    .await?,
             );
             ask(exchange, &tenant, &route.pool, &replica, method.as_str(), &path).await
         }
@@ -108,8 +114,10 @@ async fn ask(
     let asked = Asked::read(exchange.client.request()?, tenant, &exchange.config)?;
     exchange.notes.lock().timeline.enter(Phase::Replica);
     let settings = pool.settings();
-    let answer =
-        pin!(tokio::time::timeout(PATIENCE, replica.link.call(method, path, &settings, &asked.credentials)));
+    let answer = pin!(tokio::time::timeout(
+        PATIENCE,
+        replica.connections.call(method, path, &settings.client, &asked.credentials)
+    ));
     match answer.await {
         Ok(Ok((_, body))) if body.len() > MAX_ANSWER => Err(Code::ReplicaFailed
             .because("The replica's answer is over the 8 MiB allowed for a look-up.")
@@ -125,9 +133,9 @@ async fn ask(
 }
 
 fn reply(status: u16, headers: Vec<u8>, body: Vec<u8>) -> Reply {
-    let end = End { failure: (status >= 300).then_some("replica_rejected"), ..End::default() };
+    let end = ReplyEnd { failure: (status >= 300).then_some("replica_rejected"), ..ReplyEnd::default() };
     Reply {
-        head: Head { status, headers: headers.into(), events: false },
+        head: ReplyHead { status, headers: headers.into(), events: false },
         first: body.into(),
         rest: Rest::Ended(end),
     }

@@ -33,7 +33,7 @@ use crate::fleet::Fleet;
 use crate::observe::{Observer, Record};
 use crate::tenant::Tenants;
 pub use server::service;
-pub use tls::{Credentials, Identity};
+pub use tls::{ReloadableTls, TlsConfig};
 pub use warm::keep_warm;
 
 /// What every request needs.

@@ -2,7 +2,8 @@
 
 use super::call::Call;
 use crate::api::{self, Edits, Field};
-use crate::fleet::{Grant, RANK_HEADER, Replica};
+use crate::engine::RANK_HEADER;
+use crate::fleet::{Assignment, Replica};
 
 /// How an engine refused the rank that it was sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,11 +33,11 @@ pub(super) fn write_header(rank: Option<u32>, out: &mut Vec<u8>) {
 }
 
 /// Names the rank in the body too, for the releases and routes that do not read the header.
-pub(super) fn set_fields(grant: &Grant, edits: &mut Edits) {
-    let Some(rank) = grant.rank else { return };
-    let Some(addressing) = &grant.replica.dialect().addressing else { return };
+pub(super) fn set_fields(assignment: &Assignment, edits: &mut Edits) {
+    let Some(rank) = assignment.rank else { return };
+    let Some(addressing) = &assignment.replica.dialect().addressing else { return };
     // A decode replica takes the old field for the rank that did the prefill.
-    let old_field = addressing.old_field.filter(|_| !grant.lease.pool().settings().is_disaggregated());
+    let old_field = addressing.old_field.filter(|_| !assignment.job.pool().settings().is_disaggregated());
     for name in addressing.field.into_iter().chain(old_field) {
         edits.set(Field::Control(name), rank.to_string());
     }

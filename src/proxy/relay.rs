@@ -9,19 +9,20 @@ use super::Ending;
 use super::exchange::Exchange;
 use super::live::Live;
 use crate::api::{self, Code};
-use crate::cache::{End, Follower, Head};
+use crate::api::{ReplyEnd, ReplyHead};
+use crate::cache::Follower;
 use crate::observe::EndedBy;
 
 /// An answer that has begun.
 pub(super) struct Reply {
-    pub head: Head,
+    pub head: ReplyHead,
     /// What has come so far: the first token, or all of it.
     pub first: Bytes,
     pub rest: Rest,
 }
 
 pub(super) enum Rest {
-    Ended(End),
+    Ended(ReplyEnd),
     Live(Box<Live>),
     Shared(Follower),
 }
@@ -34,7 +35,7 @@ const LONG_BODY: usize = 64 << 10;
 
 impl Rest {
     /// Waits for more and appends it to `out`. Returns the end with the last of it.
-    pub async fn next(&mut self, out: &mut Vec<u8>) -> Result<Option<End>, Ending> {
+    pub async fn next(&mut self, out: &mut Vec<u8>) -> Result<Option<ReplyEnd>, Ending> {
         match self {
             Self::Ended(end) => Ok(Some(std::mem::take(end))),
             Self::Live(live) => Ok(live.next(out).await),
@@ -102,7 +103,12 @@ fn is_inside_event(bytes: &[u8]) -> bool {
     )
 }
 
-async fn whole(exchange: &mut Exchange<'_>, head: &Head, body: &[u8], end: &End) -> Result<(), Ending> {
+async fn whole(
+    exchange: &mut Exchange<'_>,
+    head: &ReplyHead,
+    body: &[u8],
+    end: &ReplyEnd,
+) -> Result<(), Ending> {
     let by = ended_by(exchange);
     let code = end.failure.unwrap_or("ok");
     let (most, last) = body.split_at(if body.len() > LONG_BODY { body.len() - 1 } else { 0 });
@@ -122,7 +128,7 @@ async fn finish(
     exchange: &mut Exchange<'_>,
     mut start: Option<super::head::Head>,
     mut out: Vec<u8>,
-    end: End,
+    end: ReplyEnd,
 ) -> Result<(), Ending> {
     if out.len() > LONG_BODY {
         send(exchange, start.take(), &std::mem::take(&mut out)).await?;

@@ -17,8 +17,8 @@ use tokio::time::timeout;
 
 use super::client::Client;
 use super::exchange::Exchange;
-use super::tls::Entrance;
-use super::{Gateway, Identity, path};
+use super::tls::TlsApp;
+use super::{Gateway, ReloadableTls, path};
 use crate::api::{ApiError, Code};
 use crate::config::Config;
 
@@ -40,13 +40,17 @@ pub struct App {
 }
 
 /// The gateway as a Pingora service at `address`.
-pub fn service(gateway: Arc<Gateway>, address: &str, identity: Option<Arc<Identity>>) -> Service<Entrance> {
+pub fn service(
+    gateway: Arc<Gateway>,
+    address: &str,
+    identity: Option<Arc<ReloadableTls>>,
+) -> Service<TlsApp> {
     // Requests are read in large pieces and events written whole, so a buffer would only hold memory.
     let listener = ListenerConfig::tcp(address).l4_buffer(L4BufferSettings::unbuffered());
     let mut options = HttpServerOptions::default();
     options.h2_idle_timeout = Some(gateway.config.load().server.idle_timeout.0);
     let app = Arc::new(App { gateway: gateway.clone(), options });
-    let mut service = Service::new("gateway".into(), Entrance { app, gateway, identity });
+    let mut service = Service::new("gateway".into(), TlsApp { app, gateway, identity });
     service.add_listener(listener);
     service
 }

@@ -12,9 +12,9 @@ use super::exchange::Exchange;
 use super::relay::{Reply, Rest};
 use super::{Ending, fetch};
 use crate::api::{ApiError, Code};
-use crate::cache::{self, Follower, Label, Leader, Lookup, Stage, Terms};
+use crate::cache::{self, Follower, JoinPolicy, Label, Leader, Lookup, Stage};
 use crate::observe::{CacheResult, Phase};
-use crate::tenant::{Need, Permit};
+use crate::tenant::{Permit, QuotaRequest};
 
 /// After this many calls that it joined came to nothing, a request makes its own.
 const MAX_JOINS: usize = 2;
@@ -29,7 +29,7 @@ pub(super) async fn answer(
         tenant: call.tenant.name.clone(),
         models: [call.need.model.clone(), call.route.model.clone()],
     };
-    let mut terms = Terms {
+    let mut terms = JoinPolicy {
         max_age: call.asked.max_age,
         priority: call.asked.priority,
         deadline: call.asked.ttft.map(|ttft| call.arrived + ttft),
@@ -37,7 +37,7 @@ pub(super) async fn answer(
     };
     let mut joins = 0;
     loop {
-        let need = Need { counts: joins == 0, spends_tokens: false, ..call.need.clone() };
+        let need = QuotaRequest { counts: joins == 0, spends_tokens: false, ..call.need.clone() };
         let lookup = match call.asked.only_if_cached {
             true => Lookup::Hit(cache.get(&key, &terms).ok_or_else(not_cached)?),
             false => cache.lookup(key, &label, &terms),
@@ -72,7 +72,8 @@ pub(super) async fn answer(
                 terms.max_age = if joins < MAX_JOINS { terms.max_age } else { Some(Duration::ZERO) };
             }
             Lookup::Lead(leader, follower) => {
-                let permit = exchange.admit(&call.tenant, Need { spends_tokens: true, ..need }).await?;
+                let permit =
+                    exchange.admit(&call.tenant, QuotaRequest { spends_tokens: true, ..need }).await?;
                 let refreshed = call.asked.max_age == Some(Duration::ZERO);
                 exchange.notes.lock().cache =
                     Some(if refreshed { CacheResult::Refreshed } else { CacheResult::Miss });

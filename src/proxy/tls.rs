@@ -24,22 +24,22 @@ use tokio::time::{sleep, timeout};
 use super::Gateway;
 use super::server::{App, MAX_TURNED_AWAY};
 use crate::config;
-use crate::fleet::trust::{crypto, read_pair, roots};
+use crate::upstream::trust::{crypto, read_pair, roots};
 
 /// The files of a `[tls]` table, read and found to fit together.
-pub struct Credentials(Acceptor);
+pub struct TlsConfig(Acceptor);
 
 /// The credentials that new connections get.
-pub struct Identity(ArcSwap<Credentials>);
+pub struct ReloadableTls(ArcSwap<TlsConfig>);
 
 /// Hands connections to the app, after a handshake if there is an identity.
-pub struct Entrance {
+pub struct TlsApp {
     pub(super) app: Arc<App>,
     pub(super) gateway: Arc<Gateway>,
-    pub(super) identity: Option<Arc<Identity>>,
+    pub(super) identity: Option<Arc<ReloadableTls>>,
 }
 
-impl Credentials {
+impl TlsConfig {
     pub fn load(tls: &config::Tls) -> anyhow::Result<Self> {
         let provider = crypto()?;
         let certificates = tls.certificates.iter().map(|pair| read_pair(&pair.cert, &pair.key).map(Arc::new));
@@ -61,18 +61,18 @@ impl Credentials {
     }
 }
 
-impl Identity {
-    pub fn new(credentials: Credentials) -> Arc<Self> {
+impl ReloadableTls {
+    pub fn new(credentials: TlsConfig) -> Arc<Self> {
         Arc::new(Self(ArcSwap::from_pointee(credentials)))
     }
 
-    pub fn replace(&self, credentials: Credentials) {
+    pub fn replace(&self, credentials: TlsConfig) {
         self.0.store(Arc::new(credentials));
     }
 }
 
 #[async_trait]
-impl ServerApp for Entrance {
+impl ServerApp for TlsApp {
     async fn process_new(self: &Arc<Self>, stream: Stream, shutdown: &ShutdownWatch) -> Option<Stream> {
         match &self.identity {
             Some(identity) => Box::pin(self.secure(identity, stream, shutdown)).await,
@@ -81,8 +81,13 @@ impl ServerApp for Entrance {
     }
 }
 
-impl Entrance {
-    async fn secure(&self, identity: &Identity, stream: Stream, shutdown: &ShutdownWatch) -> Option<Stream> {
+impl TlsApp {
+    async fn secure(
+        &self,
+        identity: &ReloadableTls,
+        stream: Stream,
+        shutdown: &ShutdownWatch,
+    ) -> Option<Stream> {
         let (gateway, connections) = (&self.gateway, &self.gateway.observer.status.connections);
         let open = connections.hold(1);
         let (limit, header_timeout, idle_timeout) = {

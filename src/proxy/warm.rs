@@ -16,7 +16,7 @@ use super::call::Call;
 use super::{Gateway, Notes, fetch};
 use crate::api::Endpoint;
 use crate::config::Pin;
-use crate::fleet::{self, Role, Route};
+use crate::fleet::{self, Destination, Role};
 use crate::observe::{Record, TraceContext};
 use crate::tenant::Tenant;
 
@@ -77,7 +77,7 @@ pub async fn keep_warm(gateway: Weak<Gateway>) {
 }
 
 /// One route to each replica that would prefill this prefix, on either side of a canary.
-fn routes(gateway: &Gateway, pin: &Pin) -> Vec<Route> {
+fn routes(gateway: &Gateway, pin: &Pin) -> Vec<Destination> {
     let mut routes = Vec::new();
     // Conversations are spread by this number, so its extremes and a few small values reach every pool in use.
     for route in
@@ -85,7 +85,7 @@ fn routes(gateway: &Gateway, pin: &Pin) -> Vec<Route> {
     {
         if routes
             .iter()
-            .any(|known: &Route| Arc::ptr_eq(&known.pool, &route.pool) && known.model == route.model)
+            .any(|known: &Destination| Arc::ptr_eq(&known.pool, &route.pool) && known.model == route.model)
         {
             continue;
         }
@@ -94,7 +94,7 @@ fn routes(gateway: &Gateway, pin: &Pin) -> Vec<Route> {
         replicas.retain(|replica| {
             replica.role == role && replica.is_available() && replica.profile().serves(&route.model)
         });
-        routes.extend(replicas.into_iter().map(|replica| Route {
+        routes.extend(replicas.into_iter().map(|replica| Destination {
             only: Some(replica),
             side: None,
             ..route.clone()
@@ -104,7 +104,7 @@ fn routes(gateway: &Gateway, pin: &Pin) -> Vec<Route> {
 }
 
 /// One for each cache of the route's replica.
-fn targets(prefix: u64, route: &Route) -> Vec<Target> {
+fn targets(prefix: u64, route: &Destination) -> Vec<Target> {
     let Some(replica) = &route.only else { return Vec::new() };
     let ranks = replica.ranks();
     let target = |place| Target {
@@ -121,7 +121,7 @@ async fn send(
     gateway: Arc<Gateway>,
     tenant: Arc<Tenant>,
     pin: Pin,
-    route: Route,
+    route: Destination,
     rank: Option<u32>,
 ) -> Duration {
     let messages = json!([{"role": "system", "content": pin.text}, {"role": "user", "content": "."}]);

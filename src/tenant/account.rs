@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde::Serialize;
 
-use super::Need;
+use super::QuotaRequest;
 use super::bucket::{Bucket, RequestRate};
 use crate::config::{self, Price};
 
@@ -29,7 +29,7 @@ const TEMPLATE_TOKENS: f64 = 8.0;
 
 /// What one request used. `prompt` includes `cached`.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Used {
+pub struct TokenUsage {
     pub prompt: u32,
     pub cached: u32,
     pub output: u32,
@@ -65,14 +65,14 @@ impl Account {
 
     /// The tokens to reserve. It errs high, since a refund is safe and an overshoot is not,
     /// but never so high that a request that may fit is kept out for ever.
-    pub fn reservation(&self, need: &Need, burst: f64) -> f64 {
+    pub fn reservation(&self, need: &QuotaRequest, burst: f64) -> f64 {
         let prompt = need.prompt_bytes as f64 * self.tokens_per_byte.map_or(1.0 / 3.0, |mean| mean * 1.1)
             + TEMPLATE_TOKENS;
         let output = need.max_output.map_or(self.output_tokens.unwrap_or(256.0).min(burst / 4.0), f64::from);
         (prompt + output * f64::from(need.sequences)).ceil().min(burst)
     }
 
-    pub fn learn(&mut self, need: &Need, used: Used) {
+    pub fn learn(&mut self, need: &QuotaRequest, used: TokenUsage) {
         let follow = |mean: &mut Option<f64>, sample: f64| {
             *mean = Some(mean.map_or(sample, |mean| mean + (sample - mean) / 8.0))
         };
@@ -85,7 +85,7 @@ impl Account {
         }
     }
 
-    pub fn book(&mut self, model: Option<&Arc<str>>, requests: u64, used: Used, price: Price) {
+    pub fn book(&mut self, model: Option<&Arc<str>>, requests: u64, used: TokenUsage, price: Price) {
         let place =
             |ledger: &[(Arc<str>, Totals)], model: &str| ledger.iter().position(|(name, _)| **name == *model);
         let found = model.and_then(|model| place(&self.ledger, model)).unwrap_or_else(|| {

@@ -15,8 +15,8 @@ use subtle::ConstantTimeEq;
 use crate::config::{self, Config, Secret};
 use crate::store::Store;
 use account::Account;
-pub use account::{Totals, Used};
-pub use permit::{Need, Permit, Standing};
+pub use account::{TokenUsage, Totals};
+pub use permit::{Permit, QuotaRequest, RateLimitStatus};
 
 /// Every tenant, by key.
 pub struct Tenants {

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::bucket::Bucket;
-use super::{Tenant, Used};
+use super::{Tenant, TokenUsage};
 use crate::api::{ApiError, Code};
 use crate::config::Price;
 use crate::store::{Claim, Lease, Limit, Verdict};
 
 /// What a request asks of its tenant's limits.
 #[derive(Clone, Debug, Default)]
-pub struct Need {
+pub struct QuotaRequest {
     pub model: Arc<str>,
     pub price: Price,
     /// No replica lists the model, so its name may be anything that a client made up.
@@ -31,9 +31,9 @@ pub struct Need {
 /// A request's hold on its tenant's limits.
 pub struct Permit {
     /// What will be charged. Whoever learns more updates it.
-    pub used: Used,
+    pub used: TokenUsage,
     tenant: Arc<Tenant>,
-    need: Need,
+    need: QuotaRequest,
     reserved: f64,
     admitted: bool,
     lease: Option<Lease>,
@@ -41,7 +41,7 @@ pub struct Permit {
 
 /// What is left of the limits, for `x-ratelimit-*`.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Standing {
+pub struct RateLimitStatus {
     pub requests: Option<Allowance>,
     pub tokens: Option<Allowance>,
 }
@@ -62,7 +62,7 @@ const MOST_BYTES_PER_TOKEN: u64 = 6;
 const SETTLING: Duration = Duration::from_millis(10);
 
 impl Tenant {
-    pub async fn admit(self: &Arc<Self>, need: Need) -> (Result<Permit, ApiError>, Standing) {
+    pub async fn admit(self: &Arc<Self>, need: QuotaRequest) -> (Result<Permit, ApiError>, RateLimitStatus) {
         // What can be given back is taken first. A request, which cannot, is taken last.
         let mut permit = match self.reserve(need) {
             Ok(permit) => permit,
@@ -93,7 +93,7 @@ impl Tenant {
         (Ok(permit), self.standing(shared))
     }
 
-    fn reserve(self: &Arc<Self>, need: Need) -> Result<Permit, ApiError> {
+    fn reserve(self: &Arc<Self>, need: QuotaRequest) -> Result<Permit, ApiError> {
         let mut account = self.account.lock();
         let (mut reserved, mut refused) = (0.0, None);
         if let Some(tokens) = account.tokens.filter(|_| need.spends_tokens) {
@@ -121,7 +121,7 @@ impl Tenant {
         account.reserved += reserved as u64;
         account.tokens.iter_mut().for_each(|tokens| tokens.take(reserved, Instant::now()));
         Ok(Permit {
-            used: Used::default(),
+            used: TokenUsage::default(),
             tenant: self.clone(),
             need,
             reserved,
@@ -142,13 +142,13 @@ impl Tenant {
         buckets
     }
 
-    fn standing(&self, shared: Option<Verdict>) -> Standing {
+    fn standing(&self, shared: Option<Verdict>) -> RateLimitStatus {
         let [requests, tokens] = self.buckets(shared).map(|bucket| {
             let (bucket, now) = (bucket?, Instant::now());
             let reset = bucket.wait_for(bucket.burst, now);
             Some(Allowance { limit: bucket.per_minute as u64, remaining: bucket.level(now) as u64, reset })
         });
-        Standing { requests, tokens }
+        RateLimitStatus { requests, tokens }
     }
 
     fn refusal(&self, limit: Limit, tokens_needed: f64, shared: Option<Verdict>) -> ApiError {
@@ -175,7 +175,7 @@ impl Tenant {
 impl Permit {
     /// Books the request under the model that serves it instead.
     pub fn rebook(&mut self, model: Arc<str>, price: Price) {
-        self.need = Need { model, price, unlisted: false, ..self.need.clone() };
+        self.need = QuotaRequest { model, price, unlisted: false, ..self.need.clone() };
     }
 
     /// The most output that the request can have had.

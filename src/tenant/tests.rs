@@ -22,7 +22,13 @@ fn named(tenants: &Tenants, key: &str) -> Arc<Tenant> {
 }
 
 fn admit(tenant: &Arc<Tenant>, max_output: Option<u32>) -> Result<Permit, ApiError> {
-    let need = Need { counts: true, spends_tokens: true, max_output, sequences: 1, ..Need::default() };
+    let need = QuotaRequest {
+        counts: true,
+        spends_tokens: true,
+        max_output,
+        sequences: 1,
+        ..QuotaRequest::default()
+    };
     tenant.admit(need).now_or_never().unwrap().0
 }
 
@@ -77,7 +83,7 @@ fn debt_is_carried_also_through_a_reload() {
     let text =
         |burst| format!("tenants.a = {{ keys = ['a'], tokens_per_minute = 1, token_burst = {burst} }}");
     let tenants = load(&text(100));
-    admit(&named(&tenants, "a"), None).unwrap().used = Used { output: 300, ..Used::default() };
+    admit(&named(&tenants, "a"), None).unwrap().used = TokenUsage { output: 300, ..TokenUsage::default() };
     tenants.apply(&config(&text(200)));
     assert!(refusal(&named(&tenants, "a"), 1).retry_after.unwrap() > Duration::from_secs(100 * 60));
 }
@@ -105,7 +111,7 @@ fn a_bucket_refills_at_its_rate_up_to_its_burst() {
 #[test]
 fn usage_is_priced_and_its_models_are_bounded() {
     let mut account = Account::default();
-    let used = Used { prompt: 3_000_000, cached: 1_000_000, output: 1_000_000, exact: true };
+    let used = TokenUsage { prompt: 3_000_000, cached: 1_000_000, output: 1_000_000, exact: true };
     let price = config::Price { prompt: 1.0, cached: Some(0.25), output: 4.0 };
     (0..500).for_each(|model| account.book(Some(&model.to_string().into()), 1, used, price));
     assert_eq!((account.ledger.len(), account.ledger[0].1.cost), (65, 6.25));

@@ -232,7 +232,7 @@ fn a_profile_allows_for_its_own_cold_prefill() {
 async fn https_trusts_only_the_certificates_it_is_given() {
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     let key = rustls::pki_types::PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
-    let config = rustls::ServerConfig::builder_with_provider(crate::fleet::trust::crypto().unwrap());
+    let config = rustls::ServerConfig::builder_with_provider(crate::upstream::trust::crypto().unwrap());
     let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
     let config = config.with_single_cert(vec![identity.cert.der().clone()], key.into()).unwrap();
     let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));

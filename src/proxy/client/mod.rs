@@ -25,7 +25,8 @@ use tokio::time::{Sleep, timeout};
 
 use super::Ending;
 use crate::api::{ApiError, Code};
-use crate::observe::{Link, Status};
+use crate::process::Status;
+use crate::upstream::TcpStats;
 use alarm::Alarm;
 
 pub(super) struct Client {
@@ -100,7 +101,7 @@ impl Client {
             unread: false,
         };
         if is_http2 {
-            client.measure(&mut Link::default());
+            client.measure(&mut TcpStats::default());
         }
         (client, is_http2)
     }
@@ -159,7 +160,7 @@ impl Client {
         Some(self.socket.as_ref()?.peer_addr()?.as_inet()?.ip())
     }
 
-    pub fn measure(&mut self, link: &mut Link) {
+    pub fn measure(&mut self, link: &mut TcpStats) {
         link.measure(self.socket.as_ref().and_then(|socket| socket.tcp_info()), &mut self.retransmits);
     }
 

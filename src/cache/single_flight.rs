@@ -7,12 +7,12 @@ use std::time::Instant;
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::sync::{Notify, watch};
 
-use super::{Cache, End, Entry, Head, Key, Label, SharedStage, Terms};
+use super::{Cache, Entry, JoinPolicy, Key, Label, ReplyEnd, ReplyHead, SharedStage};
 
 pub(super) struct Flight {
     pub label: Label,
     /// Those of the request that made the call.
-    terms: Terms,
+    policy: JoinPolicy,
     /// How much of the answer is kept. A longer one is not stored and cannot be joined; it runs at
     /// its fastest reader's pace, and a reader that falls this far behind is cut off.
     room: usize,
@@ -23,13 +23,13 @@ pub(super) struct Flight {
 
 #[derive(Default)]
 struct State {
-    head: Option<Head>,
+    head: Option<ReplyHead>,
     /// The answer from byte `dropped` on.
     body: BytesMut,
     dropped: usize,
     /// How far the fastest reader has come.
     furthest: usize,
-    end: Option<End>,
+    end: Option<ReplyEnd>,
     /// The leader is gone.
     closed: bool,
 }
@@ -38,15 +38,15 @@ struct State {
 const MAX_READ: usize = 64 << 10;
 
 impl Flight {
-    pub fn new(label: Label, terms: Terms, room: usize) -> (Arc<Self>, Follower) {
+    pub fn new(label: Label, policy: JoinPolicy, room: usize) -> (Arc<Self>, Follower) {
         let (state, updates) = watch::channel(State::default());
-        let flight = Arc::new(Self { label, terms, room, state, taken: Notify::new() });
+        let flight = Arc::new(Self { label, policy, room, state, taken: Notify::new() });
         (flight.clone(), Follower { flight, updates, position: 0 })
     }
 
-    pub fn join(self: &Arc<Self>, terms: &Terms) -> Option<Follower> {
+    pub fn join(self: &Arc<Self>, policy: &JoinPolicy) -> Option<Follower> {
         let state = self.state.borrow();
-        let open = state.dropped == 0 && !self.state.is_closed() && terms.can_wait_for(&self.terms);
+        let open = state.dropped == 0 && !self.state.is_closed() && policy.can_wait_for(&self.policy);
         open.then(|| Follower { flight: self.clone(), updates: self.state.subscribe(), position: 0 })
     }
 }
@@ -69,11 +69,11 @@ impl Leader {
     }
 
     /// Adds to the answer. The first call gives the head, and the last the end.
-    pub fn write(&self, head: Option<Head>, bytes: &[u8], end: Option<End>) {
+    pub fn write(&self, head: Option<ReplyHead>, bytes: &[u8], end: Option<ReplyEnd>) {
         if let Some(end) = &end {
             // Stored before any client can see the end, so that its next request is a hit.
             let entry = self.entry(head.as_ref(), bytes, end);
-            self.cache.land(&self.key, &self.flight, entry);
+            self.cache.finish_flight(&self.key, &self.flight, entry);
         }
         self.flight.state.send_modify(|state| {
             let excess = (state.body.len() + bytes.len()).saturating_sub(self.flight.room);
@@ -94,7 +94,7 @@ impl Leader {
         }
     }
 
-    fn entry(&self, head: Option<&Head>, last: &[u8], end: &End) -> Option<Entry> {
+    fn entry(&self, head: Option<&ReplyHead>, last: &[u8], end: &ReplyEnd) -> Option<Entry> {
         let state = self.flight.state.borrow();
         let head = head.or(state.head.as_ref())?.clone();
         let fits = state.dropped == 0 && state.body.len() + last.len() <= self.flight.room;
@@ -110,7 +110,7 @@ impl Leader {
 
 impl Drop for Leader {
     fn drop(&mut self) {
-        self.cache.land(&self.key, &self.flight, None);
+        self.cache.finish_flight(&self.key, &self.flight, None);
         self.flight.state.send_modify(|state| state.closed = true);
     }
 }
@@ -129,23 +129,23 @@ pub struct Lost;
 impl Follower {
     /// Where the call stands.
     pub fn stage(&self) -> SharedStage {
-        self.flight.terms.stage.clone()
+        self.flight.policy.stage.clone()
     }
 
     /// `None` if the leader gave up before the answer began.
-    pub async fn head(&mut self) -> Option<Head> {
+    pub async fn head(&mut self) -> Option<ReplyHead> {
         self.updates.wait_for(|state| state.head.is_some() || state.closed).await.ok()?.head.clone()
     }
 
     /// The whole answer, if it has ended and nothing has been read.
-    pub fn whole(&self) -> Option<(Bytes, End)> {
+    pub fn whole(&self) -> Option<(Bytes, ReplyEnd)> {
         let state = self.updates.borrow();
         let end = state.end.clone().filter(|_| state.dropped == 0)?;
         Some((Bytes::copy_from_slice(&state.body), end))
     }
 
     /// Waits for more of the answer and appends it to `out`. Returns the end with the last of it.
-    pub async fn read(&mut self, out: &mut Vec<u8>) -> Result<Option<End>, Lost> {
+    pub async fn read(&mut self, out: &mut Vec<u8>) -> Result<Option<ReplyEnd>, Lost> {
         let position = self.position;
         let has_news = |state: &State| {
             state.dropped + state.body.len() > position || state.end.is_some() || state.closed

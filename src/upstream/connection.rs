@@ -13,8 +13,8 @@ use pingora_core::protocols::Stream;
 use pingora_core::protocols::l4::ext::get_tcp_info;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use super::TcpStats;
 use super::framing::Framing;
-use crate::observe::Link;
 
 pub struct Connection {
     stream: Stream,
@@ -28,7 +28,7 @@ pub struct Connection {
 
 /// A response's status and headers.
 #[derive(Debug, Default)]
-pub struct Head {
+pub struct UpstreamHead {
     pub status: u16,
     pub events: bool,
     /// Its body has no stated length, and ends when the connection does.
@@ -39,7 +39,7 @@ pub struct Head {
     pub stamps: String,
 }
 
-impl Head {
+impl UpstreamHead {
     /// The value of a header that is passed on, named in lower case.
     pub fn get(&self, name: &str) -> Option<&str> {
         let mut lines = self.passed.split(|byte| *byte == b'\n');
@@ -94,7 +94,7 @@ impl Connection {
     }
 
     /// Reads the next head that is not informational.
-    pub async fn head(&mut self) -> io::Result<Head> {
+    pub async fn head(&mut self) -> io::Result<UpstreamHead> {
         loop {
             match self.parse_head()? {
                 Some(head) if head.status >= 200 => return Ok(head),
@@ -159,7 +159,7 @@ impl Connection {
     }
 
     /// Adds the kernel's view of this connection to `link`.
-    pub fn measure(&mut self, link: &mut Link) {
+    pub fn measure(&mut self, link: &mut TcpStats) {
         link.measure(get_tcp_info(self.stream.id()).ok(), &mut self.retransmits);
     }
 
@@ -173,7 +173,7 @@ impl Connection {
         Ok(count)
     }
 
-    fn parse_head(&mut self) -> io::Result<Option<Head>> {
+    fn parse_head(&mut self) -> io::Result<Option<UpstreamHead>> {
         let malformed = || io::Error::from(io::ErrorKind::InvalidData);
         let mut slots = [httparse::EMPTY_HEADER; 100];
         let mut response = httparse::Response::new(&mut slots);
@@ -188,10 +188,10 @@ impl Connection {
             .iter()
             .find(|header| header.name.eq_ignore_ascii_case("connection"))
             .map_or("", text);
-        let mut head = Head {
+        let mut head = UpstreamHead {
             status: response.code.unwrap_or(0),
             passed: Vec::with_capacity(length),
-            ..Head::default()
+            ..UpstreamHead::default()
         };
         let (mut framing, mut name) = (Framing::UntilClose, String::with_capacity(32));
         for header in response.headers.iter() {
@@ -251,7 +251,7 @@ mod tests {
         "HTTP/1.0 200 OK\r\nserver-timing: a;dur=1\r\nx-a: 1\r\n\r\nhi",
     ];
 
-    fn read(answer: &[u8]) -> io::Result<(Head, Vec<u8>)> {
+    fn read(answer: &[u8]) -> io::Result<(UpstreamHead, Vec<u8>)> {
         let mut connection = Connection::new(Box::new(io::Cursor::new(answer.to_vec())));
         let exchange = async {
             let (head, mut body) = (connection.head().await?, Vec::new());

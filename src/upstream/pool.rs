@@ -10,10 +10,10 @@ use pingora_core::protocols::l4::stream::Stream as Socket;
 use pingora_core::protocols::tls::client::handshake;
 use tokio::net::TcpStream;
 
-use super::{Connection, Head, Settings};
+use super::{ClientOptions, Connection, UpstreamHead};
 use crate::config::ReplicaUrl;
 
-pub struct Link {
+pub struct ConnectionPool {
     pub url: ReplicaUrl,
     /// Set for a replica that is one address of a name.
     address: Option<IpAddr>,
@@ -56,7 +56,7 @@ impl From<io::Error> for ConnectError {
     }
 }
 
-impl Link {
+impl ConnectionPool {
     pub fn new(url: ReplicaUrl, address: Option<IpAddr>) -> Self {
         Self { url, address, idle: Mutex::default() }
     }
@@ -86,10 +86,10 @@ impl Link {
         if connection.is_done() {
             return self.keep(connection);
         }
-        let link = self.clone();
+        let pool = self.clone();
         tokio::spawn(async move {
             connection.finish().await;
-            link.keep(connection);
+            pool.keep(connection);
         });
     }
 
@@ -109,7 +109,7 @@ impl Link {
     /// Opens a connection. `on_tls` is called when the handshake begins.
     pub async fn connect(
         &self,
-        settings: &Settings,
+        options: &ClientOptions,
         on_tls: impl FnOnce(),
     ) -> Result<Connection, ConnectError> {
         let connect = async {
@@ -118,14 +118,12 @@ impl Link {
                 return Ok(Connection::new(Box::new(socket)));
             }
             on_tls();
-            let connector = settings.tls().map_err(|error| ConnectError::Tls(error.to_string()))?;
+            let connector = options.tls().map_err(|error| ConnectError::Tls(error.to_string()))?;
             let secured = handshake(connector, self.url.bare_host(), socket).await;
             let secured = secured.map_err(|error| ConnectError::Tls(error.to_string().trim().to_owned()))?;
             Ok(Connection::new(Box::new(secured)))
         };
-        tokio::time::timeout(settings.config.connect_timeout.0, connect)
-            .await
-            .unwrap_or(Err(ConnectError::TimedOut))
+        tokio::time::timeout(options.connect_timeout, connect).await.unwrap_or(Err(ConnectError::TimedOut))
     }
 
     async fn open_socket(&self) -> io::Result<TcpStream> {
@@ -152,7 +150,7 @@ impl Link {
         &self,
         method: &str,
         path: &str,
-        settings: &Settings,
+        options: &ClientOptions,
         caller: &[u8],
         out: &mut Vec<u8>,
     ) {
@@ -168,7 +166,7 @@ impl Link {
         {
             out.extend_from_slice(part.as_bytes());
         }
-        match (&settings.config.api_key, &self.url.authorization) {
+        match (&options.api_key, &self.url.authorization) {
             (Some(key), _) => out.extend(["authorization: Bearer ", key.expose(), "\r\n"].concat().bytes()),
             (None, Some(basic)) => out.extend(["authorization: ", basic.expose(), "\r\n"].concat().bytes()),
             (None, None) => out.extend_from_slice(caller),
@@ -180,11 +178,11 @@ impl Link {
         &self,
         method: &str,
         path: &str,
-        settings: &Settings,
+        options: &ClientOptions,
         caller: &[u8],
-    ) -> Result<(Head, Vec<u8>), ConnectError> {
+    ) -> Result<(UpstreamHead, Vec<u8>), ConnectError> {
         let mut request = Vec::new();
-        self.write_head(method, path, settings, caller, &mut request);
+        self.write_head(method, path, options, caller, &mut request);
         request.extend_from_slice(if method == "POST" { b"content-length: 0\r\n" } else { b"" });
         request.extend_from_slice(b"user-agent: hopwise\r\n\r\n");
         let exchange = async |mut connection: Connection| {
@@ -199,6 +197,6 @@ impl Link {
         {
             return Ok(answer);
         }
-        Ok(exchange(self.connect(settings, || ()).await?).await?)
+        Ok(exchange(self.connect(options, || ()).await?).await?)
     }
 }

@@ -8,11 +8,11 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, oneshot};
 
 use super::{Pool, Replica, Role, clock};
-use crate::observe::{Alternative, CacheSpace, Route};
+use crate::observe::{Alternative, CacheSpace, PlacementRecord};
 use crate::schedule::{Decision, Estimate, Finish, Job, JobId, Limits, News, Placement};
 use crate::schedule::{Reason, Refusal, RefusalKind, ReplicaId, Scheduler, Snapshot};
 
-pub struct Lane {
+pub struct SchedulerDriver {
     state: Mutex<State>,
     rearm: Notify,
 }
@@ -30,7 +30,7 @@ pub(super) struct State {
 }
 
 enum Answer {
-    Placed(Arc<Replica>, Route),
+    Placed(Arc<Replica>, PlacementRecord),
     Refused(Refusal),
     /// Another answer follows.
     Held(CacheSpace, oneshot::Receiver<Answer>),
@@ -40,7 +40,7 @@ enum Answer {
 const SPACE_LASTS: Duration = Duration::from_secs(1);
 
 /// A job's place in the queue, then its load on a replica. Dropping it gives either back.
-pub struct Lease {
+pub struct JobGuard {
     /// What the scheduler is told on drop. The default says that the client left.
     pub finish: Finish,
     /// The request did not go to the rank that the scheduler chose, so its answer must teach nothing of that rank.
@@ -51,8 +51,8 @@ pub struct Lease {
 }
 
 /// Leave to send a request to a replica.
-pub struct Grant {
-    pub lease: Lease,
+pub struct Assignment {
+    pub job: JobGuard,
     pub replica: Arc<Replica>,
     /// The address of the data-parallel rank to name, if any.
     pub rank: Option<u32>,
@@ -66,7 +66,7 @@ const VANISHED: Refusal = Refusal {
     hopeless: false,
 };
 
-impl Lane {
+impl SchedulerDriver {
     pub(super) fn new(limits: Limits) -> Self {
         let state = State {
             scheduler: Scheduler::new(limits),
@@ -166,7 +166,7 @@ impl State {
                 prefill,
             })
         };
-        let route = Route {
+        let route = PlacementRecord {
             reason: match placement.reason {
                 Reason::Prefix => "prefix",
                 Reason::LeastQueue => "least-queue",
@@ -189,16 +189,16 @@ impl Pool {
         role: Role,
         job: Job,
         on_hold: impl Fn(CacheSpace),
-    ) -> Result<(Grant, Route), Refusal> {
+    ) -> Result<(Assignment, PlacementRecord), Refusal> {
         let (waiter, mut answer) = oneshot::channel();
-        let job = self.lane(role).with(|state, now| {
+        let job = self.scheduler(role).with(|state, now| {
             state.scheduler.submit(now, job).inspect(|job| drop(state.waiters.insert(*job, waiter)))
         })?;
-        let lease = Lease { finish: Finish::default(), strayed: false, pool: self.clone(), role, job };
+        let job = JobGuard { finish: Finish::default(), strayed: false, pool: self.clone(), role, job };
         loop {
             match answer.await.unwrap_or(Answer::Refused(VANISHED)) {
                 Answer::Placed(replica, route) => {
-                    return Ok((Grant { lease, replica, rank: route.chosen.rank }, route));
+                    return Ok((Assignment { job, replica, rank: route.chosen.rank }, route));
                 }
                 Answer::Refused(refusal) => return Err(refusal),
                 Answer::Held(space, next) => {
@@ -210,27 +210,27 @@ impl Pool {
     }
 }
 
-impl Lease {
+impl JobGuard {
     pub fn pool(&self) -> &Arc<Pool> {
         &self.pool
     }
 
     pub fn first_token(&self) {
-        self.pool.lane(self.role).with(|state, now| state.scheduler.first_token(now, self.job));
+        self.pool.scheduler(self.role).with(|state, now| state.scheduler.first_token(now, self.job));
     }
 
     pub fn progress(&self, events: u32) {
-        self.pool.lane(self.role).with(|state, now| state.scheduler.progress(now, self.job, events));
+        self.pool.scheduler(self.role).with(|state, now| state.scheduler.progress(now, self.job, events));
     }
 }
 
-impl Drop for Lease {
+impl Drop for JobGuard {
     fn drop(&mut self) {
         if self.strayed {
             let Finish { rejected, overloaded, events, .. } = self.finish;
             self.finish = Finish { rejected, overloaded, events, ..Finish::default() };
         }
-        self.pool.lane(self.role).with(|state, now| {
+        self.pool.scheduler(self.role).with(|state, now| {
             state.waiters.remove(&self.job);
             state.scheduler.finish(now, self.job, self.finish);
         });

@@ -1,7 +1,7 @@
-//! How the engines differ. It is all data, and all here; the request path only looks it up.
+//! One table of what each engine offers and how it spells it. The request path only looks it up.
 
-use crate::api::Endpoint::{self, Chat, Completions, Embeddings, Messages, Rerank, Responses};
-use crate::config::Engine;
+use super::Endpoint::{self, Chat, Completions, Embeddings, Messages, Rerank, Responses};
+use super::Engine;
 
 #[derive(Debug, PartialEq)]
 pub struct Dialect {
@@ -39,16 +39,16 @@ pub struct Gauges {
     pub path: &'static str,
     /// What turns them on.
     pub flag: &'static str,
-    pub(super) waiting: &'static [&'static str],
-    pub(super) running: &'static [&'static str],
-    pub(super) kv_usage: &'static [&'static str],
-    pub(super) preemptions: &'static [&'static str],
-    pub(super) capacity: &'static [Capacity],
+    pub waiting: &'static [&'static str],
+    pub running: &'static [&'static str],
+    pub kv_usage: &'static [&'static str],
+    pub preemptions: &'static [&'static str],
+    pub capacity: &'static [Capacity],
 }
 
 /// A way to the KV capacity in tokens.
 #[derive(Debug, PartialEq)]
-pub(super) struct Capacity {
+pub struct Capacity {
     /// It is their product. Each is a series, or `series/label`.
     pub factors: &'static [&'static str],
     /// Every rank states the sum over all ranks, in place of its own.
@@ -59,11 +59,11 @@ pub(super) struct Capacity {
 #[derive(Debug, PartialEq)]
 pub struct Addressing {
     /// The label of its series that numbers them.
-    pub(super) label: &'static str,
+    pub label: &'static str,
     /// A request names a rank by that number, and not by its place among the ranks of this port.
-    pub(super) by_label: bool,
+    pub by_label: bool,
     /// A path that lists every rank with its load, even with metrics off.
-    pub(super) loads_path: Option<&'static str>,
+    pub loads_path: Option<&'static str>,
     /// The body field that does what the header does, and its name in releases that have no header.
     pub field: Option<&'static str>,
     pub old_field: Option<&'static str>,
@@ -223,21 +223,12 @@ pub static DIALECTS: [Dialect; 6] = [
     },
 ];
 
-/// Request headers that steer an engine, in lower case. One that ends in `*` is a prefix.
-#[rustfmt::skip]
-const CONTROL_HEADERS: &[&str] = &[
-    "x-vllm-*", RANK_HEADER, "x-session-id", "endpoint-load-metrics-format",
-    "x-override-*", "x-sgl*", "x-custom-labels",
-    "x-conversation-id",
-    "x-trtllm-*",
-    "x-tenant-id", "x-dynamo-*", "x-worker-instance-id", "x-prefill-instance-id", "x-dp-rank", "x-prefill-dp-rank",
+/// The object in which vLLM, llama.cpp and Dynamo report times, and its queue, prefill and decode keys.
+pub const TIME_FIELDS: [(&[u8], [&str; 3]); 3] = [
+    (b"metrics", ["queue_time_ms", "time_to_first_token_ms", "generation_time_ms"]),
+    (b"timings", ["", "prompt_ms", "predicted_ms"]),
+    (b"timing", ["prefill_wait_time_ms", "prefill_time_ms", ""]),
 ];
-
-pub fn is_control_header(name: &str) -> bool {
-    CONTROL_HEADERS
-        .iter()
-        .any(|known| known.strip_suffix('*').map_or(name == *known, |prefix| name.starts_with(prefix)))
-}
 
 impl Dialect {
     pub fn of(engine: Engine) -> &'static Self {

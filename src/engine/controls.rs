@@ -1,0 +1,38 @@
+//! The request fields and headers that steer an engine. They are removed unless the operator allows them.
+
+use super::RANK_HEADER;
+
+/// Top-level fields of a request body.
+#[rustfmt::skip]
+pub const CONTROL_FIELDS: &[&str] = &[
+    // vLLM
+    "kv_transfer_params", "ec_transfer_params", "vllm_xargs", "priority", "request_id", "session_id",
+    "chat_template", "prompt_embeds", "mm_processor_kwargs", "media_io_kwargs",
+    // SGLang
+    "bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank", "disagg_prefill_dp_rank", "rid",
+    "extra_key", "lora_path", "session_params", "input_ids", "custom_logit_processor", "custom_params",
+    "custom_labels", "return_hidden_states", "data_parallel_rank",
+    // llama.cpp
+    "id_slot", "lora", "verbose", "n_predict", "n_cmpl",
+    // TensorRT-LLM
+    "disaggregated_params", "lora_request", "prompt_token_ids", "prompt_token_ids_b64", "kv_hints",
+    "conversation_params",
+    // Ollama, Dynamo
+    "_debug_render_only", "nvext",
+];
+
+/// Request headers that steer an engine, in lower case. One that ends in `*` is a prefix.
+#[rustfmt::skip]
+const CONTROL_HEADERS: &[&str] = &[
+    "x-vllm-*", RANK_HEADER, "x-session-id", "endpoint-load-metrics-format",
+    "x-override-*", "x-sgl*", "x-custom-labels",
+    "x-conversation-id",
+    "x-trtllm-*",
+    "x-tenant-id", "x-dynamo-*", "x-worker-instance-id", "x-prefill-instance-id", "x-dp-rank", "x-prefill-dp-rank",
+];
+
+pub fn is_control_header(name: &str) -> bool {
+    CONTROL_HEADERS
+        .iter()
+        .any(|known| known.strip_suffix('*').map_or(name == *known, |prefix| name.starts_with(prefix)))
+}

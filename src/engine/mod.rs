@@ -1,0 +1,35 @@
+//! Everything that differs between inference engines and their versions. No I/O.
+
+mod controls;
+mod dialect;
+mod endpoint;
+
+use serde::{Deserialize, Serialize};
+
+pub use controls::{CONTROL_FIELDS, is_control_header};
+pub use dialect::{Addressing, Capacity, DIALECTS, Dialect, GENERIC, Gauges, RANK_HEADER, TIME_FIELDS};
+pub use endpoint::Endpoint;
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum Engine {
+    Vllm,
+    Sglang,
+    #[serde(rename = "llama.cpp", alias = "llamacpp")]
+    LlamaCpp,
+    #[serde(rename = "tensorrt-llm")]
+    TensorRtLlm,
+    Dynamo,
+    Ollama,
+    Generic,
+}
+
+/// How a request is split between a prefill and a decode replica.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    /// Prefill first; its answer tells decode where the KV cache is.
+    Vllm,
+    /// Both at once; they meet in a numbered room.
+    Sglang,
+}
