@@ -91,7 +91,11 @@ impl Case {
                 scheduler.finish(
                     now,
                     job,
-                    Finish { completed: true, prompt_tokens: tokens, ..Finish::default() },
+                    Finish {
+                        outcome: hopwise::schedule::Outcome::Completed,
+                        prompt_tokens: tokens,
+                        ..Finish::default()
+                    },
                 );
                 drain(&mut scheduler, now, &mut running);
             }

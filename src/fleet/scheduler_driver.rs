@@ -9,7 +9,7 @@ use tokio::sync::{Notify, oneshot};
 
 use super::{Pool, Replica, Role, clock};
 use crate::observe::{Alternative, CacheSpace, PlacementRecord};
-use crate::schedule::{Decision, Estimate, Finish, Job, JobId, Limits, News, Placement};
+use crate::schedule::{Decision, Estimate, Finish, Job, JobId, Limits, News, Outcome, Placement};
 use crate::schedule::{Reason, Refusal, RefusalKind, ReplicaId, Scheduler, Snapshot};
 
 pub struct SchedulerDriver {
@@ -227,8 +227,11 @@ impl JobGuard {
 impl Drop for JobGuard {
     fn drop(&mut self) {
         if self.strayed {
-            let Finish { rejected, overloaded, events, .. } = self.finish;
-            self.finish = Finish { rejected, overloaded, events, ..Finish::default() };
+            let outcome = match self.finish.outcome {
+                Outcome::Completed => Outcome::Interrupted,
+                other => other,
+            };
+            self.finish = Finish { outcome, events: self.finish.events, ..Finish::default() };
         }
         self.pool.scheduler(self.role).with(|state, now| {
             state.waiters.remove(&self.job);

@@ -86,9 +86,12 @@ pub(super) async fn attempt(
         begun = begun => begun,
         fault = attempt.watchdog() => Err(fault),
     };
-    assignment.job.finish.rejected = !begun.as_ref().is_ok_and(|(_, head, _)| head.status < 300);
-    assignment.job.finish.overloaded =
-        begun.as_ref().map_or_else(|fault| fault.blame == Blame::Overload, |(_, head, _)| head.status == 429);
+    assignment.job.finish.outcome = match &begun {
+        Ok((_, head, _)) if head.status < 300 => crate::schedule::Outcome::Interrupted,
+        Ok((_, head, _)) if head.status == 429 => crate::schedule::Outcome::Overloaded,
+        Err(fault) if fault.blame == Blame::Overload => crate::schedule::Outcome::Overloaded,
+        _ => crate::schedule::Outcome::Rejected,
+    };
     let (mut connection, mut head, broken) = begun?;
     let mut record = notes.lock();
     connection.measure(&mut record.replica_link);

@@ -182,7 +182,7 @@ impl Call {
             first_token_by: self.asked.ttft.map(|ttft| fleet::clock(counted_from) + ttft),
             give_up_at: self.asked.timeout.map(|timeout| arrived + timeout),
             patience: self.patience().map(|patience| patience.saturating_sub(counted_from - self.arrived)),
-            held: Duration::ZERO,
+            retry: None,
             tpot: self.asked.tpot,
             streamed: self.streamed,
             max_output: self.need.max_output,

@@ -150,7 +150,8 @@ async fn place_decode(journey: &mut Journey<'_>) -> Result<Assignment, Setback> 
 
 fn settle_prefill(Upstream { mut assignment, connection, watcher, .. }: Upstream) {
     let (usage, finish) = (watcher.report.usage, &mut assignment.job.finish);
-    (finish.completed, finish.prompt_tokens, finish.cached_tokens) = (true, usage.prompt, usage.cached);
+    (finish.outcome, finish.prompt_tokens, finish.cached_tokens) =
+        (crate::schedule::Outcome::Completed, usage.prompt, usage.cached);
     assignment.job.pool().update_health(&assignment.replica, |health| health.success());
     assignment.replica.connections.release(connection);
 }

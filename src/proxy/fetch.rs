@@ -89,7 +89,8 @@ impl Journey<'_> {
         let failed = self.faults.iter().filter(|fault| fault.replica.role == role);
         let mut job =
             self.call.job(&self.route, role, failed.map(|fault| fault.replica.id).collect(), self.start);
-        job.held = self.held;
+        job.retry =
+            (!self.faults.is_empty() || !self.held.is_zero()).then(|| crate::fleet::clock(Instant::now()));
         adjust(&mut job);
         let (stage, notes) = (&self.call.stage, &self.call.notes);
         notes.lock().timeline.enter(Phase::Queue);

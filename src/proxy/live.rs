@@ -15,6 +15,7 @@ use crate::api::{ApiError, Code, Endpoint, Watcher};
 use crate::api::{ReplyEnd, ReplyHead};
 use crate::config::Time;
 use crate::fleet::Assignment;
+use crate::schedule::Outcome;
 use crate::tenant::{Permit, TokenUsage};
 use crate::upstream::Connection;
 
@@ -195,7 +196,9 @@ impl Live {
         };
         let is_readable = is_events || report.is_object;
         let complete = self.storable && code.is_none() && finished && !report.aborted && is_readable;
-        self.assignment.job.finish.completed = code.is_none();
+        if code.is_none() && self.assignment.job.finish.outcome == Outcome::Interrupted {
+            self.assignment.job.finish.outcome = Outcome::Completed;
+        }
         let (pool, replica) = (self.assignment.job.pool(), &self.assignment.replica);
         match (code, &failure) {
             (None, _) => pool.update_health(replica, |health| health.success()),
@@ -231,7 +234,7 @@ impl Drop for Live {
         }
         let (mut usage, finish) = (report.usage, &mut self.assignment.job.finish);
         // A stream that was cut short may have reported only the output that it had at its start.
-        usage.output.take_if(|output| !finish.completed && *output < events);
+        usage.output.take_if(|output| finish.outcome != Outcome::Completed && *output < events);
         (finish.prompt_tokens, finish.cached_tokens, finish.output_tokens) =
             (usage.prompt, usage.cached, usage.output);
         finish.events = events;
@@ -242,7 +245,7 @@ impl Drop for Live {
                     prompt: usage.prompt.unwrap_or(permit.used.prompt),
                     cached: usage.cached.unwrap_or(0),
                     output: usage.output.unwrap_or(estimated_output.min(permit.max_output())),
-                    exact: finish.completed && usage.prompt.is_some(),
+                    exact: finish.outcome == Outcome::Completed && usage.prompt.is_some(),
                 },
             };
         }

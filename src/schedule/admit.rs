@@ -57,7 +57,7 @@ impl Scheduler {
         let (job, best) = (&waiter.job, candidates.best);
 
         if !candidates.have_space() {
-            if job.avoid.is_empty() && !self.make_room(job, true, 1.0) {
+            if job.retry.is_none() && !self.make_room(job, true, 1.0) {
                 self.keep_seniority(now, job, session, &candidates);
                 return Err(refusal(RefusalKind::QueueFull, None, 1.0));
             }
@@ -82,7 +82,7 @@ impl Scheduler {
         if job.first_token_by.is_some_and(|by| now + least > by.as_secs_f64()) {
             return Err(self.unreachable(now, job, wait, &candidates));
         }
-        if job.avoid.is_empty() && !self.make_room(job, false, wait) {
+        if job.retry.is_none() && !self.make_room(job, false, wait) {
             return Err(refusal(RefusalKind::QueueFull, Some(wait + best.first_token()), wait));
         }
         let due = self.last_start(&waiter, &candidates);
@@ -281,14 +281,15 @@ impl Scheduler {
     fn wait_limit(&self, waiter: &Waiter) -> Duration {
         let job = &waiter.job;
         let usual = if waiter.hold.is_some() { Limits::HOLD } else { Limits::WAIT };
-        let mut wait = self.limits.max_wait.unwrap_or(usual).saturating_add(job.held);
-        if job.first_token_by.is_some() {
-            wait = Duration::MAX;
+        let mut limit = deadline(job);
+        if job.first_token_by.is_none() {
+            let since = job.retry.unwrap_or(job.arrived);
+            limit = limit.min(since.saturating_add(self.limits.max_wait.unwrap_or(usual)));
         }
         if let Some(patience) = job.patience.filter(|_| waiter.is_held()) {
-            wait = wait.min(patience.mul_f64(PATIENCE));
+            limit = limit.min(job.arrived.saturating_add(patience.mul_f64(PATIENCE)));
         }
-        deadline(job).min(job.arrived.saturating_add(wait))
+        limit
     }
 }
 

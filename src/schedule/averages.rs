@@ -2,7 +2,7 @@
 
 use super::prefill::{PrefillModel, Span, UNIT_BYTES};
 use super::tuning::*;
-use super::{Finish, Job, Stage, blend};
+use super::{Finish, Job, Outcome, Stage, blend};
 
 #[derive(Debug)]
 pub(super) struct Averages {
@@ -88,16 +88,17 @@ impl Averages {
             events if job.streamed => events.max(1).saturating_mul(MAX_TOKENS_PER_EVENT),
             _ => MAX_OUTPUT_TOKENS,
         };
+        let completed = finish.outcome == Outcome::Completed;
         let reported = finish.output_tokens.filter(|&tokens| tokens <= most).map(f64::from);
-        if let Some(tokens) = reported.filter(|_| job.streamed && finish.completed && finish.events >= 4) {
+        if let Some(tokens) = reported.filter(|_| job.streamed && completed && finish.events >= 4) {
             // The first event has one token, however many the others have.
             self.tokens_per_event = self.events.add(tokens - 1.0, f64::from(finish.events - 1)).max(0.5);
         }
         let tokens = reported.unwrap_or(match finish.events {
-            _ if !job.streamed && !finish.rejected => self.expected_output(job),
+            _ if !job.streamed && finish.outcome.was_accepted() => self.expected_output(job),
             events => f64::from(events) * self.tokens_per_event,
         });
-        if finish.completed && tokens > 0.0 {
+        if completed && tokens > 0.0 {
             blend(&mut self.output_tokens, tokens, USUAL_MEMORY);
         }
         tokens

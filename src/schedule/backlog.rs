@@ -98,6 +98,11 @@ impl Backlog {
         }
     }
 
+    /// Takes work that was never done out of [`Backlog::since`].
+    pub fn uncount(&mut self, span: Span) {
+        self.sent = self.sent.plus(span.times(-1.0));
+    }
+
     /// Puts back work that was taken to be over, unless that has been done already.
     pub fn resume(&mut self, now: f64, span: Span, curve: &Curve) {
         self.remove(now, RESUMED, curve);

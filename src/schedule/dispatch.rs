@@ -5,9 +5,9 @@ use std::time::Duration;
 use super::admit::{RefusalStreak, Waiter};
 use super::backlog::Sight;
 use super::feedback::Running;
-use super::index::Belief;
 use super::place::{Candidates, Offer};
 use super::queue::Ticket;
+use super::residency::MoveIn;
 use super::tuning::*;
 use super::worker::WorkerId;
 use super::{Decision, JobId, Mechanism, Scheduler, Stage, duration};
@@ -90,17 +90,17 @@ impl Scheduler {
 
         let worker = &self.workers[offer.at];
         let mark = if watched { Default::default() } else { worker.backlog.mark(now, &worker.curve) };
-        let (mut belief, mut turn_of) = (Belief::default(), None);
+        let mut moved = MoveIn::default();
         if stage != Stage::Decode {
             let applicant = self.applicant(now, &job, session, hold);
-            (belief, turn_of) = self.move_in(now, offer.at, &offer.held, &applicant);
+            moved = self.move_in(now, offer.at, &offer.held, &applicant);
             let sight = if watched { Sight::Watched } else { Sight::Unseen };
             self.workers[offer.at].send(now, id.0, span, sight);
         }
         let worker = &mut self.workers[offer.at];
         worker.write(now, fresh);
         worker.in_flight += 1;
-        worker.sequence_cap.sent(worker.in_flight);
+        let tests_cap = worker.sequence_cap.sent(worker.in_flight);
         worker.context_bytes += job.prompt.bytes();
         if let Some(target) = job.tpot {
             worker.pace.add_target(target);
@@ -113,12 +113,13 @@ impl Scheduler {
             id,
             job,
             worker,
-            session: turn_of,
+            moved,
+            span,
+            tests_cap,
             sent_at: now,
             predicted: offer.first_token(),
             mark,
             watched,
-            belief,
             timed_hit: None,
             charged,
             stream: None,

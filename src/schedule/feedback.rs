@@ -3,20 +3,23 @@
 use std::time::Duration;
 
 use super::capacity::Counts;
-use super::index::Belief;
 use super::pace::Stretch;
 use super::prefill::{Sample, Span};
-use super::session::SessionId;
+use super::residency::MoveIn;
 use super::tuning::*;
 use super::worker::{ROUTES, WorkerId};
-use super::{Decision, Finish, Job, JobId, Mechanism, Scheduler, Stage, blend};
+use super::{Decision, Finish, Job, JobId, Mechanism, Outcome, Scheduler, Stage, blend};
 
 #[derive(Debug)]
 pub(super) struct Running {
     pub id: JobId,
     pub job: Job,
     pub worker: WorkerId,
-    pub session: Option<SessionId>,
+    pub moved: MoveIn,
+    /// The prefill that it was expected to need.
+    pub span: Span,
+    /// It went past the cap on sequences, to see whether that is still there.
+    pub tests_cap: bool,
     pub sent_at: f64,
     /// Seconds from then to its first token.
     pub predicted: f64,
@@ -24,7 +27,6 @@ pub(super) struct Running {
     pub mark: Span,
     /// Whether its first token will be seen, if only as its end.
     pub watched: bool,
-    pub belief: Belief,
     /// Whether the engine had its prefix, if the time to its first token leaves no doubt.
     pub timed_hit: Option<bool>,
     /// The work that its tenant has paid for so far.
@@ -89,18 +91,31 @@ impl Scheduler {
         let Some(mut running) = self.running.remove(&job) else { return };
         let output = self.usual.learn_output(&running.job, &finish);
         let bytes = running.job.prompt.bytes() as f64;
-        let fresh = if finish.rejected { 0.0 } else { bytes - running.belief.held.bytes };
-        self.queue
-            .charge(&running.job, self.usual.charge(self.limits.stage, fresh, output) - running.charged);
+        let fresh = bytes - running.moved.belief.held.bytes;
+        let was_accepted = finish.outcome.was_accepted();
+        let work = self.usual.charge(self.limits.stage, if was_accepted { fresh } else { 0.0 }, output);
+        self.queue.charge(&running.job, work - running.charged);
         self.queue.leave(&running.job);
-        if let Some(session) = running.session {
-            self.sessions.end_turn(now, session);
+        let at = self.position(running.worker);
+        if let Some(at) = at {
+            self.release(now, at, &mut running, finish.outcome);
         }
-        if let Some(at) = self.position(running.worker) {
-            self.release(now, at, &mut running, &finish, output);
-            if !finish.rejected {
+        if was_accepted {
+            if let Some(session) = running.moved.session {
+                self.sessions.end_turn(now, session);
+            }
+            if let Some(at) = at {
+                if self.limits.stage != Stage::Decode {
+                    self.workers[at].index.release(&running.job.prompt, output * self.usual.bytes_per_token);
+                }
                 self.learn_usage(now, at, &running, &finish, output);
             }
+        } else {
+            if let Some(at) = at {
+                self.workers[at].unsend(running.span);
+                self.workers[at].unwrite(fresh);
+            }
+            self.undo_move_in(now, at, &running.job.prompt, running.moved);
         }
         self.review_at = Duration::ZERO;
     }
@@ -116,22 +131,18 @@ impl Scheduler {
         }
     }
 
-    fn release(&mut self, now: f64, at: usize, running: &mut Running, finish: &Finish, output: f64) {
-        let turned_away = finish.overloaded || self.was_let_down(now, running, finish);
+    fn release(&mut self, now: f64, at: usize, running: &mut Running, outcome: Outcome) {
         let (worker, job) = (&mut self.workers[at], &running.job);
         worker.in_flight -= 1;
         worker.context_bytes -= job.prompt.bytes();
         if let Some(target) = job.tpot {
             worker.pace.remove_target(target);
         }
-        if self.limits.stage != Stage::Decode {
-            let kept = if finish.rejected { running.belief.held.blocks } else { usize::MAX };
-            worker.index.release(&job.prompt, kept, output * self.usual.bytes_per_token);
-        }
-        if turned_away {
-            worker.turned_away(now);
-        } else if finish.completed {
-            worker.backoff /= 2.0;
+        match outcome {
+            Outcome::Completed => worker.backoff /= 2.0,
+            Outcome::Overloaded => worker.turned_away(now),
+            Outcome::Rejected => worker.sequence_cap.unsend(running.tests_cap),
+            Outcome::Interrupted => {}
         }
         if running.stream.is_some() {
             // Several may end in one step.
@@ -141,24 +152,13 @@ impl Scheduler {
             worker.streams_before = worker.streams_before.max(worker.streams);
             worker.stream_ended_at = now;
             worker.streams -= 1;
-        } else if finish.completed && running.watched {
+        } else if outcome == Outcome::Completed && running.watched {
             self.learn_first_token(now, at, running);
         } else {
             worker.backlog.remove(now, running.id.0, &worker.curve);
         }
         self.count_replica_jobs(at);
         self.tell_ended(at, running.id);
-    }
-
-    /// Whether its client gave up on a job that should long have been answered. A wedged replica
-    /// that passes its probes shows in no other way.
-    fn was_let_down(&self, now: f64, running: &Running, finish: &Finish) -> bool {
-        let usual = || self.workers.iter().map(|worker| worker.hold_time).fold(0.0, f64::max);
-        let expected = || running.predicted + if running.watched { 0.0 } else { usual() };
-        !finish.completed
-            && !finish.rejected
-            && running.stream.is_none()
-            && now - running.sent_at > ABANDONED_AFTER * expected() + FIRST_BACKOFF
     }
 
     /// A first token that comes soon after another stream's end, and long after its own turn, had waited for that end.
@@ -176,10 +176,14 @@ impl Scheduler {
     }
 
     fn learn_first_token(&mut self, now: f64, at: usize, running: &mut Running) {
+        // A decode job is placed before its prefill runs, so its time says nothing of its own worker.
+        if self.limits.stage == Stage::Decode {
+            return;
+        }
         self.tell_started(at, running.id);
         let worker = &mut self.workers[at];
         let curve = worker.curve;
-        let (trial, bytes) = (running.belief.trial, running.job.prompt.bytes() as f64);
+        let (trial, bytes) = (running.moved.belief.trial, running.job.prompt.bytes() as f64);
         let elapsed = now - running.sent_at;
         if bytes - trial.end >= TELLING_BYTES.max(trial.end - trial.start) {
             let rate = elapsed / (bytes - trial.end);
@@ -194,7 +198,7 @@ impl Scheduler {
             && curve.work(cold) > TIMED_CONTRAST * warm_time
             && worker.mechanisms.has(Mechanism::TimedHits)
         {
-            let believed = running.belief.held.bytes > trial.start.midpoint(trial.end);
+            let believed = running.moved.belief.held.bytes > trial.start.midpoint(trial.end);
             if sample.seconds > TIMED_MISS * curve.work(cold) {
                 running.timed_hit = Some(false);
                 if believed {
@@ -219,7 +223,7 @@ impl Scheduler {
         self.usual.learn_context(&running.job);
         self.workers[at].size_index(&self.usual);
         self.learn_capacity(at, running, tokens, finish.cached_tokens);
-        if !finish.completed {
+        if finish.outcome != Outcome::Completed {
             return;
         }
         let worker = &mut self.workers[at];
@@ -239,7 +243,7 @@ impl Scheduler {
     }
 
     fn learn_capacity(&mut self, at: usize, running: &Running, tokens: Option<f64>, cached: Option<u32>) {
-        let (worker, trial) = (&mut self.workers[at], running.belief.trial);
+        let (worker, trial) = (&mut self.workers[at], running.moved.belief.trial);
         let counts = &mut worker.counts[usize::from(running.job.route) % ROUTES];
         // Several engines leave a count of zero out.
         let cached = cached.or((*counts == Counts::Trusted).then_some(0));

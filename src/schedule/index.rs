@@ -55,6 +55,21 @@ struct Block {
     bytes: u32,
     /// The last prompt ended here.
     last: bool,
+    /// The engine is believed to hold it, whatever becomes of the jobs that pin it.
+    is_cached: bool,
+    /// No other job has pinned it since the first of them did.
+    is_alone: bool,
+}
+
+/// The blocks of a prompt as they were before it was pinned, as far as the index had them.
+#[derive(Debug, Default)]
+pub(super) struct Replaced(Vec<ReplacedBlock>);
+
+#[derive(Clone, Copy, Debug)]
+struct ReplacedBlock {
+    block: Block,
+    /// The bytes that left its place in the cache.
+    moved: u32,
 }
 
 /// A table entry, its control byte and the table's spare room just after it has doubled.
@@ -84,7 +99,7 @@ impl Index {
 
     pub fn clear(&mut self) {
         self.blocks = FxHashMap::default();
-        self.recency = Recency::default();
+        self.recency.clear();
         self.settle();
     }
 
@@ -121,8 +136,8 @@ impl Index {
         Match { blocks, bytes, slow_bytes, uses: f64::from(block.uses), forks: !block.last }
     }
 
-    /// Records a placement until [`Index::release`], and returns what was believed before it.
-    pub fn pin(&mut self, prompt: &Prompt, guess: usize) -> Belief {
+    /// Records a placement until [`Index::release`] or [`Index::unpin`], and returns what was believed before it.
+    pub fn pin(&mut self, prompt: &Prompt, guess: usize) -> (Belief, Replaced) {
         let hashes = &prompt.blocks()[..prompt.blocks().len().min(self.max_blocks / 2)];
         if self.blocks.len() + hashes.len() > self.sweep_at {
             self.sweep();
@@ -132,6 +147,7 @@ impl Index {
             block.last && prompt.bytes() > covered(blocks) + u64::from(block.beyond)
         });
         let capacity = self.capacity.bytes();
+        let mut replaced = Vec::with_capacity(belief.held.blocks);
         let mut stamp_before = PINNED;
         for (at, &hash) in hashes.iter().enumerate() {
             // A prompt that ends here is likely to be continued. One that goes on may be left anywhere.
@@ -140,12 +156,23 @@ impl Index {
             let beyond = if last { rest } else { ((covered(at + 2) - end) / 2) as u32 };
             let own = (end - start) as u32;
             let bytes = if last { own + rest } else { own };
-            let mut block = Block { stamp: PINNED, pins: 1, uses: 1.0, beyond, bytes, last };
+            let mut block = Block {
+                stamp: PINNED,
+                pins: 1,
+                uses: 1.0,
+                beyond,
+                bytes,
+                last,
+                is_cached: false,
+                is_alone: true,
+            };
 
             if let Some(old) = self.blocks.get(&hash) {
                 let depth = self.recency.depth(old.stamp);
                 let grows = old.last && (!last || beyond > old.beyond);
                 block.pins = old.pins.saturating_add(1);
+                block.is_cached = old.is_cached && old.stamp >= self.held_from;
+                block.is_alone = old.pins == 0;
                 // A conversation is one user of its blocks, however many turns it has.
                 if continues {
                     block.uses = old.uses;
@@ -156,6 +183,9 @@ impl Index {
                 // Unless this prompt goes on from it, the tail of the last one stays where it is.
                 let moved = if grows || old.stamp == PINNED { old.bytes } else { own };
                 self.recency.remove(old.stamp, f64::from(moved));
+                if replaced.len() == at {
+                    replaced.push(ReplacedBlock { block: *old, moved });
+                }
                 if depth.is_finite() {
                     belief.trial.end = extent(prompt, at + 1, old);
                     belief.trial.depth = depth;
@@ -172,23 +202,20 @@ impl Index {
             self.blocks.insert(hash, block);
         }
         self.settle();
-        belief
+        (belief, Replaced(replaced))
     }
 
-    /// Ends a placement. The engine has kept the first `kept` blocks, and `output` bytes after them.
-    pub fn release(&mut self, prompt: &Prompt, kept: usize, mut output: f64) {
-        let (hashes, capacity) = (prompt.blocks(), self.capacity.bytes());
-        for (at, hash) in hashes.iter().enumerate().rev() {
+    /// Ends a placement. The engine has kept the prompt, and `output` bytes after it.
+    pub fn release(&mut self, prompt: &Prompt, mut output: f64) {
+        let capacity = self.capacity.bytes();
+        for hash in prompt.blocks().iter().rev() {
             let Some(block) = self.blocks.get_mut(hash).filter(|block| block.pins > 0) else { continue };
             block.pins -= 1;
+            block.is_cached = true;
             if block.pins > 0 {
                 continue;
             }
             self.recency.remove(PINNED, f64::from(block.bytes));
-            if at >= kept {
-                self.blocks.remove(hash);
-                continue;
-            }
             if block.last {
                 block.bytes = block.bytes.saturating_add(std::mem::take(&mut output) as u32);
             }
@@ -196,6 +223,28 @@ impl Index {
         }
         if output > 0.0 {
             self.recency.push(output, capacity);
+        }
+        self.settle();
+    }
+
+    /// Takes back a placement that the engine never worked on.
+    pub fn unpin(&mut self, prompt: &Prompt, replaced: &Replaced) {
+        let capacity = self.capacity.bytes();
+        for (at, hash) in prompt.blocks().iter().enumerate().rev() {
+            let Some(block) = self.blocks.get_mut(hash).filter(|block| block.pins > 0) else { continue };
+            block.pins -= 1;
+            if block.pins > 0 {
+                continue;
+            }
+            self.recency.remove(PINNED, f64::from(block.bytes));
+            if let Some(old) = replaced.0.get(at).filter(|old| block.is_alone && old.block.pins == 0) {
+                *block = old.block;
+                self.recency.put_back(block.stamp, f64::from(old.moved));
+            } else if block.is_cached {
+                block.stamp = self.recency.push(f64::from(block.bytes), capacity);
+            } else {
+                self.blocks.remove(hash);
+            }
         }
         self.settle();
     }

@@ -81,7 +81,7 @@ pub enum Mechanism {
     FreeSlot,
     /// Count an overdue first token against its replica
     Overdue,
-    /// Avoid a replica that turns work away or leaves it unanswered
+    /// Avoid a replica that turns work away
     Backoff,
     /// Try an idle replica again that was slow
     IdleDoubt,

@@ -183,7 +183,7 @@ impl Scheduler {
                 let session = self.sessions.arrive(now, &prompt);
                 let courtesy = if held { 0.0 } else { 1.0 };
                 let applicant = Applicant { prompt: &prompt, owner, session, courtesy, overdue: false };
-                let (_, session) = self.move_in(now, at, &found, &applicant);
+                let session = self.move_in(now, at, &found, &applicant).session;
 
                 let worker = &mut self.workers[at];
                 worker.write(now, bytes as f64 - found.bytes);
@@ -278,7 +278,7 @@ impl Scheduler {
             let Some(offset) = worker.peers.turns.iter().skip(from).position(&matches) else { return };
             from += offset;
             let Some(turn) = worker.peers.turns.remove(from) else { return };
-            worker.index.release(&turn.prompt, usize::MAX, self.usual.output_bytes());
+            worker.index.release(&turn.prompt, self.usual.output_bytes());
             if let Some(session) = turn.session {
                 self.sessions.end_turn(self.now.as_secs_f64(), session);
             }

@@ -113,11 +113,11 @@ impl Scheduler {
     ) -> Option<Candidates> {
         let mut offers = Vec::with_capacity(self.workers.len());
         let tokens = self.estimate_tokens(&job.prompt).saturating_add(job.max_output.unwrap_or(0));
-        let (mut fittest, mut guess) = ((u32::MAX, true), 0);
+        let (mut fittest, mut guess) = ((u32::MAX, true, true), 0);
         for (at, worker) in self.workers.iter().enumerate().filter(|(_, worker)| worker.serves(job)) {
             // If the prompt seems to fit nowhere, the largest context is the one to judge it.
             let overflow = worker.facts.context_tokens.map_or(0, |context| tokens.saturating_sub(context));
-            let unfit = (overflow, job.avoid.contains(&worker.replica));
+            let unfit = (overflow, job.avoid.contains(&worker.replica), worker.shunned.covers(job));
             match unfit.cmp(&fittest) {
                 Ordering::Greater => continue,
                 Ordering::Less => offers.clear(),

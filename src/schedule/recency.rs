@@ -43,6 +43,18 @@ impl Recency {
         }
     }
 
+    /// Returns bytes to where they lay, unless that is forgotten.
+    pub fn put_back(&mut self, stamp: u64, bytes: f64) {
+        if let Some(at) = self.position(stamp) {
+            self.layers[at].bytes += bytes;
+        }
+    }
+
+    /// Stamps are not reused, so every earlier one reads as forgotten.
+    pub fn clear(&mut self) {
+        *self = Self { next_stamp: self.next_stamp, ..Self::default() };
+    }
+
     /// Puts bytes on top, and returns their stamp.
     pub fn push(&mut self, bytes: f64, capacity: f64) -> u64 {
         self.next_stamp += 1;

@@ -6,7 +6,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::index::{Belief, Match};
+use super::index::{Belief, Match, Replaced};
 use super::prefill::Span;
 use super::session::{Owner, Session, SessionId, Sessions};
 use super::tuning::*;
@@ -40,6 +40,18 @@ pub(super) struct Applicant<'a> {
     pub overdue: bool,
 }
 
+/// What a turn changed as it moved in, so that one which never runs can be taken back.
+#[derive(Debug, Default)]
+pub(super) struct MoveIn {
+    pub belief: Belief,
+    pub session: Option<SessionId>,
+    session_before: Option<Session>,
+    /// The sessions that had to give way, and those whose context it was taken to push out.
+    victims: Vec<SessionId>,
+    evicted: Vec<SessionId>,
+    replaced: Replaced,
+}
+
 /// Each tenant's resident bytes, in one class.
 pub(super) struct Shares(FxHashMap<u64, f64>);
 
@@ -51,6 +63,12 @@ impl Residents {
     /// Seconds to compute the usual session again.
     pub fn cold_prefill(&self) -> f64 {
         self.refill / self.count.max(1.0)
+    }
+
+    fn add(&mut self, id: SessionId) {
+        if !self.sessions.contains(&id) && self.sessions.len() < MAX_RESIDENTS {
+            self.sessions.push(id);
+        }
     }
 
     fn usual_bytes(&self) -> f64 {
@@ -65,11 +83,12 @@ impl Worker {
         capacity.bound().is_some() && self.residents.bytes >= CROWDED * capacity.bytes()
     }
 
-    /// Drops the sessions that have left or been evicted, and sums up the rest.
-    fn survey(&mut self, sessions: &Sessions) {
+    /// Drops the sessions that have left or been evicted, and sums up the rest. Returns the evicted ones.
+    fn survey(&mut self, sessions: &Sessions) -> Vec<SessionId> {
+        let mut evicted = Vec::new();
         self.residents.changes += 1;
         if self.residents.changes * SURVEYED < self.residents.sessions.len() {
-            return;
+            return evicted;
         }
         let mut residents = Residents::default();
         let horizon = self.index.capacity().horizon().min(f64::MAX);
@@ -79,6 +98,7 @@ impl Worker {
             };
             let depth = self.index.depth(session.tail) - TOLERATED_LOSS * session.own_bytes();
             if session.turns == 0 && depth > horizon {
+                evicted.push(id);
                 return false;
             }
             if sessions.is_live(session) {
@@ -91,27 +111,50 @@ impl Worker {
         });
         residents.sessions = std::mem::take(&mut self.residents.sessions);
         self.residents = residents;
+        evicted
     }
 }
 
 impl Scheduler {
-    /// Notes that a turn has gone to the worker at `at`, which has `held` of it, from this gateway or
-    /// another. Returns what the index believed, and the turn's session.
-    pub(super) fn move_in(
-        &mut self,
-        now: f64,
-        at: usize,
-        held: &Match,
-        applicant: &Applicant,
-    ) -> (Belief, Option<SessionId>) {
+    /// Notes that a turn has gone to the worker at `at`, which has `held` of it, from this gateway or another.
+    pub(super) fn move_in(&mut self, now: f64, at: usize, held: &Match, applicant: &Applicant) -> MoveIn {
         // Victims are chosen by the depths as they are before the turn is pinned.
-        for id in self.victims(now, &self.workers[at], held, applicant, &mut None).unwrap_or_default() {
-            if let Some(session) = self.sessions.get_mut(id) {
-                session.displaced = true;
+        let victims = self.victims(now, &self.workers[at], held, applicant, &mut None).unwrap_or_default();
+        self.set_displaced(&victims, true);
+        let session_before = applicant.session.and_then(|id| self.sessions.get(id)).cloned();
+        let (belief, replaced) = self.workers[at].index.pin(applicant.prompt, held.blocks);
+        let session = self.begin_turn(now, at, applicant, &belief);
+        let evicted = self.workers[at].survey(&self.sessions);
+        MoveIn { belief, session, session_before, victims, evicted, replaced }
+    }
+
+    /// Takes back a turn that its worker never ran. That worker is at `at`, unless it has gone.
+    pub(super) fn undo_move_in(&mut self, now: f64, at: Option<usize>, prompt: &Prompt, moved: MoveIn) {
+        self.set_displaced(&moved.victims, false);
+        if let Some(at) = at {
+            self.workers[at].index.unpin(prompt, &moved.replaced);
+            for id in moved.evicted {
+                self.workers[at].residents.add(id);
             }
         }
-        let belief = self.workers[at].index.pin(applicant.prompt, held.blocks);
-        (belief, self.begin_turn(now, at, applicant, &belief))
+        if let Some(id) = moved.session {
+            self.sessions.cancel_turn(now, id, moved.session_before);
+            if let Some(home) = self.sessions.get(id).and_then(|session| self.position(session.home?)) {
+                self.workers[home].residents.add(id);
+                self.workers[home].survey(&self.sessions);
+            }
+        }
+        if let Some(at) = at {
+            self.workers[at].survey(&self.sessions);
+        }
+    }
+
+    fn set_displaced(&mut self, sessions: &[SessionId], displaced: bool) {
+        for &id in sessions {
+            if let Some(session) = self.sessions.get_mut(id) {
+                session.displaced = displaced;
+            }
+        }
     }
 
     fn begin_turn(
@@ -127,10 +170,7 @@ impl Scheduler {
         let id = match applicant.session.filter(|&id| self.sessions.get(id).is_some()) {
             Some(id) => id,
             None if is_large => self.sessions.begin(now, prompt, owner)?,
-            None => {
-                self.workers[at].survey(&self.sessions);
-                return None;
-            }
+            None => return None,
         };
         self.sessions.advance(id, prompt);
         let session = self.sessions.get_mut(id)?;
@@ -146,11 +186,8 @@ impl Scheduler {
         session.owner = owner;
         session.displaced = false;
         session.turns += 1;
-        let residents = &mut worker.residents.sessions;
-        if !residents.contains(&id) && residents.len() < MAX_RESIDENTS {
-            residents.push(id);
-        }
-        worker.survey(&self.sessions);
+        session.begun += 1;
+        worker.residents.add(id);
         if let Some(old) = old_home.and_then(|home| self.position(home)).filter(|&old| old != at) {
             self.workers[old].survey(&self.sessions);
         }

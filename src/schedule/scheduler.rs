@@ -14,7 +14,7 @@ use super::queue::Queue;
 use super::reserve::Reserve;
 use super::session::Sessions;
 use super::worker::{Worker, WorkerId};
-use super::{Decision, EngineLoad, JobId, Limits, Mechanism, Prompt, ReplicaFacts, ReplicaId};
+use super::{Decision, EngineLoad, JobId, Limits, Mechanism, Prompt, ReplicaFacts, ReplicaId, Shunned};
 
 /// Decides when and where the jobs of one pool run.
 ///
@@ -64,7 +64,7 @@ impl Scheduler {
     pub fn add_replica(&mut self, now: Duration, facts: ReplicaFacts) -> ReplicaId {
         self.advance(now);
         let id = ReplicaId(self.next_id());
-        self.add_ranks(id, 0, &facts, false);
+        self.add_ranks(id, 0, &facts);
         self.fleet_changed();
         id
     }
@@ -72,7 +72,7 @@ impl Scheduler {
     pub fn update_replica(&mut self, now: Duration, id: ReplicaId, facts: ReplicaFacts) {
         self.advance(now);
         let Some(first) = self.ranks_of(id).next().filter(|first| first.facts != facts) else { return };
-        let (available, had) = (first.available, first.facts.ranks.clamp(1, MAX_RANKS));
+        let had = first.facts.ranks.clamp(1, MAX_RANKS);
         self.remove_ranks(id, facts.ranks.max(1));
         for worker in self.ranks_of(id) {
             // What went to the replica as a whole may be on any of its ranks.
@@ -81,7 +81,7 @@ impl Scheduler {
             }
             worker.facts = facts.clone();
         }
-        self.add_ranks(id, had, &facts, available);
+        self.add_ranks(id, had, &facts);
         if let Some(at) = self.workers.iter().position(|worker| worker.replica == id) {
             self.count_replica_jobs(at);
         }
@@ -103,6 +103,23 @@ impl Scheduler {
         if changed {
             self.fleet_changed();
         }
+    }
+
+    /// The replica gets these jobs only if no other available one serves them, however busy the others
+    /// are. [`Job::avoid`](super::Job::avoid) is the stronger of the two.
+    pub fn set_shunned(&mut self, now: Duration, id: ReplicaId, shunned: Shunned) {
+        self.advance(now);
+        if self.ranks_of(id).all(|worker| worker.shunned == shunned) {
+            return;
+        }
+        for worker in self.ranks_of(id) {
+            worker.shunned = shunned.clone();
+        }
+        for waiter in self.waiters.values_mut() {
+            waiter.preference = None;
+        }
+        self.review_at = Duration::ZERO;
+        self.held.review_at = Duration::ZERO;
     }
 
     /// Forgets the replica's prefixes, and what was learned of its limits.
@@ -185,10 +202,15 @@ impl Scheduler {
         self.workers.retain(|worker| !leaves(worker));
     }
 
-    fn add_ranks(&mut self, replica: ReplicaId, from: u32, facts: &ReplicaFacts, available: bool) {
+    /// Further ranks of a replica are as available, and as shunned, as its first.
+    fn add_ranks(&mut self, replica: ReplicaId, from: u32, facts: &ReplicaFacts) {
+        let first = self.ranks_of(replica).next();
+        let (available, shunned) =
+            first.map(|first| (first.available, first.shunned.clone())).unwrap_or_default();
         for rank in from..facts.ranks.clamp(1, MAX_RANKS) {
             let mut worker = Worker::new(WorkerId(self.next_id()), replica, rank, facts.clone());
             worker.available = available;
+            worker.shunned = shunned.clone();
             self.workers.push(worker);
         }
     }

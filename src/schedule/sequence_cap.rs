@@ -28,9 +28,16 @@ impl SequenceCap {
             .map(|cap| cap + u32::from(self.sent >= CAP_RETEST))
     }
 
-    /// Notes a dispatch that brought the worker to `in_flight` jobs.
-    pub fn sent(&mut self, in_flight: u32) {
+    /// Notes a dispatch that brought the worker to `in_flight` jobs, and says whether that job tests the cap.
+    pub fn sent(&mut self, in_flight: u32) -> bool {
+        let is_test = in_flight > self.peak && self.sent >= CAP_RETEST;
         self.sent = if in_flight > self.peak { 0 } else { self.sent.saturating_add(1) };
+        is_test
+    }
+
+    /// Takes back a dispatch that the engine never ran.
+    pub fn unsend(&mut self, was_test: bool) {
+        self.sent = if was_test { CAP_RETEST } else { self.sent.saturating_sub(1) };
     }
 
     /// Notes that work waited in the engine while exactly `running` sequences ran, of this mean length.

@@ -31,7 +31,7 @@ struct Returns {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct SessionId(u64);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Session {
     key: u64,
     pub owner: Owner,
@@ -47,8 +47,9 @@ pub(super) struct Session {
     pub home: Option<WorkerId>,
     /// It has had to give up its space, though its context may not have been evicted yet.
     pub displaced: bool,
-    /// Turns that are running.
+    /// Turns that are running, and all that have begun.
     pub turns: u32,
+    pub begun: u64,
     pub active_at: f64,
     /// Since when its turn has waited. It outlives a refusal, so that a retry keeps its seniority.
     pub waiting_since: Option<f64>,
@@ -125,6 +126,7 @@ impl Sessions {
             home: None,
             displaced: false,
             turns: 0,
+            begun: 0,
             active_at: now,
             waiting_since: None,
             waited_until: now,
@@ -181,6 +183,26 @@ impl Sessions {
         returns.ended = returns.ended * keep + 1.0;
         returns.followed *= keep;
         returns.usual &= returns.followed >= DEAD_SHARE * returns.ended;
+    }
+
+    /// Takes back a turn that never ran. `before` is the session as that turn found it, if there was one.
+    pub fn cancel_turn(&mut self, now: f64, id: SessionId, before: Option<Session>) {
+        let Some(session) = self.by_id.get_mut(&id) else { return };
+        session.turns = session.turns.saturating_sub(1);
+        // What another turn has made of it meanwhile stands.
+        let is_as_left =
+            session.turns == 0 && session.begun == before.as_ref().map_or(0, |before| before.begun) + 1;
+        if !is_as_left || before.as_ref().is_some_and(|before| before.turns > 0) {
+            return;
+        }
+        self.by_block.remove(&session.key);
+        if let Some(before) = before {
+            let key = before.key;
+            *session = Session { waited_until: session.waited_until.max(now), ..before };
+            self.file(id, key);
+        } else {
+            self.by_id.remove(&id);
+        }
     }
 
     /// Makes `prompt` the session's latest.

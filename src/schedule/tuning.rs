@@ -174,8 +174,6 @@ pub const STALL_PRICE: f64 = 16.0;
 /// last step may be filled up with later work.
 pub const OVERDUE_AFTER: f64 = 1.5;
 pub const OVERDUE_UNITS: f64 = 4.0;
-/// A client that leaves after this many times the predicted wait was let down by its replica.
-pub const ABANDONED_AFTER: f64 = 4.0;
 /// Seconds for which a worker that turns work away is avoided: at first, and after doubling each time.
 pub const FIRST_BACKOFF: f64 = 0.1;
 pub const LONGEST_BACKOFF: f64 = 2.0;

@@ -1,6 +1,9 @@
 //! What goes into the scheduler and what comes out.
 
+use std::hash::BuildHasher;
 use std::time::Duration;
+
+use rustc_hash::FxBuildHasher;
 
 use super::{Mechanisms, Prompt};
 
@@ -108,8 +111,9 @@ pub struct Job {
     pub give_up_at: Option<Duration>,
     /// How long its client says that it will wait. It is held for cache space for no longer.
     pub patience: Option<Duration>,
-    /// How long its earlier attempts were held for cache space. That is no part of its wait for time.
-    pub held: Duration,
+    /// When this retry, resumed answer or second step began to wait. Such a job keeps its rank from
+    /// `arrived` and is exempt from the queue's bounds, and [`Limits::max_wait`] counts from this time.
+    pub retry: Option<Duration>,
     /// Target for the mean time per later token.
     pub tpot: Option<Duration>,
     /// If false, `first_token` and `progress` are never called.
@@ -119,20 +123,55 @@ pub struct Job {
     pub body_bytes: u64,
     /// The one replica that will do.
     pub only: Option<ReplicaId>,
-    /// Failed attempts, used again only if no other replica can serve. A job with any is a retry,
-    /// and exempt from the queue's bounds.
+    /// Replicas that are used only if no other can serve the job.
     pub avoid: Vec<ReplicaId>,
 }
 
-/// How a job ended. The default means that its client left, while it was queued or running.
+impl Job {
+    /// A hash of the model, the route and whether it is streamed. Jobs of one kind are like requests.
+    pub fn kind(&self) -> u64 {
+        FxBuildHasher.hash_one((self.model, self.route, self.streamed))
+    }
+}
+
+/// The jobs that a replica gets only if no other available replica serves them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Shunned {
+    pub all: bool,
+    /// Each is a [`Job::kind`].
+    pub kinds: Vec<u64>,
+}
+
+impl Shunned {
+    pub fn covers(&self, job: &Job) -> bool {
+        self.all || !self.kinds.is_empty() && self.kinds.contains(&job.kind())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Outcome {
+    /// The client left, while the job was queued or running, or the answer broke after some output.
+    #[default]
+    Interrupted,
+    /// The replica answered in full.
+    Completed,
+    /// It failed or was refused before any output, or was never sent. Its placement is taken back, and it teaches nothing.
+    Rejected,
+    /// As `Rejected`, and the replica said that it is full, so it is avoided for a moment.
+    Overloaded,
+}
+
+impl Outcome {
+    /// Whether the replica is taken to have worked on the prompt.
+    pub(super) fn was_accepted(self) -> bool {
+        matches!(self, Self::Interrupted | Self::Completed)
+    }
+}
+
+/// How a job ended.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Finish {
-    /// The replica answered in full.
-    pub completed: bool,
-    /// It failed or refused before any output: it holds no prefix, and the timing teaches nothing.
-    pub rejected: bool,
-    /// The replica said that it is full.
-    pub overloaded: bool,
+    pub outcome: Outcome,
     /// The three counts come from the replica's `usage`, and may be garbage.
     pub prompt_tokens: Option<u32>,
     pub cached_tokens: Option<u32>,

@@ -11,7 +11,7 @@ use super::prefill::{Curve, PrefillModel, Sample, Span};
 use super::residency::Residents;
 use super::sequence_cap::SequenceCap;
 use super::tuning::*;
-use super::{EngineLoad, Job, Limits, Mechanism, Mechanisms, ReplicaFacts, ReplicaId, Stage};
+use super::{EngineLoad, Job, Limits, Mechanism, Mechanisms, ReplicaFacts, ReplicaId, Shunned, Stage};
 
 /// Never reused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,6 +24,7 @@ pub(super) struct Worker {
     pub rank: u32,
     pub facts: ReplicaFacts,
     pub available: bool,
+    pub shunned: Shunned,
     pub mechanisms: Mechanisms,
     pub index: Index,
     pub residents: Residents,
@@ -146,6 +147,12 @@ impl Worker {
         self.rest_until = (self.rest_until.max(now) + (1.0 + REST) * work).min(limit);
     }
 
+    /// Takes back a [`Worker::send`] whose work was never done.
+    pub fn unsend(&mut self, span: Span) {
+        self.backlog.uncount(span);
+        self.rest_until -= (1.0 + REST) * self.curve.work(span);
+    }
+
     pub fn learn(&mut self, now: f64, sample: Sample) {
         self.model.learn(now, sample);
         if self.model.calibrated() {
@@ -167,7 +174,7 @@ impl Worker {
         }
     }
 
-    /// A worker that turns work away, or drops it, looks idle and would get more and more of it.
+    /// A worker that turns work away looks idle and would get more and more of it.
     pub fn turned_away(&mut self, now: f64) {
         if !self.is_avoided(now) {
             self.backoff = (2.0 * self.backoff).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
@@ -284,6 +291,10 @@ impl Worker {
     pub fn write(&mut self, now: f64, bytes: f64) {
         self.written = self.written(now) + bytes;
         self.written_at = now;
+    }
+
+    pub fn unwrite(&mut self, bytes: f64) {
+        self.written = (self.written - bytes).max(0.0);
     }
 
     /// A scrape is stale, so it only ever adds to the gateway's own exact counts.

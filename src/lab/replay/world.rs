@@ -11,7 +11,7 @@ use crate::lab::sim::HoldBack;
 use crate::lab::sim::engine::{self, Engine, Role, Token};
 use crate::lab::workload::Request;
 use crate::lab::workload::sessions::User;
-use crate::schedule::{Finish, Job, JobId, Prompt, Stage};
+use crate::schedule::{self, Finish, Job, JobId, Prompt, Stage};
 
 /// Runs the traffic until every request has ended and the agents' time is up.
 pub(super) fn play(setup: &Setup, traffic: &Traffic) -> Vec<Outcome> {
@@ -323,7 +323,7 @@ impl<'a> World<'a> {
             return;
         }
         let finish = Finish {
-            completed: true,
+            outcome: schedule::Outcome::Completed,
             prompt_tokens: Some(outcome.prompt_tokens),
             cached_tokens: self.setup.cached_counts.report(outcome.cached_tokens, outcome.prompt_tokens),
             output_tokens: Some(flight.stream.tokens),

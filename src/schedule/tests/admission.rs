@@ -20,7 +20,11 @@ fn the_queue_is_bounded_in_bytes_but_not_against_retries() {
     let job = Job { body_bytes: 60, ..rig.fresh(K) };
     rig.submit(job.clone());
     assert_eq!(rig.offer(job.clone()).unwrap_err().kind, RefusalKind::QueueFull);
-    rig.submit(Job { avoid: rig.replicas.clone(), ..job });
+    rig.submit(Job { retry: Some(rig.now), ..job.clone() });
+    assert_eq!(
+        rig.offer(Job { avoid: rig.replicas.clone(), ..job }).unwrap_err().kind,
+        RefusalKind::QueueFull
+    );
     assert_eq!(rig.snapshot().queued_bytes, 120);
 }
 
@@ -163,4 +167,19 @@ fn counts_return_to_zero_whenever_the_client_leaves() {
     jobs.iter().rev().for_each(|&job| rig.finish(job, Finish::default()));
     assert_eq!(rig.sent.len(), 100);
     rig.assert_clear();
+}
+
+#[test]
+fn a_retry_keeps_its_rank_and_may_wait_as_long_again() {
+    let (mut rig, running) = Rig::single_file(Limits { max_wait: Some(ms(1000)), ..Limits::default() });
+    let first_attempt = rig.fresh(K);
+    rig.pass(ms(5000));
+    let newcomer = rig.submit_fresh(K);
+    let retry = rig.submit(Job { retry: Some(rig.now), ..first_attempt.clone() });
+    let unlucky = rig.submit(Job { retry: Some(rig.now), ..first_attempt });
+    rig.pass(ms(990));
+    rig.finish(running, DONE);
+    assert!(rig.placement(retry).is_some() && rig.placement(newcomer).is_none() && rig.refused.is_empty());
+    rig.pass(ms(20));
+    assert_eq!(rig.refused[&unlucky].kind, RefusalKind::Expired);
 }

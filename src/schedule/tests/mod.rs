@@ -2,6 +2,7 @@
 
 mod admission;
 mod capacity;
+mod decode;
 mod learning;
 mod order;
 mod placement;
@@ -10,6 +11,7 @@ mod property;
 mod ranks;
 mod residency;
 mod sharing;
+mod shunning;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -30,14 +32,13 @@ struct Rig {
 /// A thousand tokens.
 const K: usize = 4000;
 const DONE: Finish = Finish {
-    completed: true,
-    rejected: false,
-    overloaded: false,
+    outcome: Outcome::Completed,
     prompt_tokens: None,
     cached_tokens: None,
     output_tokens: None,
     events: 1,
 };
+const REJECTED: Finish = Finish { outcome: Outcome::Rejected, events: 0, ..DONE };
 
 fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)

@@ -133,20 +133,18 @@ fn short_questions_about_one_document_stay_with_it() {
 }
 
 #[test]
-fn a_replica_that_is_full_or_never_answers_is_tried_less_and_less() {
-    let full = Finish { rejected: true, overloaded: true, ..Finish::default() };
-    for (ending, after) in [(full, ms(1)), (Finish::default(), ms(300))] {
-        let mut rig = Rig::taught(2);
-        let mut failed = 0;
-        for _ in 0..500 {
-            let job = rig.submit_fresh(K / 10);
-            let fails = rig.sent.last().unwrap().1.chosen.replica == rig.replicas[0];
-            failed += u32::from(fails);
-            rig.now += if fails { after } else { ms(13) };
-            rig.finish(job, if fails { ending } else { DONE });
-        }
-        assert!((3..=9).contains(&failed), "{failed}");
+fn a_replica_that_is_full_is_tried_less_and_less() {
+    let full = Finish { outcome: Outcome::Overloaded, ..Finish::default() };
+    let mut rig = Rig::taught(2);
+    let mut failed = 0;
+    for _ in 0..500 {
+        let job = rig.submit_fresh(K / 10);
+        let fails = rig.replica_of(job) == Some(0);
+        failed += u32::from(fails);
+        rig.now += if fails { ms(1) } else { ms(13) };
+        rig.finish(job, if fails { full } else { DONE });
     }
+    assert!((3..=9).contains(&failed), "{failed}");
 }
 
 #[test]

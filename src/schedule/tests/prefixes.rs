@@ -72,7 +72,7 @@ fn the_least_recently_used_prefix_is_forgotten_first() {
 fn a_restart_or_a_rejection_leaves_no_prefix() {
     let mut rig = Rig::new(1);
     let job = rig.submit(rig.job(&[(1, K)]));
-    rig.finish(job, Finish { rejected: true, ..Finish::default() });
+    rig.finish(job, REJECTED);
     assert_eq!([cached(&mut rig, &[(1, K)]), cached(&mut rig, &[(1, K)])], [0, 1000]);
     rig.scheduler.restarted(rig.now, rig.replicas[0]);
     assert_eq!(cached(&mut rig, &[(1, K)]), 0);
@@ -116,4 +116,39 @@ fn the_index_stays_within_its_bound_and_keeps_the_newest() {
     }
     rig.scheduler.set_limits(Limits { index_bytes: 0, ..Limits::default() });
     assert_eq!((cached(&mut rig, &[(499, 4 * K)]), rig.snapshot().index_bytes), (0, 0));
+}
+
+#[test]
+fn a_rejection_keeps_the_prefix_that_another_job_was_served() {
+    let mut rig = Rig::new(1);
+    let first = rig.submit(rig.job(&[(1, 8 * K), (2, K)]));
+    let second = rig.submit(rig.job(&[(1, 8 * K), (3, K)]));
+    rig.finish(second, DONE);
+    rig.finish(first, REJECTED);
+    assert!(rig.visit(rig.job(&[(1, 8 * K), (4, K)])).1.chosen.cached_tokens > 7000);
+}
+
+#[test]
+fn jobs_that_are_all_rejected_leave_no_prefix() {
+    let mut rig = Rig::new(1);
+    let jobs = [2, 3].map(|ending| rig.submit(rig.job(&[(1, 8 * K), (ending, K)])));
+    for job in jobs {
+        rig.finish(job, REJECTED);
+    }
+    assert_eq!(rig.snapshot().index_bytes, 0);
+    assert_eq!(rig.snapshot().replicas[0].backlog, Duration::ZERO);
+}
+
+#[test]
+fn a_rejected_job_does_not_refresh_the_prefix_that_it_found() {
+    let mut rig = Rig::new(1);
+    let old = rig.job(&[(1, 8 * K)]);
+    rig.visit(old.clone());
+    rig.visit(rig.job(&[(2, 80 * K)]));
+    let depth = |rig: &Rig| rig.scheduler.workers[0].index.depth(old.prompt.blocks()[0]);
+    let before = depth(&rig);
+    let job = rig.submit(rig.job(&[(1, 8 * K), (3, 8 * K)]));
+    rig.finish(job, REJECTED);
+    assert_eq!(depth(&rig), before);
+    assert!(!rig.scheduler.workers[0].index.find(&old.prompt, 0).forks);
 }

@@ -80,9 +80,13 @@ impl Run {
             44..54 => scheduler.progress(now, job, wild(random).unwrap_or(0)),
             54..76 => {
                 let finish = Finish {
-                    completed: random.bool(),
-                    rejected: random.u8(..5) == 0,
-                    overloaded: random.u8(..9) == 0,
+                    outcome: [
+                        Outcome::Completed,
+                        Outcome::Completed,
+                        Outcome::Interrupted,
+                        Outcome::Rejected,
+                        Outcome::Overloaded,
+                    ][random.usize(..5)],
                     prompt_tokens: wild(random),
                     cached_tokens: wild(random),
                     output_tokens: wild(random),
@@ -94,7 +98,8 @@ impl Run {
             }
             // A late timer, so that every decision is checked at the time that it was made.
             76..92 => self.rig.now += ms(random.u64(..30).pow(2)),
-            92..95 => {
+            92 => scheduler.set_shunned(now, replica, Shunned { all: random.bool(), kinds: Vec::new() }),
+            93..95 => {
                 let kv_usage = random.choice([0.5, 0.99, f32::NAN, -1.0]);
                 let preemptions = wild(random).map(u64::from);
                 let load = EngineLoad { waiting: wild(random), running: wild(random), kv_usage, preemptions };

@@ -252,14 +252,18 @@ fn seniority_lapses_when_no_retry_comes() {
 }
 
 #[test]
-fn time_held_is_no_part_of_a_later_attempts_wait() {
-    let (mut rig, running) = Rig::single_file(Limits::default());
-    let job = Job { held: ms(200_000), avoid: rig.replicas.clone(), ..rig.fresh(K) };
-    rig.now += ms(200_000);
-    let retry = rig.submit(job);
-    rig.pass(ms(59_000));
-    rig.finish(running, DONE);
-    assert_eq!(rig.replica_of(retry), Some(0));
+fn a_turn_that_never_ran_displaces_nobody_and_does_not_move_in() {
+    let mut agents = Agents::crowded(Limits::default());
+    let before = agents.rig.snapshot();
+    let urgent = agents.rig.submit(Job { priority: 1, ..agents.job(9) });
+    assert!(agents.rig.placement(urgent).is_some());
+    agents.rig.finish(urgent, REJECTED);
+    let after = agents.rig.snapshot();
+    assert_eq!(after.working_set_tokens, before.working_set_tokens);
+    assert_eq!(after.replicas[0].resident_tokens, before.replicas[0].resident_tokens);
+    assert_eq!(after.replicas[0].indexed_tokens, before.replicas[0].indexed_tokens);
+    assert!(agents.rig.scheduler.sessions.iter().all(|session| !session.displaced));
+    assert_eq!(agents.round(&RESIDENTS), 4);
 }
 
 #[test]
