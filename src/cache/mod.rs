@@ -3,15 +3,15 @@
 mod single_flight;
 mod stage;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 use bytes::Bytes;
+use dashmap::DashMap;
+use dashmap::mapref::entry::Entry as Slot;
 use moka::notification::RemovalCause;
-use parking_lot::Mutex;
 
 use crate::api::{ReplyEnd, ReplyHead};
 use crate::config;
@@ -25,8 +25,9 @@ pub struct Cache {
     /// `None` without a `[cache]` table.
     stored: ArcSwapOption<Entries>,
     /// One for each distinct cacheable request in flight. An answer is stored only if its flight is
-    /// still here when it ends, so a purge, which holds this lock, also covers answers under way.
-    flights: Mutex<HashMap<Key, Arc<Flight>>>,
+    /// still here when it ends, and under the lock of its shard. So once a purge has been through this
+    /// map, each answer that was under way is either stored already or never will be.
+    flights: DashMap<Key, Arc<Flight>>,
     /// For lack of room, by age, and by purge.
     evictions: Arc<[AtomicU64; 3]>,
 }
@@ -135,18 +136,20 @@ impl Cache {
         if let Some(entry) = self.get(&key, policy) {
             return Lookup::Hit(entry);
         }
-        let mut flights = self.flights.lock();
+        let slot = self.flights.entry(key);
         // A flight may have ended since the first look.
         if let Some(entry) = self.get(&key, policy) {
             return Lookup::Hit(entry);
         }
-        let shared = flights.get(&key).filter(|_| policy.max_age != Some(Duration::ZERO));
-        if let Some(follower) = shared.and_then(|flight| flight.join(policy)) {
+        if policy.max_age != Some(Duration::ZERO)
+            && let Slot::Occupied(listed) = &slot
+            && let Some(follower) = listed.get().join(policy)
+        {
             return Lookup::Join(follower);
         }
         let room = self.stored.load().as_ref().map_or(1, |stored| stored.config.max_entry.0 as usize);
         let (flight, follower) = Flight::new(label.clone(), policy.clone(), room);
-        flights.insert(key, flight.clone());
+        slot.insert(flight.clone());
         Lookup::Lead(Leader::new(self.clone(), key, flight), follower)
     }
 
@@ -157,7 +160,7 @@ impl Cache {
             purge.tenant.as_deref().is_none_or(|tenant| *tenant == *label.tenant)
                 && purge.model.as_deref().is_none_or(|model| label.models.iter().any(|name| **name == *model))
         };
-        self.flights.lock().retain(|_, flight| !matches(&flight.label));
+        self.flights.retain(|_, flight| !matches(&flight.label));
         let Some(stored) = self.stored.load_full() else { return 0 };
         let doomed = stored.entries.iter().filter(|(_, entry)| matches(&entry.label));
         doomed.filter(|(key, _)| stored.entries.remove(&**key).is_some()).count()
@@ -170,20 +173,21 @@ impl Cache {
         Some(Stats {
             entries: stored.entries.entry_count(),
             bytes: stored.entries.weighted_size(),
-            flights: self.flights.lock().len(),
+            flights: self.flights.len(),
             evictions: [("size", size), ("expired", expired), ("purged", purged)],
         })
     }
 
     /// Ends `flight`, and stores its answer unless it was purged or overtaken meanwhile.
     fn finish_flight(&self, key: &Key, flight: &Arc<Flight>, entry: Option<Entry>) {
-        let mut flights = self.flights.lock();
-        if flights.get(key).is_some_and(|listed| Arc::ptr_eq(listed, flight)) {
-            flights.remove(key);
-            if let (Some(entry), Some(stored)) = (entry, &*self.stored.load()) {
-                stored.entries.insert(*key, Arc::new(entry));
-            }
+        let Slot::Occupied(listed) = self.flights.entry(*key) else { return };
+        if !Arc::ptr_eq(listed.get(), flight) {
+            return;
         }
+        if let (Some(entry), Some(stored)) = (entry, &*self.stored.load()) {
+            stored.entries.insert(*key, Arc::new(entry));
+        }
+        listed.remove();
     }
 }
 

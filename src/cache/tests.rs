@@ -123,6 +123,21 @@ fn incomplete_answers_and_those_purged_in_flight_are_not_stored() {
 }
 
 #[test]
+fn a_purge_covers_answers_that_end_while_it_runs() {
+    let cache = cache(100);
+    for _ in 0..50 {
+        let flights: Vec<_> = (0..64).map(|key| lead(&cache, key)).collect();
+        std::thread::scope(|threads| {
+            threads.spawn(|| cache.purge(&Purge::default()));
+            for (leader, _) in &flights {
+                leader.write(head(), b"whole", end(true));
+            }
+        });
+        assert!((0..64).all(|key| stored(&cache, key).is_none()));
+    }
+}
+
+#[test]
 fn the_cache_stays_within_its_size() {
     let cache = cache(4096);
     (0..=255).for_each(|key| lead(&cache, key).0.write(head(), &[0; 4000], end(true)));

@@ -5,11 +5,11 @@
 mod journal;
 mod worker;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use dashmap::DashMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
@@ -39,7 +39,7 @@ struct Shared {
     fallbacks: AtomicU64,
     next_lease: AtomicU64,
     /// The tenant of each lease that was claimed, to renew it. At most one for each request in flight.
-    leases: Mutex<HashMap<Lease, Arc<str>>>,
+    leases: DashMap<Lease, Arc<str>>,
     purges: Mutex<Purges>,
 }
 
@@ -135,7 +135,7 @@ impl Store {
             tried: AtomicBool::new(false),
             fallbacks: AtomicU64::new(0),
             next_lease: AtomicU64::new(0),
-            leases: Mutex::default(),
+            leases: DashMap::new(),
             purges: Mutex::default(),
         });
         let (commands, queued) = mpsc::channel(MAX_WAITING);
@@ -162,7 +162,7 @@ impl Store {
     pub fn lease(&self, tenant: &Arc<str>) -> Lease {
         let lease = Lease(self.shared.next_lease.fetch_add(1, Relaxed));
         if self.is_up() {
-            self.shared.leases.lock().insert(lease, tenant.clone());
+            self.shared.leases.insert(lease, tenant.clone());
         }
         lease
     }
@@ -172,7 +172,7 @@ impl Store {
         let (reply, verdict) = oneshot::channel();
         let command = Command::Admit(lease, tenant.clone(), claim, reply);
         // Either way a command that is not sent is dropped, which ends the wait.
-        if self.shared.leases.lock().contains_key(&lease) {
+        if self.shared.leases.contains_key(&lease) {
             self.send(command)
         } else {
             drop(command)
@@ -184,11 +184,10 @@ impl Store {
 
     /// Ends a lease, and takes `tokens.cost` more than it claimed; less, if that is negative.
     pub fn settle(&self, lease: Lease, tokens: Rate) {
-        let tenant = self.shared.leases.lock().remove(&lease);
-        // It waits out an outage, or the tenant would come back to slots that nobody holds.
-        tenant
-            .into_iter()
-            .for_each(|tenant| _ = self.commands.try_send(Command::Settle(lease, tenant, tokens)));
+        if let Some((_, tenant)) = self.shared.leases.remove(&lease) {
+            // It waits out an outage, or the tenant would come back to slots that nobody holds.
+            let _ = self.commands.try_send(Command::Settle(lease, tenant, tokens));
+        }
     }
 
     /// Tells the gateways that are listening now. Those that come later hear of stored responses too.

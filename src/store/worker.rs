@@ -181,7 +181,7 @@ struct Session<'a> {
 impl Session<'_> {
     async fn renew(&mut self) -> Result<()> {
         let leases: Vec<_> =
-            self.shared.leases.lock().iter().map(|(lease, tenant)| (*lease, tenant.clone())).collect();
+            self.shared.leases.iter().map(|held| (*held.key(), held.value().clone())).collect();
         for leases in leases.chunks(MAX_BATCH) {
             let mut pipeline = redis::pipe();
             for (lease, tenant) in leases {
