@@ -24,10 +24,11 @@ pub use stage::{SharedStage, Stage};
 pub struct Cache {
     /// `None` without a `[cache]` table.
     stored: ArcSwapOption<Entries>,
-    /// One for each distinct cacheable request in flight. An answer is stored only if its flight is
-    /// still here when it ends, and under the lock of its shard. So once a purge has been through this
-    /// map, each answer that was under way is either stored already or never will be.
-    flights: DashMap<Key, Arc<Flight>>,
+    /// The calls under way for each key, oldest first: at most one for each request in flight, and never
+    /// an empty list. An answer is stored only if its flight is still here when it ends, and under the
+    /// lock of its shard. So once a purge has been through this map, each answer that was under way is
+    /// either stored already or never will be.
+    flights: DashMap<Key, Vec<Arc<Flight>>>,
     /// For lack of room, by age, and by purge.
     evictions: Arc<[AtomicU64; 3]>,
 }
@@ -143,13 +144,13 @@ impl Cache {
         }
         if policy.max_age != Some(Duration::ZERO)
             && let Slot::Occupied(listed) = &slot
-            && let Some(follower) = listed.get().join(policy)
+            && let Some(follower) = listed.get().iter().rev().find_map(|flight| flight.join(policy))
         {
             return Lookup::Join(follower);
         }
         let room = self.stored.load().as_ref().map_or(1, |stored| stored.config.max_entry.0 as usize);
         let (flight, follower) = Flight::new(label.clone(), policy.clone(), room);
-        slot.insert(flight.clone());
+        slot.or_default().push(flight.clone());
         Lookup::Lead(Leader::new(self.clone(), key, flight), follower)
     }
 
@@ -160,7 +161,10 @@ impl Cache {
             purge.tenant.as_deref().is_none_or(|tenant| *tenant == *label.tenant)
                 && purge.model.as_deref().is_none_or(|model| label.models.iter().any(|name| **name == *model))
         };
-        self.flights.retain(|_, flight| !matches(&flight.label));
+        self.flights.retain(|_, flights| {
+            flights.retain(|flight| !matches(&flight.label));
+            !flights.is_empty()
+        });
         let Some(stored) = self.stored.load_full() else { return 0 };
         let doomed = stored.entries.iter().filter(|(_, entry)| matches(&entry.label));
         doomed.filter(|(key, _)| stored.entries.remove(&**key).is_some()).count()
@@ -178,16 +182,21 @@ impl Cache {
         })
     }
 
-    /// Ends `flight`, and stores its answer unless it was purged or overtaken meanwhile.
+    /// Ends `flight`, and stores its answer unless it was purged or overtaken meanwhile. Only a stored
+    /// answer overtakes older flights: a call that came to nothing leaves them as they were.
     fn finish_flight(&self, key: &Key, flight: &Arc<Flight>, entry: Option<Entry>) {
-        let Slot::Occupied(listed) = self.flights.entry(*key) else { return };
-        if !Arc::ptr_eq(listed.get(), flight) {
-            return;
-        }
+        let Slot::Occupied(mut listed) = self.flights.entry(*key) else { return };
+        let flights = listed.get_mut();
+        let Some(place) = flights.iter().position(|other| Arc::ptr_eq(other, flight)) else { return };
         if let (Some(entry), Some(stored)) = (entry, &*self.stored.load()) {
             stored.entries.insert(*key, Arc::new(entry));
+            flights.drain(..=place);
+        } else {
+            flights.remove(place);
         }
-        listed.remove();
+        if flights.is_empty() {
+            listed.remove();
+        }
     }
 }
 

@@ -26,6 +26,13 @@ fn lead(cache: &Arc<Cache>, key: u8) -> (Leader, Follower) {
     (leader, follower)
 }
 
+/// A call that is made whatever is stored or under way, as for `no-cache`.
+fn refresh(cache: &Arc<Cache>, key: u8) -> (Leader, Follower) {
+    let fresh = JoinPolicy { max_age: Some(Duration::ZERO), ..JoinPolicy::default() };
+    let Lookup::Lead(leader, follower) = lookup(cache, key, &fresh) else { panic!("it did not lead") };
+    (leader, follower)
+}
+
 fn join(cache: &Arc<Cache>, key: u8) -> Follower {
     let Lookup::Join(follower) = lookup(cache, key, &JoinPolicy::default()) else {
         panic!("it did not join")
@@ -75,6 +82,49 @@ fn a_leader_that_gives_up_frees_its_followers_and_its_key() {
     drop(leader);
     assert!(second.head().now_or_never().unwrap().is_none());
     assert_eq!(cache.stats().unwrap().flights, 0);
+}
+
+#[test]
+fn a_twin_that_stores_nothing_leaves_the_first_call_to_be_joined_and_stored() {
+    let endings: [fn(&Leader); 3] = [
+        |_abandoned| (),
+        |cut| cut.write(head(), b"cut", end(false)),
+        |too_long| too_long.write(head(), &[0; 101], end(true)),
+    ];
+    for ending in endings {
+        let cache = cache(100);
+        let (first, _reader) = lead(&cache, 1);
+        ending(&refresh(&cache, 1).0);
+        let mut joiner = join(&cache, 1);
+        first.write(head(), b"first", end(true));
+        assert_eq!(read(&mut joiner), Ok(("first".into(), true)));
+        assert_eq!(stored(&cache, 1).unwrap(), "first");
+        assert_eq!(cache.stats().unwrap().flights, 0);
+    }
+}
+
+#[test]
+fn of_twins_that_both_answer_the_newer_is_kept_whichever_ends_first() {
+    for order in [[0, 1], [1, 0]] {
+        let cache = cache(100);
+        let (twins, bodies) = ([lead(&cache, 1), refresh(&cache, 1)], ["older", "newer"]);
+        twins[order[0]].0.write(head(), bodies[order[0]].as_bytes(), end(true));
+        assert_eq!(stored(&cache, 1).unwrap(), bodies[order[0]]);
+        twins[order[1]].0.write(head(), bodies[order[1]].as_bytes(), end(true));
+        assert_eq!(stored(&cache, 1).unwrap(), "newer");
+        assert_eq!(cache.stats().unwrap().flights, 0);
+    }
+}
+
+#[test]
+fn a_purge_covers_every_twin() {
+    let cache = cache(100);
+    let twins = [lead(&cache, 1), refresh(&cache, 1)];
+    cache.purge(&Purge::default());
+    for (leader, _) in &twins {
+        leader.write(head(), b"whole", end(true));
+    }
+    assert_eq!(stored(&cache, 1), None);
 }
 
 #[test]

@@ -86,6 +86,23 @@ async fn the_first_clients_error_is_its_own() {
 }
 
 #[tokio::test]
+async fn a_no_cache_twin_that_is_refused_does_not_keep_the_first_answer_out_of_the_cache() {
+    let replica = Mock::start();
+    let config = format!("cache.ttl = '5m'\n{}", tenant("a", "max_concurrent = 1"));
+    let (gateway, gate) = (Gateway::start(&[&replica], &config).await, Gate::new());
+    replica.next(Script::held(&gate));
+    let request = fixed().by("a");
+    let mut first = gateway.begin(&request).await;
+    let twin = request.clone().header("cache-control", "no-cache");
+    gateway.send(&twin).await.error(429, "rate_limit_exceeded");
+    gate.open();
+    first.response().await.ok();
+    gateway.await_idle().await;
+    assert!(gateway.send(&request).await.cache_says("hit"));
+    assert_eq!(replica.deliveries(), 1);
+}
+
+#[tokio::test]
 async fn the_first_clients_deadline_is_its_own() {
     for header in ["x-hopwise-ttft-ms", "x-hopwise-timeout-ms"] {
         let (replica, gateway, gate) = sharing("pools.main.max_in_flight = 1").await;
