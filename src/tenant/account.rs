@@ -6,7 +6,8 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::QuotaRequest;
-use super::bucket::{Bucket, RequestRate};
+use super::bucket::Bucket;
+use super::request_rate::RequestRate;
 use crate::config::{self, Price};
 
 #[derive(Default)]
@@ -48,14 +49,9 @@ pub struct Totals {
 
 impl Account {
     pub fn configure(&mut self, limits: &config::Tenant, now: Instant) {
-        let before = self.requests.take();
         self.requests = limits.requests_per_minute.map(|rate| {
             let burst = limits.request_burst.unwrap_or(rate);
-            let wanted = (f64::from(rate.get()), f64::from(burst.get()));
-            match before {
-                Some(same) if (same.view.per_minute, same.view.burst) == wanted => same,
-                _ => RequestRate::new(rate, burst, before.as_ref(), now),
-            }
+            RequestRate::new(rate, burst, self.requests.as_ref(), now)
         });
         self.tokens = limits.tokens_per_minute.map(|rate| {
             let burst = limits.token_burst.unwrap_or(rate);

@@ -3,6 +3,7 @@
 mod account;
 mod bucket;
 mod permit;
+mod request_rate;
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::bucket::Bucket;
+use super::bucket::Balance;
 use super::{Tenant, TokenUsage};
 use crate::api::{ApiError, Code};
 use crate::config::Price;
@@ -130,33 +130,34 @@ impl Tenant {
         })
     }
 
-    /// The request and token buckets, at the store's levels if it answered.
-    fn buckets(&self, shared: Option<Verdict>) -> [Option<Bucket>; 2] {
+    /// What is left of the request and token limits: the store's figures, if it answered.
+    fn balances(&self, shared: Option<Verdict>) -> [Option<Balance>; 2] {
         let account = self.account.lock();
-        let mut buckets = [account.requests.as_ref().map(|rate| rate.view), account.tokens];
-        for (bucket, level) in
-            buckets.iter_mut().zip(shared.iter().flat_map(|left| [left.requests, left.tokens]))
-        {
-            bucket.iter_mut().for_each(|bucket| bucket.set(level, Instant::now()));
+        let now = Instant::now();
+        let mut requests = account.requests.as_ref().map(|rate| rate.balance(now));
+        let mut tokens = account.tokens.map(|bucket| bucket.balance(now));
+        if let Some(shared) = shared {
+            requests = requests.map(|local| Balance { left: shared.requests, ..local });
+            tokens = tokens.map(|local| Balance { left: shared.tokens, ..local });
         }
-        buckets
+        [requests, tokens]
     }
 
     fn standing(&self, shared: Option<Verdict>) -> RateLimitStatus {
-        let [requests, tokens] = self.buckets(shared).map(|bucket| {
-            let (bucket, now) = (bucket?, Instant::now());
-            let reset = bucket.wait_for(bucket.burst, now);
-            Some(Allowance { limit: bucket.per_minute as u64, remaining: bucket.level(now) as u64, reset })
+        let [requests, tokens] = self.balances(shared).map(|balance| {
+            let balance = balance?;
+            let reset = balance.wait_for(balance.burst);
+            Some(Allowance { limit: balance.per_minute as u64, remaining: balance.left as u64, reset })
         });
         RateLimitStatus { requests, tokens }
     }
 
     fn refusal(&self, limit: Limit, tokens_needed: f64, shared: Option<Verdict>) -> ApiError {
-        let [requests, tokens] = self.buckets(shared);
-        let wait = |bucket: Bucket, amount| (bucket.per_minute, bucket.wait_for(amount, Instant::now()));
+        let [requests, tokens] = self.balances(shared);
+        let wait = |balance: Balance, amount| (balance.per_minute, balance.wait_for(amount));
         let (name, value_and_wait) = match limit {
-            Limit::Requests => ("requests_per_minute", requests.map(|bucket| wait(bucket, 1.0))),
-            Limit::Tokens => ("tokens_per_minute", tokens.map(|bucket| wait(bucket, tokens_needed))),
+            Limit::Requests => ("requests_per_minute", requests.map(|balance| wait(balance, 1.0))),
+            Limit::Tokens => ("tokens_per_minute", tokens.map(|balance| wait(balance, tokens_needed))),
             Limit::Concurrency => (
                 "max_concurrent",
                 self.config.max_concurrent.map(|most| (most.get().into(), Duration::from_secs(1))),
@@ -185,13 +186,13 @@ impl Permit {
 
     /// What to ask of the store, if the tenant has any limit.
     fn claim(&self) -> Option<Claim> {
-        let [requests, tokens] = self.tenant.buckets(None);
+        let [requests, tokens] = self.tenant.balances(None);
         let max_concurrent = self.tenant.config.max_concurrent.map_or(0, |most| most.get());
         (requests.or(tokens).is_some() || max_concurrent > 0).then(|| Claim {
             requests: requests
-                .map(|bucket| bucket.costing(u8::from(self.need.counts).into()))
+                .map(|balance| balance.costing(u8::from(self.need.counts).into()))
                 .unwrap_or_default(),
-            tokens: tokens.map(|bucket| bucket.costing(self.reserved)).unwrap_or_default(),
+            tokens: tokens.map(|balance| balance.costing(self.reserved)).unwrap_or_default(),
             max_concurrent,
         })
     }

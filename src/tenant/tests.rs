@@ -104,7 +104,7 @@ fn a_bucket_refills_at_its_rate_up_to_its_burst() {
     let start = Instant::now();
     let mut bucket = Bucket::new(60.0, 10.0, None, start);
     bucket.take(15.0, start);
-    assert_eq!(bucket.wait_for(1.0, start), Duration::from_secs(6));
+    assert_eq!(bucket.balance(start).wait_for(1.0), Duration::from_secs(6));
     assert_eq!([7, 99].map(|seconds| bucket.level(start + Duration::from_secs(seconds))), [2.0, 10.0]);
 }
 
