@@ -1,7 +1,6 @@
 //! Traces to an OTLP/HTTP collector. A request only puts its record in a queue: a thread of its own
 //! encodes and sends, so a slow or dead collector costs requests nothing.
 
-mod proto;
 mod spans;
 
 use std::sync::{Arc, Weak};
