@@ -107,10 +107,12 @@ impl Call {
                 format!("A request may have at most {MAX_SEQUENCES} sequences."),
             ));
         }
-        let (salt, context) = (self.salt()?, options.context());
+        let salt = self.salt()?;
+        let context = options.context();
         let mut requests = Vec::new();
         for prompt in prompts {
-            let (prompt_tokens, needed) = (prompt.tokens(), limit.unwrap_or(1));
+            let prompt_tokens = prompt.tokens();
+            let needed = limit.unwrap_or(1);
             let room = context.saturating_sub(prompt_tokens);
             if needed > room {
                 let message = format!(

@@ -299,7 +299,8 @@ impl Engine {
         let Some(sequence) = self.waiting.front_mut().filter(|sequence| sequence.arrived <= now) else {
             return false;
         };
-        let (length, block) = (sequence.length(), self.spec.block_tokens);
+        let length = sequence.length();
+        let block = self.spec.block_tokens;
         // The last token is always computed, because its logits are needed.
         let reusable = sequence.request.blocks.len().min(((length - 1) / block) as usize);
         let prefix = &sequence.request.blocks[..reusable];

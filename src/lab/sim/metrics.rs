@@ -132,7 +132,8 @@ impl Page<'_> {
     fn capacity(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let block = self.options.engine.block_tokens;
         let blocks = self.options.engine.cache_tokens / block;
-        let (own_tokens, all_blocks) = (blocks * block, u64::from(blocks) * self.ranks.len() as u64);
+        let own_tokens = blocks * block;
+        let all_blocks = u64::from(blocks) * self.ranks.len() as u64;
         writeln!(out, "# TYPE vllm:cache_config_info gauge")?;
         for engine in 0..self.ranks.len() {
             writeln!(

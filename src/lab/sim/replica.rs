@@ -107,7 +107,8 @@ impl Replica {
     /// Acts on the engine at the present moment. Work that costs nothing is done before returning.
     fn change<T>(&self, act: impl FnOnce(&mut State, Duration) -> T) -> T {
         let mut state = self.state.lock();
-        let (now, planned) = (self.epoch.elapsed(), state.engine.next_event());
+        let now = self.epoch.elapsed();
+        let planned = state.engine.next_event();
         state.advance(now);
         let result = act(&mut state, now);
         state.advance(now);

@@ -122,7 +122,8 @@ impl Server {
                 Json(json!({"server_load": load})).into_response()
             }
             "/metrics" if self.options.metrics => {
-                let (ranks, started) = (self.ranks.snapshots(), self.started.as_secs_f64());
+                let ranks = self.ranks.snapshots();
+                let started = self.started.as_secs_f64();
                 let page = Page { ranks, options: &self.options, started }.to_string();
                 ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page).into_response()
             }
@@ -169,7 +170,8 @@ impl Server {
             Some(text) => Prompt::from_text(call.tokenizer, text),
             None => call.conversation()?,
         };
-        let (count, context) = (prompt.tokens(), self.options.context());
+        let count = prompt.tokens();
+        let context = self.options.context();
         let mut body = String::with_capacity(count as usize * 7 + 100);
         let _ = write!(body, r#"{{"count":{count},"max_model_len":{context},"tokens":["#);
         for id in prompt.ids() {

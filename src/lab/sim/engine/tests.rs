@@ -192,7 +192,9 @@ fn a_late_caller_sees_the_same_tokens_and_no_memory_leaks() {
     let run = |punctual: bool| {
         let mut random = fastrand::Rng::with_seed(7);
         let mut engine = Engine::new(Spec { cache_tokens: 4000, chunk_tokens: 256, ..Spec::default() });
-        let (mut now, mut tokens, mut expected) = (ZERO, Vec::new(), 0);
+        let mut now = ZERO;
+        let mut tokens = Vec::new();
+        let mut expected = 0;
         for id in 0..300 {
             now += Duration::from_micros(random.u64(1..400_000));
             if punctual {

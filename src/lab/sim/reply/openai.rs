@@ -44,7 +44,10 @@ impl Completion {
 
     /// As in vLLM, the time to the first token leaves out the time in the queue.
     fn metrics(&self, choices: &[Progress]) -> Option<Value> {
-        let ([choice], true) = (choices, self.include_metrics) else { return None };
+        if !self.include_metrics {
+            return None;
+        }
+        let [choice] = choices else { return None };
         let ms = |time: Duration| time.as_secs_f64() * 1e3;
         Some(json!({
             "queue_time_ms": ms(choice.first.queued),
@@ -95,7 +98,9 @@ impl Format for Completion {
 
     fn begin(&mut self, _out: &mut String, answer: &Answer) {
         let object = if self.kind == Kind::Chat { "chat.completion.chunk" } else { "text_completion" };
-        let (id, created, model) = (json!(self.id(answer)), answer.created, json!(answer.model));
+        let id = json!(self.id(answer));
+        let created = answer.created;
+        let model = json!(answer.model);
         self.head = format!(
             r#"data: {{"id":{id},"object":"{object}","created":{created},"model":{model},"choices":["#
         );
