@@ -1,6 +1,7 @@
 //! The flags of `hopwise sim`.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::engine::{Cost, EngineArgs, Spec};
@@ -35,6 +36,10 @@ pub struct Args {
     /// The first N replicas prefill requests that carry SGLang's bootstrap_room; the others decode
     #[arg(long, value_name = "N", default_value_t = 0)]
     prefill: usize,
+    /// A line for each replica, read again on SIGHUP: status CODE, garbage, silence, error-after N,
+    /// abort-after N, stall-after N, or nothing for a replica that is well
+    #[arg(long, value_name = "FILE")]
+    pub(super) sickness_file: Option<PathBuf>,
 
     /// Require this bearer token under /v1
     #[arg(long, help_heading = "HTTP", value_name = "KEY")]
@@ -57,7 +62,7 @@ pub struct Args {
     /// Bytes per token differ by cache_salt and by text, instead of being four
     #[arg(long, help_heading = "HTTP")]
     varied_tokens: bool,
-    /// The length of an answer whose request sets no limit
+    /// The length of an answer whose request sets no limit. On /v1/completions it is at most 16
     #[arg(long, help_heading = "HTTP", value_name = "N", default_value_t = Options::default().output_tokens)]
     output_tokens: u32,
 

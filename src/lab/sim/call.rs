@@ -62,12 +62,37 @@ impl Call {
         }
     }
 
-    /// The prompt of a chat or of an Anthropic message.
-    pub fn conversation(&self) -> Result<Prompt, Refusal> {
+    /// Chat messages, Anthropic messages or Responses items: at least one.
+    pub fn messages(&self, field: &'static str) -> Result<&[Value], Refusal> {
+        match self.body[field].as_array() {
+            Some(all) if !all.is_empty() && all.iter().all(Value::is_object) => Ok(all),
+            _ => Err(Refusal::invalid(field, format!("`{field}` must be a list of at least one message."))),
+        }
+    }
+
+    /// What a chat or an Anthropic message has before its messages.
+    pub fn preamble(&self) -> Prompt {
         let mut prompt = Prompt::new(self.tokenizer);
         prompt.push_preamble(&self.body["tools"], &self.body["system"]);
-        prompt.push_messages(&self.body["messages"], "messages")?;
+        prompt
+    }
+
+    /// The prompt of a chat or of an Anthropic message.
+    pub fn conversation(&self) -> Result<Prompt, Refusal> {
+        let mut prompt = self.preamble();
+        prompt.push_messages(self.messages("messages")?);
         Ok(prompt)
+    }
+
+    /// Whether a chat asks for its last message to be continued.
+    pub fn continues_final_message(&self) -> Result<bool, Refusal> {
+        let continues = self.body["continue_final_message"] == true;
+        // As in vLLM, `add_generation_prompt` is true unless the request says otherwise.
+        if continues && self.body["add_generation_prompt"] != false {
+            let message = "`continue_final_message` needs `add_generation_prompt` to be false.";
+            return Err(Refusal::invalid("continue_final_message", message));
+        }
+        Ok(continues)
     }
 
     /// The chosen tool, or else the first, unless tools are ruled out or one has just answered.

@@ -14,13 +14,17 @@ mod ranks;
 mod replica;
 mod reply;
 mod server;
+mod sickness;
 mod tokenizer;
+mod words;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 
@@ -29,6 +33,7 @@ use engine::{Load, Profile, Spec, Totals};
 use ranks::Ranks;
 pub use reply::habits::{CachedCounts, HoldBack};
 use server::Server;
+pub use sickness::{Failure, Sickness};
 
 /// Running replicas. Dropping this closes their ports and cuts their connections.
 pub struct Fleet {
@@ -98,6 +103,7 @@ impl Default for Options {
 struct Member {
     address: SocketAddr,
     ranks: Arc<Ranks>,
+    sickness: Arc<Mutex<Option<Sickness>>>,
     task: JoinHandle<()>,
 }
 
@@ -117,7 +123,8 @@ pub async fn spawn(options: Options) -> anyhow::Result<Fleet> {
         let spec = Spec { cost: options.engine.cost.slowed(slowdown / options.speed), ..options.engine };
         let ranks = Arc::new(Ranks::new(options.ranks, spec, options.max_queue));
         let server = Server::new(options.clone(), index, address, ranks.clone(), Arc::clone(&rooms));
-        fleet.members.push(Member { address, ranks, task: tokio::spawn(server.serve(listener)) });
+        let sickness = Arc::clone(&server.sickness);
+        fleet.members.push(Member { address, ranks, sickness, task: tokio::spawn(server.serve(listener)) });
     }
     Ok(fleet)
 }
@@ -129,12 +136,30 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     // One thread costs the least per token, and leaves the other cores to what is being measured.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
+        let sickness_file = args.sickness_file.clone();
         let options = args.into_options();
         let model = options.model.clone();
         let fleet = spawn(options).await?;
+        let mut watched = None;
+        if let Some(file) = sickness_file {
+            fleet.load_sickness(&file)?;
+            watched = Some((file, signal(SignalKind::hangup())?));
+        }
+        let reload = async {
+            if let Some((file, hangups)) = &mut watched {
+                while hangups.recv().await.is_some() {
+                    match fleet.load_sickness(file) {
+                        Ok(sick) => eprintln!("Sick replicas: {sick}."),
+                        Err(error) => eprintln!("No replica was changed: {error:#}"),
+                    }
+                }
+            }
+            std::future::pending().await
+        };
         eprintln!("Simulated replicas of the model {model:?}; Ctrl-C stops them.");
         println!("{}", fleet.urls().join("\n"));
         tokio::select! {
+            () = reload => {}
             _ = terminate.recv() => {}
             interrupted = tokio::signal::ctrl_c() => interrupted?,
         }
@@ -155,6 +180,28 @@ impl Fleet {
     /// What each engine has done so far, in the same order.
     pub fn totals(&self) -> Vec<Totals> {
         self.members.iter().flat_map(|member| member.ranks.snapshots()).map(|rank| rank.totals).collect()
+    }
+
+    /// Makes one replica sick, or well again, for the requests that arrive from now on.
+    pub fn set_sickness(&self, index: usize, sickness: Option<Sickness>) {
+        if let Some(member) = self.members.get(index) {
+            *member.sickness.lock() = sickness;
+        }
+    }
+
+    /// Sets every replica as the file says, and counts the sick ones.
+    fn load_sickness(&self, file: &Path) -> anyhow::Result<usize> {
+        let lines = Sickness::read_all(file)?;
+        let replicas = self.members.len();
+        ensure!(
+            lines.iter().skip(replicas).all(Option::is_none),
+            "{} has more lines than the {replicas} replicas",
+            file.display()
+        );
+        for index in 0..replicas {
+            self.set_sickness(index, lines.get(index).copied().flatten());
+        }
+        Ok(lines.iter().flatten().count())
     }
 
     /// Stops one replica as a crash would.

@@ -69,18 +69,14 @@ impl Prompt {
     }
 
     /// Adds chat messages, Anthropic messages or Responses items.
-    pub fn push_messages(&mut self, messages: &Value, param: &'static str) -> Result<(), Refusal> {
-        let messages = messages.as_array().filter(|all| !all.is_empty() && all.iter().all(Value::is_object));
-        let complaint =
-            || Refusal::invalid(param, format!("`{param}` must be a list of at least one message."));
-        for message in messages.ok_or_else(complaint)? {
+    pub fn push_messages(&mut self, messages: &[Value]) {
+        for message in messages {
             match message["role"].as_str() {
                 Some(role) => self.push_turn(role, &message["content"]),
                 None => self.push_turn("item", message),
             }
             self.push_content(&message["tool_calls"]);
         }
-        Ok(())
     }
 
     pub fn push_turn(&mut self, role: &str, content: &Value) {

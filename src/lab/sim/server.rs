@@ -15,6 +15,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
@@ -26,6 +27,7 @@ use super::metrics::Page;
 use super::prompt::Prompt;
 use super::ranks::Ranks;
 use super::reply::responses::Store;
+use super::sickness::{self, Sickness};
 use super::{Options, generate, pooling};
 
 pub struct Server {
@@ -36,6 +38,7 @@ pub struct Server {
     pub ranks: Arc<Ranks>,
     pub rooms: Arc<Rooms>,
     pub store: Store,
+    pub sickness: Arc<Mutex<Option<Sickness>>>,
     started: Duration,
 }
 
@@ -61,7 +64,16 @@ impl Server {
         ranks: Arc<Ranks>,
         rooms: Arc<Rooms>,
     ) -> Self {
-        Self { options, index, address, ranks, rooms, store: Store::default(), started: unix_time() }
+        Self {
+            options,
+            index,
+            address,
+            ranks,
+            rooms,
+            store: Store::default(),
+            sickness: Arc::default(),
+            started: unix_time(),
+        }
     }
 
     /// Runs the engines and every connection; all of them end when this future is dropped.
@@ -136,6 +148,13 @@ impl Server {
 
     async fn post(&self, path: &str, body: bytes::Bytes, headers: &HeaderMap) -> Result<Response, Refusal> {
         let call = move || Call::parse(&body, headers, &self.options);
+        let sickness = *self.sickness.lock();
+        match sickness {
+            Some(Sickness::Status(status)) => return Err(Refusal::new(status, sickness::MESSAGE)),
+            Some(Sickness::Garbage) => return Ok(sickness::garbage(call()?.body["stream"] == true)),
+            Some(Sickness::Silence) => return std::future::pending().await,
+            Some(Sickness::After(..)) | None => {}
+        }
         match path {
             "/v1/chat/completions" => generate::chat(self, call()?).await,
             "/v1/completions" => generate::completion(self, call()?).await,

@@ -1,6 +1,8 @@
 //! The simulator through its sockets.
 
+mod continuing;
 mod habits;
+mod sickness;
 
 use std::time::Duration;
 
@@ -247,6 +249,21 @@ async fn both_disaggregation_protocols_spare_the_decode_replica_its_prefill() {
         assert_eq!(prefilled["usage"]["completion_tokens"], 1);
         assert_eq!(decoded["usage"]["completion_tokens"], 9);
         assert!(time(&decoded) * 10.0 < time(&prefilled));
+    }
+}
+
+#[tokio::test]
+async fn messages_and_responses_take_both_steps() {
+    let (fleet, prefill) = start(instant()).await;
+    for path in ["/v1/messages", "/v1/responses"] {
+        let body = with(chat(100), json!({"input": "word", "max_output_tokens": 9}));
+        let step = json!({"kv_transfer_params": {"do_remote_decode": true}});
+        let first = post(&prefill, path, with(body.clone(), step)).await;
+        assert_eq!(first["usage"]["output_tokens"], 1, "{path}");
+        assert_eq!(first["kv_transfer_params"]["do_remote_prefill"], true, "{path}");
+        let step = json!({"kv_transfer_params": first["kv_transfer_params"]});
+        let second = post(&fleet.urls()[1], path, with(body, step)).await;
+        assert_eq!(second["usage"]["output_tokens"], 9, "{path}");
     }
 }
 

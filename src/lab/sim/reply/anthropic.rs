@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::super::prompt::Prompt;
+use super::super::sickness;
 use super::{Answer, Format, Progress, named_event};
 
 pub struct Message;
@@ -13,6 +14,9 @@ impl Format for Message {
         let mut message = message(answer, choices);
         message["content"] = json!([block(answer, &answer.text(0, tokens))]);
         message["stop_reason"] = json!(stop_reason(answer));
+        if let Some(transfer) = &answer.transfer {
+            message["kv_transfer_params"] = transfer.clone();
+        }
         message
     }
 
@@ -49,6 +53,13 @@ impl Format for Message {
         named_event(out, &json!({"type": "message_delta", "delta": delta, "usage": usage(answer, choices)}));
         named_event(out, &json!({"type": "message_stop"}));
     }
+
+    fn fail(&mut self, out: &mut String, _answer: &Answer) {
+        named_event(
+            out,
+            &json!({"type": "error", "error": {"type": "api_error", "message": sickness::MESSAGE}}),
+        );
+    }
 }
 
 fn message(answer: &Answer, choices: &[Progress]) -> Value {
@@ -70,8 +81,13 @@ fn block(answer: &Answer, text: &str) -> Value {
     json!({"type": "tool_use", "id": format!("toolu_{}", answer.id), "name": tool.name, "input": input})
 }
 
-fn stop_reason(answer: &Answer) -> &'static str {
-    if answer.tool.is_some() { "tool_use" } else { "max_tokens" }
+/// This API has no reason for an abort, so vLLM gives none.
+fn stop_reason(answer: &Answer) -> Option<&'static str> {
+    match answer.tool {
+        _ if answer.is_aborted() => None,
+        Some(_) => Some("tool_use"),
+        None => Some("max_tokens"),
+    }
 }
 
 /// In this API, `input_tokens` leaves out what was cached.

@@ -39,7 +39,7 @@ impl HoldBack {
             _ if sent == 0 => 1,
             Self::Rest => u32::MAX,
             Self::Runs => {
-                let run = fastrand::Rng::with_seed(answer.seed ^ u64::from(sent)).u32(1..=LONGEST_RUN);
+                let run = fastrand::Rng::with_seed(answer.words.seed ^ u64::from(sent)).u32(1..=LONGEST_RUN);
                 run.max(tokens_per_event)
             }
             Self::Nothing | Self::ToolCalls => tokens_per_event,

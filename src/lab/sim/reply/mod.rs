@@ -13,12 +13,16 @@ use std::task::{Context, Poll};
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
+use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use serde_json::{Value, json};
 
 use super::call::Tool;
+use super::error::Refusal;
 use super::prompt::Prompt;
 use super::replica::{Job, Progress};
+use super::sickness::{self, Failure};
+use super::words::Words;
 use habits::{CachedCounts, HoldBack};
 
 pub struct Reply<F> {
@@ -32,8 +36,11 @@ pub struct Answer {
     pub id: String,
     pub model: String,
     pub created: u64,
-    /// Picks the words, so that one prompt always gets one answer.
-    pub seed: u64,
+    pub words: Words,
+    /// The most words in a choice.
+    pub length: u32,
+    /// What happens after the last word, in place of a proper ending.
+    pub failure: Option<Failure>,
     pub prompt_tokens: u32,
     /// Choices for each prompt.
     pub copies: usize,
@@ -60,21 +67,23 @@ pub trait Format: Send + 'static {
     fn delta(&mut self, out: &mut String, answer: &Answer, choice: usize, text: &str);
     fn close(&mut self, _out: &mut String, _answer: &Answer, _choice: usize) {}
     fn end(&mut self, out: &mut String, answer: &Answer, choices: &[Progress]);
+    /// Ends a stream with an error, in place of `close` and `end`.
+    fn fail(&mut self, out: &mut String, answer: &Answer);
 }
-
-/// Four bytes each, so that an answer sent back in a prompt has as many tokens as it had.
-const WORDS: [&str; 16] = [
-    " the", " fox", " ran", " far", " and", " saw", " one", " old", " owl", " who", " sat", " all", " day",
-    " out", " now", " too",
-];
 
 /// A reader that has fallen behind gets its backlog in pieces of about this size.
 const MAX_CHUNK: usize = 32 << 10;
 
 impl<F: Format> Reply<F> {
-    pub async fn whole(mut self) -> Response {
+    pub async fn whole(mut self) -> Result<Response, Refusal> {
         let choices = self.job.finished().await;
-        Json(self.format.whole(&self.answer, &choices)).into_response()
+        match self.answer.failure {
+            Some(Failure::Error) => Err(Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, sickness::MESSAGE)),
+            Some(Failure::Stall) => std::future::pending().await,
+            Some(Failure::Abort) | None => {
+                Ok(Json(self.format.whole(&self.answer, &choices)).into_response())
+            }
+        }
     }
 
     pub fn streamed(self, tokens_per_event: u32, hold_back: HoldBack) -> Response {
@@ -117,8 +126,13 @@ impl<F: Format> Stream<F> {
             {}
         }
         if self.sent.iter().all(|choice| choice.finished) {
-            self.reply.format.end(&mut out, &self.reply.answer, &self.sent);
-            self.ended = true;
+            let Reply { answer, format, .. } = &mut self.reply;
+            match answer.failure {
+                Some(Failure::Error) => format.fail(&mut out, answer),
+                Some(Failure::Stall) => {}
+                Some(Failure::Abort) | None => format.end(&mut out, answer, &self.sent),
+            }
+            self.ended = answer.failure != Some(Failure::Stall);
         }
         if out.is_empty() { Poll::Pending } else { Poll::Ready(Some(out)) }
     }
@@ -138,9 +152,11 @@ impl<F: Format> Stream<F> {
             format.open(out, answer, choice, &progress);
         }
         self.text.clear();
-        answer.write_escaped(&mut self.text, choice, from..generated, finished);
-        format.delta(out, answer, choice, &self.text);
-        if finished {
+        answer.write_escaped(&mut self.text, choice, from..generated, finished && answer.failure.is_none());
+        if !self.text.is_empty() {
+            format.delta(out, answer, choice, &self.text);
+        }
+        if finished && matches!(answer.failure, Some(Failure::Abort) | None) {
             format.close(out, answer, choice);
         }
         true
@@ -170,11 +186,11 @@ impl Answer {
     }
 
     fn words(&self, choice: usize, tokens: Range<u32>) -> impl Iterator<Item = &'static str> {
-        let seed = self.seed.wrapping_add((choice as u64) << 32);
-        tokens.map(move |token| {
-            let random = fastrand::Rng::with_seed(seed.wrapping_add(token.into())).u8(..);
-            WORDS[usize::from(random) % WORDS.len()]
-        })
+        self.words.of_choice(choice, tokens.start..tokens.end.min(self.length))
+    }
+
+    fn is_aborted(&self) -> bool {
+        self.failure == Some(Failure::Abort)
     }
 
     /// Cached prompt tokens as they are reported, with each prompt counted once, and output tokens.
@@ -182,7 +198,7 @@ impl Answer {
         let cached = choices.iter().step_by(self.copies).map(|choice| choice.first.cached_tokens).sum();
         (
             self.cached_counts.report(cached, self.prompt_tokens),
-            choices.iter().map(|choice| u64::from(choice.generated)).sum(),
+            choices.iter().map(|choice| u64::from(choice.generated.min(self.length))).sum(),
         )
     }
 }

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::super::Options;
 use super::super::call::Call;
 use super::super::prompt::Prompt;
+use super::super::sickness;
 use super::{Answer, Format, Progress};
 
 pub struct Completion {
@@ -148,12 +149,19 @@ impl Format for Completion {
         }
         out.push_str("data: [DONE]\n\n");
     }
+
+    fn fail(&mut self, out: &mut String, _answer: &Answer) {
+        let error =
+            json!({"message": sickness::MESSAGE, "type": "InternalServerError", "param": null, "code": 500});
+        let _ = write!(out, "data: {}\n\ndata: [DONE]\n\n", json!({"error": error}));
+    }
 }
 
 const UNFINISHED: &str = r#","logprobs":null,"finish_reason":null"#;
 
 fn finish_reason(answer: &Answer) -> &'static str {
     match answer.tool {
+        _ if answer.is_aborted() => "abort",
         Some(_) => "tool_calls",
         None if answer.limited => "length",
         None => "stop",

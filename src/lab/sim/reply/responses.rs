@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::super::call::{Call, random_id};
 use super::super::error::Refusal;
 use super::super::prompt::Prompt;
+use super::super::sickness;
 use super::{Answer, Format, Progress, named_event};
 
 pub struct ResponseObject {
@@ -120,7 +121,9 @@ impl Format for ResponseObject {
         let text = answer.text(0, output as u32);
         let mut response = self.unfinished(answer);
         response["status"] = json!("completed");
-        if answer.limited && answer.tool.is_none() {
+        if answer.is_aborted() {
+            response["status"] = json!("cancelled");
+        } else if answer.limited && answer.tool.is_none() {
             response["status"] = json!("incomplete");
             response["incomplete_details"] = json!({"reason": "max_output_tokens"});
         }
@@ -133,6 +136,9 @@ impl Format for ResponseObject {
         });
         if let Some(cached) = cached {
             response["usage"]["input_tokens_details"] = json!({"cached_tokens": cached});
+        }
+        if let Some(transfer) = &answer.transfer {
+            response["kv_transfer_params"] = transfer.clone();
         }
         if let Some((store, mut history)) = self.keep.take() {
             history.push_turn("assistant", &json!(text));
@@ -178,7 +184,16 @@ impl Format for ResponseObject {
             self.content_event(out, "content_part.done", "part", item["content"][0].clone());
         }
         self.event(out, "output_item.done", json!({"output_index": 0, "item": item}));
-        self.event(out, response["status"].as_str().unwrap_or_default(), json!({"response": response}));
+        // As in vLLM, a cancelled response ends with `response.completed` too.
+        let kind = if response["status"] == "incomplete" { "incomplete" } else { "completed" };
+        self.event(out, kind, json!({"response": response}));
+    }
+
+    fn fail(&mut self, out: &mut String, answer: &Answer) {
+        let mut response = self.unfinished(answer);
+        response["status"] = json!("failed");
+        response["error"] = json!({"code": "server_error", "message": sickness::MESSAGE});
+        self.event(out, "failed", json!({"response": response}));
     }
 }
 

@@ -124,7 +124,7 @@ async fn an_answer_that_is_sent_back_is_found_in_the_cache() {
 async fn completions_and_stored_responses_continue_from_a_cached_answer() {
     let (_fleet, url) = start(flags("--pace 0s --cache-output")).await;
     let prompt = "word".repeat(100);
-    let first = post(&url, "/v1/completions", json!({"prompt": prompt})).await;
+    let first = post(&url, "/v1/completions", json!({"prompt": prompt, "max_tokens": 64})).await;
     let longer = format!("{prompt}{} more", first["choices"][0]["text"].as_str().unwrap());
     assert_eq!(cached(&post(&url, "/v1/completions", json!({"prompt": longer})).await), 160);
 
