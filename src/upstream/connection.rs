@@ -1,23 +1,28 @@
-//! HTTP/1.1 to a replica, over one of Pingora's streams.
+//! HTTP/1.1 to a server, over TCP or TLS.
 //!
 //! Pingora's own client session keeps a 64 KiB buffer for as long as a response lasts, writes the
 //! head and the body separately, and yields one chunk a call. A stream lasts minutes and is
 //! thousands of tiny chunks, so this keeps a small buffer, writes once, and yields all that came.
 
 use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use futures_util::FutureExt;
-use pingora_core::protocols::Stream;
 use pingora_core::protocols::l4::ext::get_tcp_info;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
 
 use super::TcpStats;
 use super::framing::Framing;
 
 pub struct Connection {
-    stream: Stream,
+    stream: Box<dyn Transport>,
+    /// The socket under `stream`, which owns it.
+    socket: RawFd,
     input: BytesMut,
     framing: Framing,
     keep_alive: bool,
@@ -25,6 +30,10 @@ pub struct Connection {
     pub(super) reused: bool,
     retransmits: u32,
 }
+
+trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Transport for T {}
 
 /// A response's status and headers.
 #[derive(Debug, Default)]
@@ -67,9 +76,30 @@ pub fn is_hop_by_hop(name: &str, connection: &str) -> bool {
 }
 
 impl Connection {
-    pub(super) fn new(stream: Stream) -> Self {
+    pub(super) fn plain(socket: TcpStream) -> Self {
+        Self::new(socket.as_raw_fd(), Box::new(socket))
+    }
+
+    /// Makes the TLS handshake with `host`, a name or a bare address.
+    pub(super) async fn secure(socket: TcpStream, tls: &TlsConnector, host: &str) -> io::Result<Self> {
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        let descriptor = socket.as_raw_fd();
+        // Boxed, or every request's future would have room for a handshake.
+        let stream = Box::pin(tls.connect(name, socket)).await?;
+        Ok(Self::new(descriptor, Box::new(stream)))
+    }
+
+    fn new(socket: RawFd, stream: Box<dyn Transport>) -> Self {
         let input = BytesMut::with_capacity(SMALL_READ);
-        Self { stream, input, framing: Framing::Done, keep_alive: false, reused: false, retransmits: 0 }
+        Self {
+            stream,
+            socket,
+            input,
+            framing: Framing::Done,
+            keep_alive: false,
+            reused: false,
+            retransmits: 0,
+        }
     }
 
     pub async fn send(&mut self, mut pieces: &mut [IoSlice<'_>]) -> io::Result<()> {
@@ -160,7 +190,7 @@ impl Connection {
 
     /// Adds the kernel's view of this connection to `link`.
     pub fn measure(&mut self, link: &mut TcpStats) {
-        link.measure(get_tcp_info(self.stream.id()).ok(), &mut self.retransmits);
+        link.measure(get_tcp_info(self.socket).ok(), &mut self.retransmits);
     }
 
     async fn fill(&mut self) -> io::Result<usize> {
@@ -252,7 +282,7 @@ mod tests {
     ];
 
     fn read(answer: &[u8]) -> io::Result<(UpstreamHead, Vec<u8>)> {
-        let mut connection = Connection::new(Box::new(io::Cursor::new(answer.to_vec())));
+        let mut connection = Connection::new(-1, Box::new(io::Cursor::new(answer.to_vec())));
         let exchange = async {
             let (head, mut body) = (connection.head().await?, Vec::new());
             connection.read_up_to(1024, &mut body).await.map(|()| (head, body))

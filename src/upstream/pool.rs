@@ -6,8 +6,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pingora_core::protocols::l4::stream::Stream as Socket;
-use pingora_core::protocols::tls::client::handshake;
 use tokio::net::TcpStream;
 
 use super::{ClientOptions, Connection, UpstreamHead};
@@ -113,15 +111,14 @@ impl ConnectionPool {
         on_tls: impl FnOnce(),
     ) -> Result<Connection, ConnectError> {
         let connect = async {
-            let socket = Socket::from(self.open_socket().await?);
+            let socket = self.open_socket().await?;
             if !self.url.tls {
-                return Ok(Connection::new(Box::new(socket)));
+                return Ok(Connection::plain(socket));
             }
             on_tls();
             let connector = options.tls().map_err(|error| ConnectError::Tls(error.to_string()))?;
-            let secured = handshake(connector, self.url.bare_host(), socket).await;
-            let secured = secured.map_err(|error| ConnectError::Tls(error.to_string().trim().to_owned()))?;
-            Ok(Connection::new(Box::new(secured)))
+            let secured = Connection::secure(socket, connector, self.url.bare_host()).await;
+            secured.map_err(|error| ConnectError::Tls(error.to_string()))
         };
         tokio::time::timeout(options.connect_timeout, connect).await.unwrap_or(Err(ConnectError::TimedOut))
     }
