@@ -1,6 +1,7 @@
 //! The one HTTP client, with its pool of connections and its TLS.
 
 mod connection;
+mod dial;
 mod framing;
 mod options;
 mod pool;

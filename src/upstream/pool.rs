@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
+use super::dial::dial;
 use super::{ClientOptions, Connection, UpstreamHead};
 use crate::config::ReplicaUrl;
 
@@ -128,18 +129,7 @@ impl ConnectionPool {
             Some(address) => vec![(address, self.url.port).into()],
             None => tokio::net::lookup_host((self.url.bare_host(), self.url.port)).await?.collect(),
         };
-        let mut failure = None;
-        for address in addresses {
-            match TcpStream::connect(address).await {
-                Ok(socket) => return socket.set_nodelay(true).map(|()| socket),
-                // A refusal says more than that this host has no IPv6.
-                Err(error) if failure.is_none() || error.kind() == io::ErrorKind::ConnectionRefused => {
-                    failure = Some(error)
-                }
-                Err(_) => (),
-            }
-        }
-        Err(failure.unwrap_or_else(|| io::ErrorKind::NotFound.into()))
+        dial(addresses).await
     }
 
     /// Appends a request's first lines: all but the blank one that ends its head.
