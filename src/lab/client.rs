@@ -8,23 +8,18 @@ use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::{self, connect::HttpConnector};
-use hyper_util::rt::{TokioExecutor, TokioTimer};
-use rustls::RootCertStore;
 use rustls::sign::SingleCertAndKey;
 use serde_json::Value;
 
-use crate::upstream::trust;
+use crate::api;
+use crate::upstream::{Body, HttpClient, trust};
 
 /// The most that is read of a model list or an error. A longer one counts as unreadable.
 const MAX_DOCUMENT: usize = 4 << 20;
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Client {
-    http: legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    http: HttpClient,
     /// The URL up to and including the API's version, with no query.
     base: String,
     chat: Uri,
@@ -47,10 +42,8 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// The system's roots are read only if the config `is_used`: a machine may have none.
-    pub fn config(&self, is_used: bool) -> anyhow::Result<rustls::ClientConfig> {
-        let roots = if is_used { trust::roots(self.ca_cert.as_deref())? } else { RootCertStore::empty() };
-        let mut config = trust::client_config(roots)?;
+    fn config(&self) -> anyhow::Result<rustls::ClientConfig> {
+        let mut config = trust::client_config(trust::roots(self.ca_cert.as_deref())?)?;
         if let Some((cert, key)) = self.cert.as_ref().zip(self.key.as_ref()) {
             config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(trust::read_pair(cert, key)?));
         }
@@ -77,22 +70,9 @@ impl Client {
         }
         headers.extend(extra_headers.iter().cloned().collect::<HeaderMap>());
 
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        let tls = tls.config(base.starts_with("https"))?;
-        let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls)
-            .https_or_http()
-            .enable_http1()
-            .wrap_connector(tcp);
-        let http = legacy::Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            // Most engines close an idle connection after 5 s, and a request sent at that moment is lost.
-            .pool_idle_timeout(Duration::from_secs(3))
-            .build(connector);
         let chat = format!("{base}/chat/completions{query}").parse()?;
         let models = format!("{base}/models{query}").parse()?;
+        let http = HttpClient::new(&chat, || tls.config())?;
         Ok(Self { http, base, chat, models, headers })
     }
 
@@ -102,17 +82,27 @@ impl Client {
     }
 
     /// Sends a chat request. The headers given to [`Client::new`] win over `headers`.
-    pub async fn chat(&self, body: Bytes, headers: HeaderMap) -> anyhow::Result<http::Response<Incoming>> {
-        self.send(Method::POST, &self.chat, body, headers).await
+    pub async fn chat(&self, body: Bytes, headers: HeaderMap) -> anyhow::Result<http::Response<Body>> {
+        Ok(self.http.send(&self.chat_request(body, headers)).await?)
+    }
+
+    /// What [`Client::chat`] sends, for a caller that makes its own connection through [`Client::http`].
+    pub fn chat_request(&self, body: Bytes, headers: HeaderMap) -> http::Request<Bytes> {
+        self.request(Method::POST, &self.chat, body, headers)
+    }
+
+    pub fn http(&self) -> &HttpClient {
+        &self.http
     }
 
     /// The first model that the endpoint lists.
     pub async fn first_model(&self) -> anyhow::Result<String> {
         let ask = async {
-            let response = self.send(Method::GET, &self.models, Bytes::new(), HeaderMap::new()).await?;
+            let request = self.request(Method::GET, &self.models, Bytes::new(), HeaderMap::new());
+            let response = self.http.send(&request).await?;
             let status = response.status();
             let body = read_document(response.into_body()).await;
-            ensure!(status.is_success(), "it answered {status}: {}", error_message(&body));
+            ensure!(status.is_success(), "it answered {status}: {}", printable_error(&body));
             let list: Value = serde_json::from_slice(&body).context("its answer is not JSON")?;
             list["data"][0]["id"].as_str().map(str::to_owned).context("it lists none")
         };
@@ -120,21 +110,19 @@ impl Client {
         answer.flatten().with_context(|| format!("cannot get a model's name from {}/models", self.base))
     }
 
-    async fn send(
+    fn request(
         &self,
         method: Method,
         uri: &Uri,
         body: Bytes,
         mut headers: HeaderMap,
-    ) -> anyhow::Result<http::Response<Incoming>> {
+    ) -> http::Request<Bytes> {
         headers.extend(self.headers.clone());
-        let mut request = http::Request::new(Full::new(body));
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, uri.clone(), headers);
-        // The outer errors only name the client's own layers.
-        self.http
-            .request(request)
-            .await
-            .map_err(|error| anyhow::anyhow!(anyhow::Error::from(error).root_cause().to_string()))
+        let mut request = http::Request::new(body);
+        *request.method_mut() = method;
+        *request.uri_mut() = uri.clone();
+        *request.headers_mut() = headers;
+        request
     }
 }
 
@@ -146,17 +134,14 @@ pub fn parse_header(text: &str) -> Result<(HeaderName, HeaderValue), String> {
 }
 
 /// A whole small body, or nothing if it is cut short or too long.
-pub async fn read_document(body: Incoming) -> Bytes {
-    Limited::new(body, MAX_DOCUMENT).collect().await.map(|all| all.to_bytes()).unwrap_or_default()
+pub async fn read_document(body: Body) -> Vec<u8> {
+    body.collect(MAX_DOCUMENT).await.unwrap_or_default()
 }
 
-/// What an error body says, as one short line that is safe to print.
-pub fn error_message(body: &[u8]) -> String {
-    let json: Value = serde_json::from_slice(body).unwrap_or_default();
-    let text = String::from_utf8_lossy(body);
-    let message =
-        [&json["error"]["message"], &json["error"], &json["message"]].into_iter().find_map(Value::as_str);
-    printable(message.unwrap_or(&text))
+/// What an error body says, or else the body itself, as one short line that is safe to print.
+pub fn printable_error(body: &[u8]) -> String {
+    let message = api::error_message(body.trim_ascii());
+    printable(&message.map_or_else(|| String::from_utf8_lossy(body), Into::into))
 }
 
 /// Shortens a server's text and removes what a terminal would act on.
@@ -214,7 +199,7 @@ mod tests {
         for body in
             [r#"{"error":{"message":"a\nb"}}"#, r#"{"error":"a b"}"#, r#"{"message":"a b"}"#, "a\x1bb\n"]
         {
-            assert_eq!(error_message(body.as_bytes()), "a b");
+            assert_eq!(printable_error(body.as_bytes()), "a b");
         }
     }
 }

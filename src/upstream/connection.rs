@@ -16,8 +16,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::TcpStats;
 use super::framing::Framing;
+use super::head::{FromHead, is_hop_by_hop};
+use super::{TcpStats, UpstreamHead};
 
 pub struct Connection {
     stream: Box<dyn Transport>,
@@ -35,28 +36,6 @@ trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Transport for T {}
 
-/// A response's status and headers.
-#[derive(Debug, Default)]
-pub struct UpstreamHead {
-    pub status: u16,
-    pub events: bool,
-    /// Its body has no stated length, and ends when the connection does.
-    pub until_close: bool,
-    /// The end-to-end header lines that the gateway does not write itself, each ending in CRLF.
-    pub passed: Vec<u8>,
-    pub timing: String,
-    pub stamps: String,
-}
-
-impl UpstreamHead {
-    /// The value of a header that is passed on, named in lower case.
-    pub fn get(&self, name: &str) -> Option<&str> {
-        let mut lines = self.passed.split(|byte| *byte == b'\n');
-        let value = lines.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
-        std::str::from_utf8(value.trim_ascii()).ok()
-    }
-}
-
 const MAX_HEAD: usize = 64 << 10;
 
 /// The read buffer starts small, which is all that tokens need, and grows for bulk.
@@ -65,15 +44,6 @@ const LARGE_READ: usize = 64 << 10;
 
 /// A fast replica takes any amount in one write, which would keep this thread from its streams.
 const MAX_WRITE: usize = 512 << 10;
-
-/// Whether a header, named in lower case, concerns one connection only.
-pub fn is_hop_by_hop(name: &str, connection: &str) -> bool {
-    matches!(
-        name,
-        "connection" | "keep-alive" | "proxy-connection" | "proxy-authenticate" | "proxy-authorization"
-    ) || matches!(name, "te" | "trailer" | "transfer-encoding" | "upgrade" | "content-length")
-        || connection.split(',').any(|listed| listed.trim().eq_ignore_ascii_case(name))
-}
 
 impl Connection {
     pub(super) fn plain(socket: TcpStream) -> Self {
@@ -125,9 +95,14 @@ impl Connection {
 
     /// Reads the next head that is not informational.
     pub async fn head(&mut self) -> io::Result<UpstreamHead> {
+        let head = self.head_as().await?;
+        Ok(UpstreamHead { until_close: self.framing == Framing::UntilClose, ..head })
+    }
+
+    pub(super) async fn head_as<H: FromHead>(&mut self) -> io::Result<H> {
         loop {
             match self.parse_head()? {
-                Some(head) if head.status >= 200 => return Ok(head),
+                Some((200.., head)) => return Ok(head),
                 Some(_) => (),
                 None if self.input.len() > MAX_HEAD => return Err(io::ErrorKind::InvalidData.into()),
                 None if self.fill().await? == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
@@ -203,7 +178,8 @@ impl Connection {
         Ok(count)
     }
 
-    fn parse_head(&mut self) -> io::Result<Option<UpstreamHead>> {
+    /// Takes a whole head from the input, if there is one, and gives it with its status.
+    fn parse_head<H: FromHead>(&mut self) -> io::Result<Option<(u16, H)>> {
         let malformed = || io::Error::from(io::ErrorKind::InvalidData);
         let mut slots = [httparse::EMPTY_HEADER; 100];
         let mut response = httparse::Response::new(&mut slots);
@@ -218,52 +194,33 @@ impl Connection {
             .iter()
             .find(|header| header.name.eq_ignore_ascii_case("connection"))
             .map_or("", text);
-        let mut head = UpstreamHead {
-            status: response.code.unwrap_or(0),
-            passed: Vec::with_capacity(length),
-            ..UpstreamHead::default()
-        };
+        let status = response.code.unwrap_or(0);
+        let mut head = H::begin(status, length);
         let (mut framing, mut name) = (Framing::UntilClose, String::with_capacity(32));
         for header in response.headers.iter() {
             header.name.clone_into(&mut name);
             name.make_ascii_lowercase();
-            let value = text(header);
             match name.as_str() {
-                "transfer-encoding" if value.eq_ignore_ascii_case("chunked") => framing = Framing::ChunkSize,
+                "transfer-encoding" if header.value.eq_ignore_ascii_case(b"chunked") => {
+                    framing = Framing::ChunkSize
+                }
                 "transfer-encoding" => return Err(malformed()),
                 "content-length" if framing != Framing::ChunkSize => {
-                    let stated = Framing::Length(value.parse().map_err(|_| malformed())?);
+                    let stated = Framing::Length(text(header).parse().map_err(|_| malformed())?);
                     if ![Framing::UntilClose, stated].contains(&std::mem::replace(&mut framing, stated)) {
                         return Err(malformed());
                     }
                 }
-                "server-timing" => head.timing.extend([value, ","]),
-                "x-hopwise-timestamps" => head.stamps.extend([value, ","]),
-                "x-request-id"
-                | "request-id"
-                | "x-accel-buffering"
-                | "set-cookie"
-                | "timing-allow-origin"
-                | "alt-svc" => (),
-                _ if name.starts_with("x-hopwise-") || name.starts_with("access-control-") => (),
-                _ if is_hop_by_hop(&name, connection) => (),
-                _ => {
-                    let kind = value.get(..17).filter(|_| name == "content-type");
-                    head.events |= kind.is_some_and(|kind| kind.eq_ignore_ascii_case("text/event-stream"));
-                    [name.as_bytes(), b": ", header.value, b"\r\n"]
-                        .iter()
-                        .for_each(|part| head.passed.extend_from_slice(part));
-                }
+                _ => head.add(&name, header.value, connection),
             }
         }
-        if head.status >= 200 {
-            self.framing = if matches!(head.status, 204 | 304) { Framing::Done } else { framing };
-            head.until_close = self.framing == Framing::UntilClose;
+        if status >= 200 {
+            self.framing = if matches!(status, 204 | 304) { Framing::Done } else { framing };
             let closes = response.version != Some(1) || is_hop_by_hop("close", connection);
-            self.keep_alive &= !closes && !head.until_close;
+            self.keep_alive &= !closes && self.framing != Framing::UntilClose;
         }
         self.input.advance(length);
-        Ok(Some(head))
+        Ok(Some((status, head)))
     }
 }
 

@@ -124,7 +124,7 @@ impl ConnectionPool {
         tokio::time::timeout(options.connect_timeout, connect).await.unwrap_or(Err(ConnectError::TimedOut))
     }
 
-    async fn open_socket(&self) -> io::Result<TcpStream> {
+    pub(super) async fn open_socket(&self) -> io::Result<TcpStream> {
         let addresses: Vec<SocketAddr> = match self.address {
             Some(address) => vec![(address, self.url.port).into()],
             None => tokio::net::lookup_host((self.url.bare_host(), self.url.port)).await?.collect(),

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::sample::Failure;
-use crate::lab::client::error_message;
+use crate::lab::client::printable_error;
 
 /// The longest line that is held while waiting for its end. A longer one fails the request.
 const MAX_LINE: usize = 4 << 20;
@@ -65,7 +65,7 @@ impl Answer {
 
     fn line(&mut self, line: &[u8]) -> Result<(), Failure> {
         if let Some(error) = line.strip_prefix(b"error:") {
-            return Err(Failure::new("error_event", error_message(error)));
+            return Err(Failure::new("error_event", printable_error(error)));
         }
         let data = match line.strip_prefix(b"data:").map(<[u8]>::trim_ascii) {
             None | Some(b"") => return Ok(()),
@@ -78,7 +78,7 @@ impl Answer {
         let chunk: Chunk = serde_json::from_slice(data)
             .map_err(|_| Failure::new("bad_event", "an event is not a chat completion chunk"))?;
         if chunk.error.is_some() || chunk.object.is_some_and(|object| object.get() == r#""error""#) {
-            return Err(Failure::new("error_event", error_message(data)));
+            return Err(Failure::new("error_event", printable_error(data)));
         }
         self.usage = chunk.usage.unwrap_or(self.usage);
         let Some(choice) = chunk.choices.as_deref().and_then(<[_]>::first) else { return Ok(()) };

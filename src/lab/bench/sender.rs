@@ -4,15 +4,14 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use serde_json::{Map, Value, json};
 use tokio::time::{Instant, timeout};
 
 use super::answer::Answer;
 use super::sample::{Failure, Served};
-use crate::lab::client::{Client, error_message, read_document};
+use crate::lab::client::{Client, printable_error, read_document};
 use crate::lab::workload::{BYTES_PER_TOKEN, Request, Yardstick};
+use crate::upstream::Body;
 
 const BEFORE_PROMPT: &[u8] = br#","messages":[{"role":"user","content":""#;
 const AFTER_PROMPT: &[u8] = br#""}]}"#;
@@ -31,7 +30,7 @@ pub(super) struct Sender {
 
 /// An answer that has had its first token.
 pub(super) struct Stream {
-    body: Incoming,
+    body: Body,
     answer: Answer,
     sent: Instant,
     ttft: Duration,
@@ -70,7 +69,7 @@ impl Sender {
         let (head, mut body) =
             response.map_err(|error| Failure::new("connection", error.to_string()))?.into_parts();
         if !head.status.is_success() {
-            let failure = Failure::new(head.status.as_str(), error_message(&read_document(body).await));
+            let failure = Failure::new(head.status.as_str(), printable_error(&read_document(body).await));
             return Err(Failure { retry_after: retry_after(&head.headers, SystemTime::now()), ..failure });
         }
         let mut answer = Answer::default();
@@ -168,10 +167,10 @@ impl Sender {
 }
 
 /// Feeds the answer the body's next piece. False at the end of the body.
-async fn read(body: &mut Incoming, answer: &mut Answer) -> Result<bool, Failure> {
-    let Some(frame) = body.frame().await else { return Ok(false) };
-    let frame = frame.map_err(|_| Failure::new("cut_short", "the connection broke during the answer"))?;
-    frame.data_ref().map_or(Ok(()), |data| answer.feed(data)).map(|()| true)
+async fn read(body: &mut Body, answer: &mut Answer) -> Result<bool, Failure> {
+    let broken = |_| Failure::new("cut_short", "the connection broke during the answer");
+    let Some(piece) = body.next().await.map_err(broken)? else { return Ok(false) };
+    answer.feed(&piece).map(|()| true)
 }
 
 /// As the official SDKs read it: `retry-after-ms`, or else `retry-after` in seconds or as a date.

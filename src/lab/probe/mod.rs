@@ -78,7 +78,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 
 async fn probe(args: &Args) -> anyhow::Result<Report> {
     let client = Client::new(&args.url, args.api_key.as_deref(), &args.header, &args.tls)?;
-    let target = Target::new(client.base(), args)?;
+    let target = Target(&client);
     let given = args.body.as_ref().map(|path| {
         read_body(path).with_context(|| format!("cannot read a chat request from {}", path.display()))
     });

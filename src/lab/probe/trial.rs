@@ -1,37 +1,23 @@
 //! One request on a connection of its own, timed at each step.
 
+use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Context;
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, HOST, USER_AGENT};
-use http::{HeaderMap, HeaderValue, Method, Uri};
-use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper_util::rt::TokioIo;
-use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
+use http::header::CACHE_CONTROL;
+use http::{HeaderMap, HeaderValue};
 use tokio::net::TcpStream;
-use tokio::task::JoinSet;
 use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
 
-use super::Args;
 use crate::api::json::Json;
 use crate::api::{Endpoint, Report, Watcher};
-use crate::lab::client::{error_message, read_document};
+use crate::lab::client::{Client, printable_error, read_document};
 use crate::observe::ClientView;
+use crate::upstream::{Body, Connection};
 
-pub(super) struct Target {
-    host: String,
-    port: u16,
-    path: Uri,
-    headers: HeaderMap,
-    tls: Option<TlsConnector>,
-}
+pub(super) struct Target<'a>(pub &'a Client);
 
 pub(super) struct Resolved {
     addresses: Vec<SocketAddr>,
@@ -60,62 +46,34 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Events that are nearer together than this came as one bunch.
 const BUNCH_MS: f64 = 0.5;
 
-impl Target {
-    /// `base` has been checked, and has lost the query of `args.url`.
-    pub fn new(base: &str, args: &Args) -> anyhow::Result<Self> {
-        let uri: Uri = base.parse()?;
-        let (authority, is_tls) =
-            (uri.authority().context("the URL has no host")?, uri.scheme_str() == Some("https"));
-        let query = args.url.find('?').map_or("", |at| &args.url[at..]);
-        let mut headers = HeaderMap::from_iter([
-            (HOST, authority.as_str().try_into()?),
-            (CONTENT_TYPE, HeaderValue::from_static("application/json")),
-            (USER_AGENT, HeaderValue::from_static(concat!("hopwise/", env!("CARGO_PKG_VERSION")))),
-            // An answer from a response cache would say nothing of the replicas.
-            (CACHE_CONTROL, HeaderValue::from_static("no-store")),
-        ]);
-        if let Some(key) = &args.api_key {
-            headers.insert(AUTHORIZATION, format!("Bearer {}", key.trim()).try_into()?);
-        }
-        headers.extend(args.header.iter().cloned().collect::<HeaderMap>());
-        let tls = is_tls.then(|| args.tls.config(true)).transpose()?;
-        Ok(Self {
-            host: authority.host().trim_matches(['[', ']']).to_owned(),
-            port: authority.port_u16().unwrap_or(if is_tls { 443 } else { 80 }),
-            path: format!("{}/chat/completions{query}", uri.path().trim_end_matches('/')).parse()?,
-            headers,
-            tls: tls.map(|config| Arc::new(config).into()),
-        })
-    }
-
+impl Target<'_> {
     pub async fn resolve(&self) -> anyhow::Result<Resolved> {
-        let start = Instant::now();
-        let found = tokio::net::lookup_host((&*self.host, self.port)).await;
-        let addresses = found.with_context(|| format!("cannot resolve {}", self.host))?.collect();
-        Ok(Resolved { addresses, ms: self.host.parse::<IpAddr>().is_err().then(|| since(start)) })
+        let url = self.0.http().url();
+        let (host, start) = (url.bare_host(), Instant::now());
+        let found = tokio::net::lookup_host((host, url.port)).await;
+        let addresses = found.with_context(|| format!("cannot resolve {host}"))?.collect();
+        Ok(Resolved { addresses, ms: host.parse::<IpAddr>().is_err().then(|| since(start)) })
     }
 
     /// Fails only if there is no connection to be had. What goes wrong later is part of the trial.
     pub async fn send(&self, resolved: &Resolved, body: Bytes, limit: Duration) -> anyhow::Result<Trial> {
-        let (mut trial, mut connection) = (Trial::default(), JoinSet::new());
+        let (http, mut trial) = (self.0.http(), Trial::default());
         trial.view.dns_ms = resolved.ms;
-        let connected = self.connect(resolved, &mut trial.view, &mut connection).await;
-        let mut sender =
-            connected.with_context(|| format!("cannot connect to {}:{}", self.host, self.port))?;
+        let connected = self.connect(resolved, &mut trial.view).await;
+        let connection = connected
+            .with_context(|| format!("cannot connect to {}:{}", http.url().bare_host(), http.url().port))?;
 
-        let mut request = http::Request::new(Full::new(body));
-        (*request.method_mut(), *request.uri_mut()) = (Method::POST, self.path.clone());
-        *request.headers_mut() = self.headers.clone();
         let (start, wall) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed()?);
         trial.sent_at = wall.as_secs_f64() * 1e3;
-        request
-            .headers_mut()
-            .entry("x-request-start")
-            .or_insert(format!("t={}", wall.as_micros()).try_into()?);
-        let answer = async { trial.read(sender.send_request(request).await?, start).await };
+        let mut headers = HeaderMap::new();
+        // An answer from a response cache would say nothing of the replicas.
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        headers.insert("x-request-start", format!("t={}", wall.as_micros()).try_into()?);
+        let request = self.0.chat_request(body, headers);
+        let answer = async { trial.read(http.send_on(connection, &request).await?, start).await };
         match timeout(limit, answer).await {
             Ok(Ok(())) => (),
-            Ok(Err(error)) => trial.fail("connection_closed", format!("{:#}", anyhow::Error::from(error))),
+            Ok(Err(error)) => trial.fail("connection_closed", error.to_string()),
             Err(_) => trial.fail("probe_timeout", "it was not finished within --timeout".into()),
         }
         trial.view.total_ms = since(start);
@@ -125,46 +83,30 @@ impl Target {
         Ok(trial)
     }
 
-    async fn connect(
-        &self,
-        resolved: &Resolved,
-        view: &mut ClientView,
-        tasks: &mut JoinSet<()>,
-    ) -> anyhow::Result<SendRequest<Full<Bytes>>> {
+    async fn connect(&self, resolved: &Resolved, view: &mut ClientView) -> anyhow::Result<Connection> {
         let mut stream = Err(anyhow::anyhow!("its name has no address"));
         // Only the attempt that succeeds is timed, since that time also stands for one round trip.
         for address in &resolved.addresses {
             let start = Instant::now();
             let connected = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await;
-            (stream, view.tcp_ms) =
-                (connected.context("no answer").and_then(|stream| Ok(stream?)), since(start));
+            view.tcp_ms = since(start);
+            stream = connected.context("no answer").and_then(|stream| Ok(stream?));
             if stream.is_ok() {
                 break;
             }
         }
         let stream = stream?;
         stream.set_nodelay(true)?;
-        let Some(tls) = &self.tls else { return speak_http(stream, tasks).await };
-        let (start, name) = (Instant::now(), ServerName::try_from(self.host.clone())?);
-        let stream =
-            timeout(CONNECT_TIMEOUT, tls.connect(name, stream)).await.context("no TLS handshake")??;
-        view.tls_ms = Some(since(start));
-        speak_http(stream, tasks).await
+        let (http, start) = (self.0.http(), Instant::now());
+        let connection =
+            timeout(CONNECT_TIMEOUT, http.handshake(stream)).await.context("no TLS handshake")??;
+        view.tls_ms = http.url().tls.then(|| since(start));
+        Ok(connection)
     }
 }
 
-async fn speak_http(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    tasks: &mut JoinSet<()>,
-) -> anyhow::Result<SendRequest<Full<Bytes>>> {
-    let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-    // Its errors reach the request too.
-    tasks.spawn(async { drop(connection.await) });
-    Ok(sender)
-}
-
 impl Trial {
-    async fn read(&mut self, response: http::Response<Incoming>, start: Instant) -> hyper::Result<()> {
+    async fn read(&mut self, response: http::Response<Body>, start: Instant) -> io::Result<()> {
         let (head, body) = response.into_parts();
         (self.status, self.headers) = (Some(head.status.as_u16()), head.headers);
         self.streamed = head.status.is_success() && self.header("content-type").contains("text/event-stream");
@@ -181,14 +123,14 @@ impl Trial {
         Ok(())
     }
 
-    async fn read_events(&mut self, mut body: Incoming, start: Instant) -> hyper::Result<()> {
+    async fn read_events(&mut self, mut body: Body, start: Instant) -> io::Result<()> {
         let (mut watcher, mut events, mut latest) = (Watcher::new(Endpoint::Chat, true), Vec::new(), None);
         // Behind a gateway, the first token has to be the one that the gateway timed.
         watcher.awaits_text = !self.headers.contains_key("x-hopwise-timestamps");
         while watcher.terminator.is_none() {
-            let Some(frame) = body.frame().await.transpose()? else { break };
+            let Some(piece) = body.next().await? else { break };
             let (now, view) = (since(start), &mut self.view);
-            watcher.feed(frame.data_ref().map_or(&[], |data| data), &mut events);
+            watcher.feed(&piece, &mut events);
             if watcher.events > view.events {
                 let gap = latest.replace(now).map(|latest| now - latest);
                 view.first_token_ms = if gap.is_none() { now } else { view.first_token_ms };
@@ -220,7 +162,7 @@ impl Trial {
         let is_name = |code: &&str| code.len() <= 40 && code.bytes().all(|byte| byte.is_ascii_graphic());
         let status = self.status.filter(|status| *status >= 300);
         let otherwise = status.map_or("an error".into(), |status| format!("status {status}"));
-        self.fail(code.as_deref().filter(is_name).unwrap_or(&otherwise), error_message(body));
+        self.fail(code.as_deref().filter(is_name).unwrap_or(&otherwise), printable_error(body));
     }
 
     fn fail(&mut self, code: &str, message: String) {

@@ -10,18 +10,13 @@ use anyhow::{Context, bail};
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::{Client, connect::HttpConnector};
-use hyper_util::rt::TokioExecutor;
 use parking_lot::Mutex;
 use prometheus::IntCounter;
-use rustls::crypto::CryptoProvider;
-use rustls::{ClientConfig, RootCertStore};
 use tokio::time::{sleep, timeout};
 
 use super::Record;
 use crate::config::Tracing;
+use crate::upstream::{HttpClient, trust};
 
 pub(super) struct Exporter {
     queue: Arc<Mutex<Queue>>,
@@ -105,7 +100,7 @@ async fn drain(queue: &Weak<Mutex<Queue>>, collector: &Collector, service: &str,
 }
 
 struct Collector {
-    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    client: HttpClient,
     uri: Uri,
     headers: HeaderMap,
 }
@@ -122,20 +117,7 @@ impl Collector {
             let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value.expose()).ok());
             headers.extend([header.with_context(|| format!("{name:?} is not a valid header"))?]);
         }
-        pingora_core::tls::install_default_crypto_provider();
-        let crypto = CryptoProvider::get_default().cloned().context("TLS is not available")?;
-        let builder = match uri.scheme_str() {
-            Some("https") => HttpsConnectorBuilder::new().with_provider_and_native_roots(crypto)?,
-            // A plain collector must work on a machine that has no certificates.
-            _ => {
-                let tls =
-                    ClientConfig::builder_with_provider(crypto).with_safe_default_protocol_versions()?;
-                let tls = tls.with_root_certificates(RootCertStore::empty()).with_no_client_auth();
-                HttpsConnectorBuilder::new().with_tls_config(tls)
-            }
-        };
-        let client =
-            Client::builder(TokioExecutor::new()).build(builder.https_or_http().enable_http1().build());
+        let client = HttpClient::new(&uri, || trust::client_config(trust::roots(None)?))?;
         Ok(Self { client, uri, headers })
     }
 
@@ -155,12 +137,13 @@ impl Collector {
     }
 
     async fn post(&self, body: Bytes) -> anyhow::Result<u16> {
-        let mut request = http::Request::new(Full::new(body));
-        (*request.method_mut(), *request.uri_mut()) = (Method::POST, self.uri.clone());
+        let mut request = http::Request::new(body);
+        *request.method_mut() = Method::POST;
+        *request.uri_mut() = self.uri.clone();
         *request.headers_mut() = self.headers.clone();
-        let (head, body) = self.client.request(request).await?.into_parts();
+        let (head, body) = self.client.send(&request).await?.into_parts();
         // Only a connection that was read to its end is used again.
-        let _ = Limited::new(body, 64 << 10).collect().await;
+        body.collect(64 << 10).await;
         Ok(head.status.as_u16())
     }
 }
