@@ -67,7 +67,6 @@ fn unshare(flags: &[&str]) -> Option<std::process::Command> {
     if command().arg("true").status().unwrap().success() {
         return Some(command());
     }
-    assert!(std::env::var("HOPWISE_REQUIRE_TOOLS").as_deref() != Ok("1"), "unshare {flags:?} is not allowed");
-    eprintln!("skipped: unshare {flags:?} is not allowed");
+    skip(&format!("unshare {flags:?} is not allowed"));
     None
 }

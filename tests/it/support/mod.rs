@@ -9,6 +9,7 @@ mod request;
 mod response;
 mod script;
 
+use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -50,17 +51,24 @@ pub async fn pause(millis: u64) {
     tokio::time::sleep(Duration::from_millis(millis)).await;
 }
 
-/// Finds an external program. Without it the caller skips, unless `HOPWISE_REQUIRE_TOOLS` is 1.
+/// Finds an external program. Without it the caller skips, which [`skip`] has then said.
 pub fn tool(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let folders = std::env::split_paths(&path).chain(["/usr/sbin".into()]);
     let found = folders.map(|folder| folder.join(name)).find(|file| file.is_file());
     if found.is_none() {
-        let required = std::env::var("HOPWISE_REQUIRE_TOOLS").is_ok_and(|value| value == "1");
-        assert!(!required, "{name} is not on PATH, and HOPWISE_REQUIRE_TOOLS=1");
-        eprintln!("skipped: {name} is not on PATH");
+        skip(&format!("{name} is not on PATH"));
     }
     found
+}
+
+/// Says that the running test leaves something unchecked, or fails it if `HOPWISE_REQUIRE_TOOLS` is 1.
+pub fn skip(reason: &str) {
+    let required = std::env::var("HOPWISE_REQUIRE_TOOLS").is_ok_and(|value| value == "1");
+    assert!(!required, "{reason}, and HOPWISE_REQUIRE_TOOLS=1");
+    let line = format!("SKIPPED {}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
+    // The harness captures `eprintln!`, and shows none of it for a test that passes.
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// A loopback port that refuses connections, and that the system gives to no other test meanwhile.
