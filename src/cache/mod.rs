@@ -117,10 +117,9 @@ impl Cache {
                 })
                 .eviction_listener(move |_, _, cause| {
                     let causes = [RemovalCause::Size, RemovalCause::Expired, RemovalCause::Explicit];
-                    causes
-                        .iter()
-                        .position(|known| *known == cause)
-                        .map(|place| evictions[place].fetch_add(1, Relaxed));
+                    if let Some(place) = causes.iter().position(|known| *known == cause) {
+                        evictions[place].fetch_add(1, Relaxed);
+                    }
                 })
                 .build();
             Arc::new(Entries { config: config.clone(), entries })

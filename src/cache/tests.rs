@@ -164,7 +164,9 @@ fn incomplete_answers_and_those_purged_in_flight_are_not_stored() {
     lead(&cache, 1).0.write(head(), b"cut", end(false));
     let [(purged, _a), (spared, _b)] = [2, 3].map(|key| lead(&cache, key));
     cache.purge(&Purge { tenant: Some("t2".into()), model: None });
-    [purged, spared].iter().for_each(|leader| leader.write(head(), b"whole", end(true)));
+    for leader in [purged, spared] {
+        leader.write(head(), b"whole", end(true));
+    }
     assert_eq!([1, 2, 3].map(|key| stored(&cache, key).is_some()), [false, false, true]);
     assert_eq!(
         ["other", "real"].map(|model| cache.purge(&Purge { tenant: None, model: Some(model.into()) })),
@@ -190,7 +192,9 @@ fn a_purge_covers_answers_that_end_while_it_runs() {
 #[test]
 fn the_cache_stays_within_its_size() {
     let cache = cache(4096);
-    (0..=255).for_each(|key| lead(&cache, key).0.write(head(), &[0; 4000], end(true)));
+    for key in 0..=255 {
+        lead(&cache, key).0.write(head(), &[0; 4000], end(true));
+    }
     let stats = cache.stats().unwrap();
     assert!(stats.entries > 0 && stats.bytes <= 1 << 16 && stats.evictions[0].1 > 0);
 }

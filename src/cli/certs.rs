@@ -31,7 +31,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let named = |names: &[String], common: &str| {
         let mut params = CertificateParams::new(names)?;
         // Some systems refuse a certificate that lives much longer. The day before allows for a slow clock.
-        (params.not_before, params.not_after) = (now - DAY, now + 365 * DAY);
+        params.not_before = now - DAY;
+        params.not_after = now + 365 * DAY;
         params.distinguished_name.push(DnType::CommonName, format!("hopwise development {common}"));
         anyhow::Ok((params, KeyPair::generate()?))
     };

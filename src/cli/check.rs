@@ -25,9 +25,13 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     config.tls.as_ref().map(TlsConfig::load).transpose()?;
     let plan = Plan::new(config.clone())?;
     println!("The config is valid: {}.", summary(&config));
-    config.warnings().iter().for_each(|warning| println!("warning: {warning}"));
+    for warning in config.warnings() {
+        println!("warning: {warning}");
+    }
     if !args.connect {
-        fleet::unsalted(&config).iter().for_each(|note| println!("{note}"));
+        for note in fleet::unsalted(&config) {
+            println!("{note}");
+        }
         return Ok(ExitCode::SUCCESS);
     }
     let findings = runtime(Some(NonZeroUsize::MIN))?.block_on(fleet::inspect(&plan));
@@ -36,8 +40,12 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             Ok(found) => println!("\n{pool} {replica}: {}", printable(found)),
             Err(error) => println!("\n{pool} {replica}: cannot serve: {}", printable(error)),
         }
-        degraded.iter().for_each(|text| println!("  degraded: {text}"));
-        advice.iter().for_each(|text| println!("  note: {text}"));
+        for text in degraded {
+            println!("  degraded: {text}");
+        }
+        for text in advice {
+            println!("  note: {text}");
+        }
     }
     Ok(if findings.iter().all(|finding| finding.found.is_ok()) {
         ExitCode::SUCCESS

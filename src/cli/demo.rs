@@ -51,7 +51,8 @@ async fn demo(args: &Args) -> anyhow::Result<()> {
         &format!("{CONFIG}pools.main.replicas = {}", json!(replicas.urls())),
         Path::new("demo"),
     )?;
-    (config.server.listen, config.server.admin_listen) = (args.listen, args.admin_listen);
+    config.server.listen = args.listen;
+    config.server.admin_listen = args.admin_listen;
     let instance = Instance::start(config).await?;
     let (url, admin) = (format!("http://{}", instance.address), instance.admin_address);
     let body = json!({"model": model, "stream": true, "max_tokens": 8, "messages": [{"role": "user", "content": "Hello"}]});

@@ -152,13 +152,12 @@ impl Instance {
         keep("[tracing]", &mut config.tracing, &old.tracing);
         config.check_admin().map_err(anyhow::Error::msg)?;
         let config = Arc::new(config);
-        let (plan, credentials) =
-            (Plan::new(config.clone())?, config.tls.as_ref().map(TlsConfig::load).transpose()?);
+        let plan = Plan::new(config.clone())?;
+        let credentials = config.tls.as_ref().map(TlsConfig::load).transpose()?;
         // Nothing from here on can fail.
-        self.identity
-            .iter()
-            .zip(credentials)
-            .for_each(|(identity, credentials)| identity.replace(credentials));
+        if let Some((identity, credentials)) = self.identity.as_ref().zip(credentials) {
+            identity.replace(credentials);
+        }
         apply(&self.gateway, config, plan);
         Ok(())
     }
@@ -204,12 +203,16 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        self.stops.iter().for_each(|stop| _ = stop.send_replace(true));
+        for stop in &self.stops {
+            stop.send_replace(true);
+        }
     }
 }
 
 fn apply(gateway: &Gateway, config: Arc<Config>, plan: Plan) {
-    config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    for warning in config.warnings() {
+        tracing::warn!("{warning}");
+    }
     gateway.fleet.apply(plan);
     gateway.cache.apply(config.cache.as_ref());
     gateway.tenants.apply(&config);

@@ -34,15 +34,27 @@ struct Kept {
     recent: VecDeque<Arc<Record>>,
     /// Those that were late or did not end well, so that a flood of good ones does not push them out.
     troubled: VecDeque<Arc<Record>>,
-    /// Each with its number since `began`. One in which nothing ended is left out.
-    minutes: VecDeque<(u64, Minute)>,
-    steps: VecDeque<(u64, Step)>,
+    /// One in which nothing ended is left out.
+    minutes: VecDeque<Period<Minute>>,
+    steps: VecDeque<Period<Step>>,
+}
+
+struct Period<T> {
+    /// Counted from `began`.
+    number: u64,
+    figures: T,
+}
+
+#[derive(Clone)]
+struct SlowRequest {
+    wait: Duration,
+    record: Arc<Record>,
 }
 
 #[derive(Default)]
 struct Minute {
     /// Slowest first.
-    slowest: Vec<(Duration, Arc<Record>)>,
+    slowest: Vec<SlowRequest>,
     /// One for each class, and those come from the config.
     scores: Vec<Score>,
 }
@@ -90,10 +102,10 @@ impl History {
             if let Some(on_time) = on_time {
                 add_score(&mut minute.scores, record.class.as_deref().unwrap_or(""), 1, u64::from(!on_time));
             }
-            if minute.slowest.get(SLOWEST_A_MINUTE - 1).is_none_or(|(least, _)| wait > *least) {
+            if minute.slowest.get(SLOWEST_A_MINUTE - 1).is_none_or(|least| wait > least.wait) {
                 minute.slowest.truncate(SLOWEST_A_MINUTE - 1);
-                let place = minute.slowest.partition_point(|(other, _)| *other >= wait);
-                minute.slowest.insert(place, (wait, record.clone()));
+                let place = minute.slowest.partition_point(|other| other.wait >= wait);
+                minute.slowest.insert(place, SlowRequest { wait, record: record.clone() });
             }
         }
         let is_troubled = on_time == Some(false) || !record.outcome.is_ok();
@@ -117,8 +129,8 @@ impl History {
     pub fn slowest(&self, now: Instant) -> Vec<Arc<Record>> {
         let mut all = Vec::new();
         self.each_minute(now, MINUTES, |minute| all.extend_from_slice(&minute.slowest));
-        all.sort_by_key(|(wait, _)| std::cmp::Reverse(*wait));
-        all.into_iter().map(|(_, record)| record).collect()
+        all.sort_by_key(|slow| std::cmp::Reverse(slow.wait));
+        all.into_iter().map(|slow| slow.record).collect()
     }
 
     /// The newest request with this id or trace id. Clients choose ids, so several may have it.
@@ -134,10 +146,9 @@ impl History {
     pub fn scores(&self, now: Instant, minutes: u64) -> Vec<Score> {
         let mut sums = Vec::new();
         self.each_minute(now, minutes, |minute| {
-            minute
-                .scores
-                .iter()
-                .for_each(|score| add_score(&mut sums, &score.class, score.judged, score.late));
+            for score in &minute.scores {
+                add_score(&mut sums, &score.class, score.judged, score.late);
+            }
         });
         sums
     }
@@ -150,7 +161,8 @@ impl History {
         // One at a time, so that no request waits for all of them to be copied.
         let step = |number| {
             let kept = self.kept.lock();
-            kept.steps.iter().find(|(at, _)| *at == number).map(|(_, step)| step.clone()).unwrap_or_default()
+            let step = kept.steps.iter().find(|step| step.number == number);
+            step.map(|step| step.figures.clone()).unwrap_or_default()
         };
         let steps = (current.saturating_sub(STEPS - 1)..=current).map(step).collect();
         (steps, age - Duration::from_secs(current * STEP.as_secs()))
@@ -159,7 +171,9 @@ impl History {
     fn each_minute(&self, now: Instant, count: u64, mut visit: impl FnMut(&Minute)) {
         let current = now.saturating_duration_since(self.began).as_secs() / 60;
         let kept = self.kept.lock();
-        kept.minutes.iter().filter(|(at, _)| at + count > current).for_each(|(_, minute)| visit(minute));
+        for minute in kept.minutes.iter().filter(|minute| minute.number + count > current) {
+            visit(&minute.figures);
+        }
     }
 }
 
@@ -184,7 +198,9 @@ impl Times {
     fn add(&mut self, time: Option<Duration>) {
         let Some(time) = time else { return };
         self.0 = self.0.take().or_else(|| Histogram::new_with_max(LONGEST, 2).ok());
-        self.0.iter_mut().for_each(|times| times.saturating_record(time.as_micros() as u64));
+        if let Some(times) = &mut self.0 {
+            times.saturating_record(time.as_micros() as u64);
+        }
     }
 
     pub fn quantile(&self, quantile: f64) -> Option<Duration> {
@@ -193,12 +209,12 @@ impl Times {
 }
 
 /// The slot for `number`, which is begun if it is new. A record that is overtaken by a later one joins that one's.
-fn latest<T: Default>(slots: &mut VecDeque<(u64, T)>, number: u64, keep: u64) -> Option<&mut T> {
-    if slots.back().is_none_or(|(last, _)| *last < number) {
-        slots.retain(|(at, _)| at + keep > number);
-        slots.push_back((number, T::default()));
+fn latest<T: Default>(slots: &mut VecDeque<Period<T>>, number: u64, keep: u64) -> Option<&mut T> {
+    if slots.back().is_none_or(|last| last.number < number) {
+        slots.retain(|slot| slot.number + keep > number);
+        slots.push_back(Period { number, figures: T::default() });
     }
-    slots.back_mut().map(|(_, slot)| slot)
+    slots.back_mut().map(|slot| &mut slot.figures)
 }
 
 /// Returns the one that made room.
@@ -210,7 +226,10 @@ fn push<T>(ring: &mut VecDeque<T>, item: T, bound: usize) -> Option<T> {
 
 fn add_score(scores: &mut Vec<Score>, class: &str, judged: u64, late: u64) {
     match scores.iter_mut().find(|score| score.class == class) {
-        Some(score) => (score.judged, score.late) = (score.judged + judged, score.late + late),
+        Some(score) => {
+            score.judged += judged;
+            score.late += late;
+        }
         None => scores.push(Score { class: class.to_owned(), judged, late }),
     }
 }
@@ -224,7 +243,8 @@ mod tests {
     fn keep(history: &History, id: &str, seconds: u64, wait: u64, on_time: Option<bool>) {
         let mut record = Record { id: id.into(), class: Some("c".into()), ..served() };
         record.timeline.start = history.began + Duration::from_secs(seconds);
-        (record.timeline.first_token, record.timeline.total) = (Some(ms(wait)), Some(Duration::ZERO));
+        record.timeline.first_token = Some(ms(wait));
+        record.timeline.total = Some(Duration::ZERO);
         history.keep(Arc::new(record), on_time);
     }
 
@@ -232,10 +252,14 @@ mod tests {
     fn a_flood_pushes_out_neither_the_slowest_nor_the_late_and_stays_bounded() {
         let history = History::default();
         keep(&history, "slow", 0, 900, None);
-        (0..SLOWEST_A_MINUTE).for_each(|_| keep(&history, "middling", 0, 50, None));
+        for _ in 0..SLOWEST_A_MINUTE {
+            keep(&history, "middling", 0, 50, None);
+        }
         keep(&history, "late", 0, 5, Some(false));
         keep(&history, "plain", 0, 5, None);
-        (0..RECENT).for_each(|_| keep(&history, "flood", 1, 10, Some(true)));
+        for _ in 0..RECENT {
+            keep(&history, "flood", 1, 10, Some(true));
+        }
         let found = ["slow", "late", "plain"].map(|id| history.find(id, history.began).is_some());
         assert_eq!(found, [true, true, false]);
         let slowest = history.slowest(history.began);
@@ -258,7 +282,9 @@ mod tests {
         assert!(median.abs_diff(ms(200)) < ms(2) && running == Duration::from_secs(1));
         assert_eq!((steps.len() as u64, steps.iter().map(|step| step.requests).sum()), (STEPS, 1u64));
         assert!(history.slowest(at(4300)).is_empty() && history.scores(at(4300), 60).is_empty());
-        (0..2000).for_each(|step| keep(&history, "c", 601 + 5 * step, 1, None));
+        for step in 0..2000 {
+            keep(&history, "c", 601 + 5 * step, 1, None);
+        }
         let kept = history.kept.lock();
         assert_eq!((kept.minutes.len() as u64, kept.steps.len() as u64), (MINUTES, STEPS + 1));
     }

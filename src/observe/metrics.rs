@@ -155,13 +155,13 @@ impl Metrics {
     /// Makes the series that alerts watch exist from zero, since `rate` cannot see the step that creates one.
     pub fn expect<'a>(&self, classes: impl Iterator<Item = &'a String>) {
         for class in classes {
-            ["true", "false"]
-                .into_iter()
-                .for_each(|met| self.on_time.with_label_values(&[class, met]).inc_by(0));
+            for met in ["true", "false"] {
+                self.on_time.with_label_values(&[class, met]).inc_by(0);
+            }
         }
-        ["access_log", "trace"]
-            .into_iter()
-            .for_each(|kind| self.dropped.with_label_values(&[kind]).inc_by(0));
+        for kind in ["access_log", "trace"] {
+            self.dropped.with_label_values(&[kind]).inc_by(0);
+        }
     }
 
     pub(super) fn observe(&self, record: &Record, on_time: Option<bool>) {
@@ -174,14 +174,18 @@ impl Metrics {
             return;
         }
         for (phase, histogram) in Phase::ALL.into_iter().zip(&self.phases) {
-            record.timeline.spent(phase).inspect(|spent| histogram.observe(spent.as_secs_f64()));
+            if let Some(spent) = record.timeline.spent(phase) {
+                histogram.observe(spent.as_secs_f64());
+            }
         }
         for (histogram, time) in [
             (&self.first_token, record.timeline.first_token.filter(|_| record.streamed)),
             (&self.token_gap, record.tpot()),
             (&self.total, record.timeline.total.filter(|_| record.outcome.is_ok())),
         ] {
-            time.inspect(|time| histogram.with_label_values(&[pool, class]).observe(time.as_secs_f64()));
+            if let Some(time) = time {
+                histogram.with_label_values(&[pool, class]).observe(time.as_secs_f64());
+            }
         }
         if let Some(on_time) = on_time {
             self.on_time.with_label_values(&[class, if on_time { "true" } else { "false" }]).inc();
@@ -204,7 +208,9 @@ impl Metrics {
 
     fn observe_hops(&self, record: &Record) {
         for (time, by_source) in record.engine_times().into_iter().zip(&self.engine) {
-            time.inspect(|time| by_source[usize::from(time.estimate)].observe(time.time.as_secs_f64()));
+            if let Some(time) = time {
+                by_source[usize::from(time.estimate)].observe(time.time.as_secs_f64());
+            }
         }
         for (histogram, time) in [
             (&self.stall, record.stall),
@@ -212,7 +218,9 @@ impl Metrics {
             (&self.rtt[0], record.client_link.rtt),
             (&self.rtt[1], record.replica_link.rtt),
         ] {
-            time.inspect(|time| histogram.observe(time.as_secs_f64()));
+            if let Some(time) = time {
+                histogram.observe(time.as_secs_f64());
+            }
         }
         for (link, counter) in [record.client_link, record.replica_link].into_iter().zip(&self.retransmits) {
             if link.retransmits > 0 {

@@ -51,10 +51,16 @@ impl Journal {
 /// This gateway's purges that the store does not have yet. They outlast an outage.
 #[derive(Default)]
 pub struct Purges {
-    /// With their numbers. At `MAX_PURGES` they collapse into one purge of everything.
-    pub pending: VecDeque<(u64, Purge)>,
+    /// At `MAX_PURGES` they collapse into one purge of everything.
+    pub pending: VecDeque<PendingPurge>,
     asked: u64,
     pub written: u64,
+}
+
+#[derive(Clone)]
+pub struct PendingPurge {
+    pub number: u64,
+    pub purge: Purge,
 }
 
 const MAX_PURGES: usize = 100;
@@ -67,13 +73,13 @@ impl Purges {
             purge = Purge::default();
         }
         self.asked += 1;
-        self.pending.push_back((self.asked, purge));
+        self.pending.push_back(PendingPurge { number: self.asked, purge });
         self.asked
     }
 
     pub fn confirm(&mut self, up_to: u64) {
         self.written = up_to;
-        self.pending.retain(|(number, _)| *number > up_to);
+        self.pending.retain(|pending| pending.number > up_to);
     }
 }
 
@@ -85,9 +91,11 @@ mod tests {
     fn purges_that_collapse_during_a_write_are_still_owed() {
         let (mut purges, one) = (Purges::default(), Purge { tenant: Some("acme".into()), model: None });
         let being_written = purges.add(one.clone());
-        (0..MAX_PURGES).for_each(|_| _ = purges.add(one.clone()));
+        for _ in 0..MAX_PURGES {
+            purges.add(one.clone());
+        }
         purges.confirm(being_written);
-        let owed: Vec<_> = purges.pending.iter().map(|(_, purge)| &purge.tenant).collect();
+        let owed: Vec<_> = purges.pending.iter().map(|pending| &pending.purge.tenant).collect();
         assert_eq!(owed, [&None]);
     }
 }

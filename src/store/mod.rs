@@ -44,7 +44,7 @@ struct Shared {
 }
 
 enum Command {
-    Admit(Lease, Arc<str>, Claim, oneshot::Sender<Verdict>),
+    Admit(Lease, Arc<str>, SharedClaim, oneshot::Sender<SharedDecision>),
     Settle(Lease, Arc<str>, Rate),
     Publish(Vec<u8>),
     /// Publishes, and keeps it for gateways that come later.
@@ -57,7 +57,7 @@ pub struct Lease(u64);
 
 /// What a request takes from its tenant's shared limits.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Claim {
+pub struct SharedClaim {
     pub requests: Rate,
     pub tokens: Rate,
     /// Zero for no limit.
@@ -73,7 +73,7 @@ pub struct Rate {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Verdict {
+pub struct SharedDecision {
     pub refused: Option<Limit>,
     /// What is left in the two buckets.
     pub requests: f64,
@@ -168,8 +168,8 @@ impl Store {
     }
 
     /// Takes all of `claim` or none. `None` if the store did not answer in time.
-    pub async fn admit(&self, lease: Lease, tenant: &Arc<str>, claim: Claim) -> Option<Verdict> {
-        let (reply, verdict) = oneshot::channel();
+    pub async fn admit(&self, lease: Lease, tenant: &Arc<str>, claim: SharedClaim) -> Option<SharedDecision> {
+        let (reply, decision) = oneshot::channel();
         let command = Command::Admit(lease, tenant.clone(), claim, reply);
         // Either way a command that is not sent is dropped, which ends the wait.
         if self.shared.leases.contains_key(&lease) {
@@ -177,9 +177,9 @@ impl Store {
         } else {
             drop(command)
         }
-        let verdict = tokio::time::timeout(self.shared.timeout, verdict).await.ok().and_then(Result::ok);
-        self.shared.fallbacks.fetch_add(u64::from(verdict.is_none()), Relaxed);
-        verdict
+        let decision = tokio::time::timeout(self.shared.timeout, decision).await.ok().and_then(Result::ok);
+        self.shared.fallbacks.fetch_add(u64::from(decision.is_none()), Relaxed);
+        decision
     }
 
     /// Ends a lease, and takes `tokens.cost` more than it claimed; less, if that is negative.

@@ -12,8 +12,8 @@ use redis::{AsyncConnectionConfig, Client, FromRedisValue, Pipeline, Value};
 use tokio::sync::mpsc::{Receiver, Sender};
 use tokio::time::{MissedTickBehavior, timeout};
 
-use super::journal::Journal;
-use super::{Claim, Command, Lease, Limit, Message, Notice, Shared, Verdict};
+use super::journal::{Journal, PendingPurge};
+use super::{Command, Lease, Limit, Message, Notice, Shared, SharedClaim, SharedDecision};
 
 /// How often the journals are read, which also shows that the store is alive.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -122,7 +122,7 @@ impl Worker {
                     session.limits(&mut pipeline, "admit", *lease, tenant, claim)
                 }
                 Command::Settle(lease, tenant, tokens) => {
-                    let claim = Claim { tokens: *tokens, ..Claim::default() };
+                    let claim = SharedClaim { tokens: *tokens, ..SharedClaim::default() };
                     session.limits(&mut pipeline, "settle", *lease, tenant, &claim);
                 }
                 Command::Publish(message) => drop(pipeline.publish(session.channel, message)),
@@ -138,8 +138,11 @@ impl Worker {
                 let refused = [Limit::Requests, Limit::Tokens, Limit::Concurrency]
                     .get(refused.wrapping_sub(1))
                     .copied();
-                let _ =
-                    reply.send(Verdict { refused, requests: requests as f64 / 1e3, tokens: tokens as f64 });
+                let _ = reply.send(SharedDecision {
+                    refused,
+                    requests: requests as f64 / 1e3,
+                    tokens: tokens as f64,
+                });
             }
         }
         Ok(())
@@ -149,15 +152,15 @@ impl Worker {
     async fn follow_journals(&mut self, session: &mut Session<'_>) -> Result<bool> {
         let (from, mut pipeline) = (self.shared.gateway, redis::pipe());
         let pending = self.shared.purges.lock().pending.clone();
-        for (_, purge) in &pending {
+        for PendingPurge { purge, .. } in &pending {
             let message = Message { from, notice: Notice::Purged(purge.clone()) };
             self.purges.append(&mut pipeline, &serde_json::to_vec(&message)?);
         }
         self.purges.ask(&mut pipeline);
         self.owners.ask(&mut pipeline);
         let pages = session.query(&pipeline).await?;
-        if let Some((last, _)) = pending.back() {
-            self.shared.purges.lock().confirm(*last);
+        if let Some(last) = pending.back() {
+            self.shared.purges.lock().confirm(last.number);
         }
         let mut has_more = false;
         for (journal, page) in [&mut self.purges, &mut self.owners].into_iter().zip(pages) {
@@ -185,14 +188,14 @@ impl Session<'_> {
         for leases in leases.chunks(MAX_BATCH) {
             let mut pipeline = redis::pipe();
             for (lease, tenant) in leases {
-                self.limits(&mut pipeline, "renew", *lease, tenant, &Claim::default());
+                self.limits(&mut pipeline, "renew", *lease, tenant, &SharedClaim::default());
             }
             self.query(&pipeline).await?;
         }
         Ok(())
     }
 
-    fn limits(&self, pipeline: &mut Pipeline, action: &str, lease: Lease, tenant: &str, claim: &Claim) {
+    fn limits(&self, pipeline: &mut Pipeline, action: &str, lease: Lease, tenant: &str, claim: &SharedClaim) {
         let Shared { prefix, gateway, .. } = self.shared;
         let keys = ["buckets", "leases"].map(|kind| format!("{prefix}:{{{tenant}}}:{kind}"));
         pipeline

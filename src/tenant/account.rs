@@ -11,7 +11,7 @@ use super::request_rate::RequestRate;
 use crate::config::{self, Price};
 
 #[derive(Default)]
-pub struct Account {
+pub struct TenantAccount {
     pub active: u32,
     pub reserved: u64,
     pub requests: Option<RequestRate>,
@@ -47,7 +47,7 @@ pub struct Totals {
     pub cost: f64,
 }
 
-impl Account {
+impl TenantAccount {
     pub fn configure(&mut self, limits: &config::Tenant, now: Instant) {
         self.requests = limits.requests_per_minute.map(|rate| {
             let burst = limits.request_burst.unwrap_or(rate);

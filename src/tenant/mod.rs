@@ -15,7 +15,7 @@ use subtle::ConstantTimeEq;
 
 use crate::config::{self, Config, Secret};
 use crate::store::Store;
-use account::Account;
+use account::TenantAccount;
 pub use account::{TokenUsage, Totals};
 pub use permit::{Permit, QuotaRequest, RateLimitStatus};
 
@@ -29,9 +29,14 @@ pub struct Tenants {
 struct Table {
     all: Vec<Arc<Tenant>>,
     /// By the first half of a key's digest. The whole digest is then compared in constant time.
-    by_key: FxHashMap<u128, ([u8; 32], Arc<Tenant>)>,
+    by_key: FxHashMap<u128, KnownKey>,
     /// The tenant that every caller is when none is configured.
     anyone: Option<Arc<Tenant>>,
+}
+
+struct KnownKey {
+    digest: [u8; 32],
+    tenant: Arc<Tenant>,
 }
 
 pub struct Tenant {
@@ -44,7 +49,7 @@ pub struct Tenant {
     /// Derived from the secret and the tenant's name or group.
     scope: [u8; 32],
     /// Outlives a reload, so that counts carry over.
-    account: Arc<Mutex<Account>>,
+    account: Arc<Mutex<TenantAccount>>,
     store: Option<Arc<Store>>,
 }
 
@@ -86,7 +91,11 @@ impl Tenants {
             .collect();
         let keys =
             all.iter().flat_map(|tenant| tenant.config.digests.iter().map(move |digest| (digest, tenant)));
-        let by_key = keys.map(|(digest, tenant)| (first_half(digest), (*digest, tenant.clone()))).collect();
+        let by_key = keys
+            .map(|(digest, tenant)| {
+                (first_half(digest), KnownKey { digest: *digest, tenant: tenant.clone() })
+            })
+            .collect();
         self.table.store(Arc::new(Table { all, by_key, anyone }));
     }
 
@@ -95,8 +104,8 @@ impl Tenants {
         let table = self.table.load();
         let owner = |key: &[u8]| {
             let digest = Secret::digest(key);
-            let (known, tenant) = table.by_key.get(&first_half(&digest))?;
-            bool::from(known.ct_eq(&digest)).then(|| tenant.clone())
+            let known = table.by_key.get(&first_half(&digest))?;
+            bool::from(known.digest.ct_eq(&digest)).then(|| known.tenant.clone())
         };
         table.anyone.clone().or_else(|| keys.into_iter().find_map(owner))
     }

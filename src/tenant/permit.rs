@@ -8,7 +8,7 @@ use super::bucket::Balance;
 use super::{Tenant, TokenUsage};
 use crate::api::{ApiError, Code};
 use crate::config::Price;
-use crate::store::{Claim, Lease, Limit, Verdict};
+use crate::store::{Lease, Limit, SharedClaim, SharedDecision};
 
 /// What a request asks of its tenant's limits.
 #[derive(Clone, Debug, Default)]
@@ -74,13 +74,13 @@ impl Tenant {
         {
             let lease = *permit.lease.insert(store.lease(&self.name));
             shared = store.admit(lease, &self.name, claim).await;
-            if shared.is_some_and(|verdict| verdict.refused == Some(Limit::Concurrency)) {
+            if shared.is_some_and(|decision| decision.refused == Some(Limit::Concurrency)) {
                 tokio::time::sleep(SETTLING).await;
                 shared = store.admit(lease, &self.name, claim).await;
             }
         }
         let refused = match shared {
-            Some(Verdict { refused: Some(limit), .. }) => Some(limit),
+            Some(SharedDecision { refused: Some(limit), .. }) => Some(limit),
             // The local rate is spent as well, so that it is up to date if the store fails.
             _ => (!permit.spend_request() && shared.is_none()).then_some(Limit::Requests),
         };
@@ -119,7 +119,9 @@ impl Tenant {
         }
         account.active += 1;
         account.reserved += reserved as u64;
-        account.tokens.iter_mut().for_each(|tokens| tokens.take(reserved, Instant::now()));
+        if let Some(tokens) = &mut account.tokens {
+            tokens.take(reserved, Instant::now());
+        }
         Ok(Permit {
             used: TokenUsage::default(),
             tenant: self.clone(),
@@ -131,7 +133,7 @@ impl Tenant {
     }
 
     /// What is left of the request and token limits: the store's figures, if it answered.
-    fn balances(&self, shared: Option<Verdict>) -> [Option<Balance>; 2] {
+    fn balances(&self, shared: Option<SharedDecision>) -> [Option<Balance>; 2] {
         let account = self.account.lock();
         let now = Instant::now();
         let mut requests = account.requests.as_ref().map(|rate| rate.balance(now));
@@ -143,7 +145,7 @@ impl Tenant {
         [requests, tokens]
     }
 
-    fn standing(&self, shared: Option<Verdict>) -> RateLimitStatus {
+    fn standing(&self, shared: Option<SharedDecision>) -> RateLimitStatus {
         let [requests, tokens] = self.balances(shared).map(|balance| {
             let balance = balance?;
             let reset = balance.wait_for(balance.burst);
@@ -152,7 +154,7 @@ impl Tenant {
         RateLimitStatus { requests, tokens }
     }
 
-    fn refusal(&self, limit: Limit, tokens_needed: f64, shared: Option<Verdict>) -> ApiError {
+    fn refusal(&self, limit: Limit, tokens_needed: f64, shared: Option<SharedDecision>) -> ApiError {
         let [requests, tokens] = self.balances(shared);
         let wait = |balance: Balance, amount| (balance.per_minute, balance.wait_for(amount));
         let (name, value_and_wait) = match limit {
@@ -185,10 +187,10 @@ impl Permit {
     }
 
     /// What to ask of the store, if the tenant has any limit.
-    fn claim(&self) -> Option<Claim> {
+    fn claim(&self) -> Option<SharedClaim> {
         let [requests, tokens] = self.tenant.balances(None);
         let max_concurrent = self.tenant.config.max_concurrent.map_or(0, |most| most.get());
-        (requests.or(tokens).is_some() || max_concurrent > 0).then(|| Claim {
+        (requests.or(tokens).is_some() || max_concurrent > 0).then(|| SharedClaim {
             requests: requests
                 .map(|balance| balance.costing(u8::from(self.need.counts).into()))
                 .unwrap_or_default(),

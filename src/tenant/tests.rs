@@ -110,10 +110,12 @@ fn a_bucket_refills_at_its_rate_up_to_its_burst() {
 
 #[test]
 fn usage_is_priced_and_its_models_are_bounded() {
-    let mut account = Account::default();
+    let mut account = TenantAccount::default();
     let used = TokenUsage { prompt: 3_000_000, cached: 1_000_000, output: 1_000_000, exact: true };
     let price = config::Price { prompt: 1.0, cached: Some(0.25), output: 4.0 };
-    (0..500).for_each(|model| account.book(Some(&model.to_string().into()), 1, used, price));
+    for model in 0..500 {
+        account.book(Some(&model.to_string().into()), 1, used, price);
+    }
     assert_eq!((account.ledger.len(), account.ledger[0].1.cost), (65, 6.25));
     assert_eq!(account.ledger.iter().map(|(_, totals)| totals.requests).sum::<u64>(), 500);
 }

@@ -17,7 +17,12 @@ pub struct ConnectionPool {
     /// Set for a replica that is one address of a name.
     address: Option<IpAddr>,
     /// The most recently used last. At most `MAX_IDLE`; any more are closed.
-    idle: Mutex<Vec<(Connection, Instant)>>,
+    idle: Mutex<Vec<Idle>>,
+}
+
+struct Idle {
+    connection: Connection,
+    since: Instant,
 }
 
 const MAX_IDLE: usize = 256;
@@ -72,7 +77,7 @@ impl ConnectionPool {
     /// An idle connection that still looks open.
     pub fn checkout(&self) -> Option<Connection> {
         loop {
-            let (mut connection, since) = self.idle.lock().pop()?;
+            let Idle { mut connection, since } = self.idle.lock().pop()?;
             if since.elapsed() < IDLE_LIFETIME && connection.is_reusable() {
                 connection.reused = true;
                 return Some(connection);
@@ -96,13 +101,13 @@ impl ConnectionPool {
         if connection.is_reusable() {
             let mut idle = self.idle.lock();
             if idle.len() < MAX_IDLE {
-                idle.push((connection, Instant::now()));
+                idle.push(Idle { connection, since: Instant::now() });
             }
         }
     }
 
     pub fn close_expired(&self) {
-        self.idle.lock().retain(|(_, since)| since.elapsed() < IDLE_LIFETIME);
+        self.idle.lock().retain(|idle| idle.since.elapsed() < IDLE_LIFETIME);
     }
 
     /// Opens a connection. `on_tls` is called when the handshake begins.

@@ -159,7 +159,9 @@ mod tests {
         let stream = [ROLE, TOKEN, TOKEN, STOP, USAGE, DONE].concat();
         for size in 1..=stream.len() {
             let mut answer = Answer::default();
-            stream.as_bytes().chunks(size).for_each(|piece| answer.feed(piece).unwrap());
+            for piece in stream.as_bytes().chunks(size) {
+                answer.feed(piece).unwrap();
+            }
             answer.finish().unwrap();
             assert_eq!((answer.events, answer.usage.completion_tokens), (2, Some(7)));
             assert_eq!(answer.usage.cached_tokens(), Some(4));

@@ -32,11 +32,11 @@ impl Capacity {
 
 #[cfg(test)]
 mod tests {
-    use super::super::report::Report;
+    use super::super::report::BenchReport;
     use super::*;
 
     fn search(start: f64, truth: f64) -> Capacity {
-        let mut report = Report::default();
+        let mut report = BenchReport::default();
         while let Some(rate) = Capacity::of(&report.points, 0.9).next_rate(start) {
             report.add(Point::of(rate, "on_time", &[if rate <= truth { 0.9 } else { 0.89 }]));
             assert!(report.points.len() <= 12);

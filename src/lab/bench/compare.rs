@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{bail, ensure};
 
 use super::metric::{Better, CAPACITY, METRICS, Metric};
-use super::report::Report;
+use super::report::BenchReport;
 use super::text;
 
 /// Apart from 1, an error, and 2, a bad command line.
@@ -34,7 +34,7 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let (baseline, candidate) = (Report::read(&args.baseline)?, Report::read(&args.candidate)?);
+    let (baseline, candidate) = (BenchReport::read(&args.baseline)?, BenchReport::read(&args.candidate)?);
     let checks = compare(&baseline, &candidate, &args.limit)?;
     let mut rows = vec![["", "baseline", "candidate", "worst allowed", ""].map(String::from).to_vec()];
     rows.extend(checks.iter().map(Check::row));
@@ -49,7 +49,7 @@ pub(super) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     Ok(if exceeded == 0 { ExitCode::SUCCESS } else { ExitCode::from(EXCEEDED) })
 }
 
-fn compare(baseline: &Report, candidate: &Report, asked: &[Limit]) -> anyhow::Result<Vec<Check>> {
+fn compare(baseline: &BenchReport, candidate: &BenchReport, asked: &[Limit]) -> anyhow::Result<Vec<Check>> {
     let (old, new) = (serde_json::to_value(&baseline.settings)?, serde_json::to_value(&candidate.settings)?);
     if let Some((name, value)) =
         old.as_object().into_iter().flatten().find(|(name, value)| new[name] != **value)
@@ -65,7 +65,7 @@ fn compare(baseline: &Report, candidate: &Report, asked: &[Limit]) -> anyhow::Re
             checks.extend(baseline.map(|baseline| Check { title, limit: *limit, baseline, candidate }));
         };
         if key == CAPACITY.key {
-            let met = |report: &Report| report.capacity?.met;
+            let met = |report: &BenchReport| report.capacity?.met;
             check(label.to_owned(), met(baseline), met(candidate));
         }
         for old in &baseline.points {
@@ -142,11 +142,11 @@ mod tests {
     use super::super::report::Point;
     use super::*;
 
-    fn report(rate: f64, key: &str, value: f64) -> Report {
-        Report { points: vec![Point::of(rate, key, &[value])], ..Report::default() }
+    fn report(rate: f64, key: &str, value: f64) -> BenchReport {
+        BenchReport { points: vec![Point::of(rate, key, &[value])], ..BenchReport::default() }
     }
 
-    fn passes(baseline: &Report, candidate: &Report, limit: &str) -> anyhow::Result<bool> {
+    fn passes(baseline: &BenchReport, candidate: &BenchReport, limit: &str) -> anyhow::Result<bool> {
         Ok(compare(baseline, candidate, &[Limit::parse(limit).unwrap()])?.iter().all(Check::passed))
     }
 

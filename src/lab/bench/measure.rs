@@ -6,7 +6,7 @@ use super::figures::{Figures, millis, percentile, sorted, sum};
 use super::metric::Unit;
 use super::report::{Errors, Run, Slice};
 use super::runner::Recording;
-use super::sample::{Sample, Served};
+use super::sample::{RequestSample, Served};
 use crate::lab::workload::Yardstick;
 
 /// A timeline has at most this many slices, and at least five requests in the average one.
@@ -21,8 +21,8 @@ pub(super) fn measure(
 ) -> Run {
     let all = &recording.samples;
     let counted = &all[yardstick.warm_up_count(all.len())..];
-    let served: Vec<&Served> = counted.iter().filter_map(Sample::served).collect();
-    let on_time: Vec<&Sample> = counted.iter().filter(|sample| sample.on_time(yardstick)).collect();
+    let served: Vec<&Served> = counted.iter().filter_map(RequestSample::served).collect();
+    let on_time: Vec<&RequestSample> = counted.iter().filter(|sample| sample.on_time(yardstick)).collect();
     let (offered, successes, punctual) = (counted.len() as f64, served.len() as f64, on_time.len() as f64);
     // The time it takes to offer that many, so that shares and rates agree.
     let seconds = offered / rate;
@@ -87,7 +87,7 @@ pub(super) fn doubts(served: &[&Served]) -> Vec<String> {
     doubts
 }
 
-fn errors(samples: &[Sample]) -> BTreeMap<String, Errors> {
+fn errors(samples: &[RequestSample]) -> BTreeMap<String, Errors> {
     let mut errors = BTreeMap::new();
     for failure in samples.iter().filter_map(|sample| sample.outcome.as_ref().err()) {
         failure.count_in(&mut errors);
@@ -95,12 +95,12 @@ fn errors(samples: &[Sample]) -> BTreeMap<String, Errors> {
     errors
 }
 
-pub(super) fn timeline(samples: &[Sample], yardstick: &Yardstick) -> Vec<Slice> {
+pub(super) fn timeline(samples: &[RequestSample], yardstick: &Yardstick) -> Vec<Slice> {
     let slices = (samples.len() / 5).clamp(1, SLICES);
     let width = samples.last().map_or(0.0, |last| last.arrival.as_secs_f64()) / slices as f64;
-    let place = |sample: &Sample| ((sample.arrival.as_secs_f64() / width) as usize).min(slices - 1);
-    let slice = |samples: &[Sample]| {
-        let ttft = sorted(samples.iter().filter_map(Sample::served).map(|s| millis(s.ttft)));
+    let place = |sample: &RequestSample| ((sample.arrival.as_secs_f64() / width) as usize).min(slices - 1);
+    let slice = |samples: &[RequestSample]| {
+        let ttft = sorted(samples.iter().filter_map(RequestSample::served).map(|s| millis(s.ttft)));
         Slice {
             second: (place(&samples[0]) as f64 + 0.5) * width,
             requests: samples.len(),
@@ -123,7 +123,7 @@ mod tests {
     use super::super::sample::Failure;
     use super::*;
 
-    fn sample(prompt_tokens: u32, ttft_ms: u64, decode_ms: u64) -> Sample {
+    fn sample(prompt_tokens: u32, ttft_ms: u64, decode_ms: u64) -> RequestSample {
         let served = Served {
             ttft: Duration::from_millis(ttft_ms),
             decode: Duration::from_millis(decode_ms),
@@ -135,14 +135,14 @@ mod tests {
             prediction_error: Some(0.1),
             ..Served::default()
         };
-        Sample { arrival: Duration::ZERO, lag: Duration::ZERO, prompt_tokens, outcome: Ok(served) }
+        RequestSample { arrival: Duration::ZERO, lag: Duration::ZERO, prompt_tokens, outcome: Ok(served) }
     }
 
-    fn refused() -> Sample {
-        Sample { outcome: Err(Failure::new("503", "full")), ..sample(500, 0, 0) }
+    fn refused() -> RequestSample {
+        RequestSample { outcome: Err(Failure::new("503", "full")), ..sample(500, 0, 0) }
     }
 
-    fn run(samples: Vec<Sample>) -> Run {
+    fn run(samples: Vec<RequestSample>) -> Run {
         let mut gaps = Histogram::new(3).unwrap();
         gaps.record(1000).unwrap();
         measure(&Recording { samples, gaps }, 2.0, &Yardstick::default(), Some(3600.0))
@@ -190,7 +190,7 @@ mod tests {
 
     #[test]
     fn a_missed_schedule_is_reported() {
-        let run = run(vec![Sample { lag: Duration::from_millis(101), ..sample(1, 1, 1) }]);
+        let run = run(vec![RequestSample { lag: Duration::from_millis(101), ..sample(1, 1, 1) }]);
         assert!(!run.kept_schedule && run.warnings[0].contains("could not keep its schedule"));
     }
 }

@@ -28,7 +28,7 @@ use anyhow::{Context, bail, ensure};
 
 pub use args::Args;
 use metric::{Unit, number};
-use report::{Capacity, Level, Point, Report, Run, Settings};
+use report::{BenchReport, Capacity, Level, Point, Run, Settings};
 use sender::Sender;
 
 use super::client::{Client, printable};
@@ -52,12 +52,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn bench(args: &Args) -> anyhow::Result<Report> {
+async fn bench(args: &Args) -> anyhow::Result<BenchReport> {
     args.check()?;
     if args.agents.users.is_empty() { sweep_rates(args).await } else { sweep_users(args).await }
 }
 
-async fn sweep_rates(args: &Args) -> anyhow::Result<Report> {
+async fn sweep_rates(args: &Args) -> anyhow::Result<BenchReport> {
     let plan = plan::Plan::new(args)?;
     let rates = plan.rates()?;
     let (sender, mut report) = begin(args, plan.settings()).await?;
@@ -78,7 +78,7 @@ async fn sweep_rates(args: &Args) -> anyhow::Result<Report> {
     }
 }
 
-async fn sweep_users(args: &Args) -> anyhow::Result<Report> {
+async fn sweep_users(args: &Args) -> anyhow::Result<BenchReport> {
     let plan = agents::Plan::new(args)?;
     let (sender, mut report) = begin(args, plan.settings()).await?;
     for &users in &args.agents.users {
@@ -90,17 +90,17 @@ async fn sweep_users(args: &Args) -> anyhow::Result<Report> {
 }
 
 /// Checks what could spoil a run, and starts its report.
-async fn begin(args: &Args, settings: Settings) -> anyhow::Result<(Arc<Sender>, Report)> {
+async fn begin(args: &Args, settings: Settings) -> anyhow::Result<(Arc<Sender>, BenchReport)> {
     for path in [&args.output.json, &args.output.html].into_iter().flatten() {
         check_writable(path)?;
     }
     let sender = connect(args).await?;
-    let report = Report {
+    let report = BenchReport {
         url: sender.client.base().to_owned(),
         model: printable(&sender.model),
         deadlines_sent: sender.deadlines,
         session_ids_sent: sender.session_ids,
-        ..Report::new(settings)
+        ..BenchReport::new(settings)
     };
     eprintln!("Sending {} traffic to {} at {}", report.settings.workload, report.model, report.url);
     Ok((Arc::new(sender), report))
@@ -189,7 +189,7 @@ fn check_writable(path: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn save(args: &Args, report: &Report) -> anyhow::Result<()> {
+fn save(args: &Args, report: &BenchReport) -> anyhow::Result<()> {
     let write = |path: &Path, text: String| {
         std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
     };

@@ -2,11 +2,11 @@
 
 use super::metric::{Unit, number};
 use super::plot::{Line, Plot};
-use super::report::{Level, Point, Report, Run, Slice};
+use super::report::{BenchReport, Level, Point, Run, Slice};
 use super::text;
 
-pub(super) fn render(report: &Report) -> String {
-    let Report { url, model, started, settings, .. } = report;
+pub(super) fn render(report: &BenchReport) -> String {
+    let BenchReport { url, model, started, settings, .. } = report;
     let mut body = paragraph("note", &format!("{model} at {url}, {started}"));
     let deadlines =
         if report.deadlines_sent { "Deadlines were sent as headers" } else { "No deadlines were sent" };
@@ -51,7 +51,7 @@ pub(super) fn render(report: &Report) -> String {
     )
 }
 
-fn headline(report: &Report) -> String {
+fn headline(report: &BenchReport) -> String {
     let first = || {
         let point = report.points.first()?;
         Some(format!("{} on time at {}", Unit::Share.show(point.median("on_time")?), point.level))
@@ -67,7 +67,7 @@ fn most_turns(points: &[Point]) -> Option<String> {
     Some(format!("{opening}{} turns on time a minute, with {level}", number(most)))
 }
 
-fn against_load(report: &Report) -> String {
+fn against_load(report: &BenchReport) -> String {
     let line = |&(name, key): &(&'static str, &str)| Line {
         name,
         points: report
@@ -176,7 +176,7 @@ mod tests {
     #[test]
     fn text_from_outside_stays_text() {
         let markup = || "</title><script>".to_owned();
-        let mut report = Report { model: markup(), url: markup(), ..Report::default() };
+        let mut report = BenchReport { model: markup(), url: markup(), ..BenchReport::default() };
         report.settings.workload = markup();
         report.add(Point::of(1.0, "on_time", &[0.5]));
         report.points[0].runs[0].errors.insert("500".into(), Errors { count: 1, example: markup() });

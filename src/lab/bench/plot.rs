@@ -29,12 +29,9 @@ impl Plot {
         if points().next().is_none() {
             return String::new();
         }
-        let xs = ticks(points().map(|point| point.0).fold(0.0, f64::max));
-        let ys = ticks(if self.unit == Unit::Share {
-            1.0
-        } else {
-            points().map(|point| point.1).fold(0.0, f64::max)
-        });
+        let xs = ticks(points().map(|(x, _)| *x).fold(0.0, f64::max));
+        let ys =
+            ticks(if self.unit == Unit::Share { 1.0 } else { points().map(|(_, y)| *y).fold(0.0, f64::max) });
         let x = |value: f64| LEFT + (RIGHT - LEFT) * value / xs[xs.len() - 1];
         let y = |value: f64| BOTTOM - (BOTTOM - TOP) * value / ys[ys.len() - 1];
 

@@ -17,7 +17,7 @@ pub(super) const FORMAT: &str = "hopwise-bench";
 pub(super) const VERSION: u32 = 1;
 
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Report {
+pub(super) struct BenchReport {
     pub format: String,
     pub version: u32,
     pub hopwise: String,
@@ -119,7 +119,7 @@ pub(super) struct Slice {
     pub ttft_p95: Option<f64>,
 }
 
-impl Report {
+impl BenchReport {
     pub fn new(settings: Settings) -> Self {
         Self {
             format: FORMAT.to_owned(),
@@ -218,7 +218,7 @@ mod tests {
     fn a_result_stored_by_the_first_release_still_opens() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, include_str!("version-1.json")).unwrap();
-        let report = Report::read(file.path()).unwrap();
+        let report = BenchReport::read(file.path()).unwrap();
         assert_eq!(
             (report.points[0].level, report.points[0].median("on_time")),
             (Level::Rate(2.0), Some(1.0))
@@ -232,6 +232,6 @@ mod tests {
     fn another_version_is_refused() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, r#"{"format":"hopwise-bench","version":2}"#).unwrap();
-        assert!(format!("{:#}", Report::read(file.path()).err().unwrap()).contains("format version 2"));
+        assert!(format!("{:#}", BenchReport::read(file.path()).err().unwrap()).contains("format version 2"));
     }
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::sample::{Failure, Sample};
+use super::sample::{Failure, RequestSample};
 use super::sender::Sender;
 use crate::lab::workload::Request;
 
@@ -19,7 +19,7 @@ const HOUR_IN_MICROS: u64 = 3_600_000_000;
 
 pub(super) struct Recording {
     /// In order of arrival, warm-up included.
-    pub samples: Vec<Sample>,
+    pub samples: Vec<RequestSample>,
     /// Microseconds between events, over the requests after the warm-up.
     pub gaps: Histogram<u64>,
 }
@@ -60,7 +60,7 @@ pub(super) async fn run(
             } else {
                 sender.send(&request, salt, on_gap).await
             };
-            Sample { arrival: request.arrival, lag, prompt_tokens: request.prompt_tokens(), outcome }
+            RequestSample { arrival: request.arrival, lag, prompt_tokens: request.prompt_tokens(), outcome }
         });
         // Lets the request start before the next is made, even when the generator is behind.
         tokio::task::yield_now().await;
@@ -91,7 +91,7 @@ pub(super) fn progress_bar(total: u64, count: &str, title: &str) -> anyhow::Resu
 struct Progress<'a> {
     bar: ProgressBar,
     sender: &'a Sender,
-    samples: Vec<Sample>,
+    samples: Vec<RequestSample>,
     on_time: usize,
     failed: usize,
 }
@@ -102,7 +102,7 @@ impl<'a> Progress<'a> {
         Ok(Self { bar, sender, samples: Vec::with_capacity(total), on_time: 0, failed: 0 })
     }
 
-    fn add(&mut self, sample: Sample, open: usize) {
+    fn add(&mut self, sample: RequestSample, open: usize) {
         self.on_time += usize::from(sample.on_time(&self.sender.yardstick));
         self.failed += usize::from(sample.outcome.is_err());
         self.samples.push(sample);
@@ -110,7 +110,7 @@ impl<'a> Progress<'a> {
         self.bar.set_message(format!("{} on time, {} failed, {open} open", self.on_time, self.failed));
     }
 
-    fn finish(mut self) -> Vec<Sample> {
+    fn finish(mut self) -> Vec<RequestSample> {
         self.bar.finish_and_clear();
         self.samples.sort_by_key(|sample| sample.arrival);
         self.samples

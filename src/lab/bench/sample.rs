@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::report::Errors;
 use crate::lab::workload::Yardstick;
 
-pub(super) struct Sample {
+pub(super) struct RequestSample {
     pub arrival: Duration,
     /// How far behind its schedule the generator sent it.
     pub lag: Duration,
@@ -40,7 +40,7 @@ pub(super) struct Failure {
     pub retry_after: Option<Duration>,
 }
 
-impl Sample {
+impl RequestSample {
     pub fn served(&self) -> Option<&Served> {
         self.outcome.as_ref().ok()
     }

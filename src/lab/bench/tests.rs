@@ -67,7 +67,7 @@ async fn a_sweep_is_measured_stored_and_compared() {
     bench(&args(&format!("{url} {QUICK} --rate 500 --requests 10 --repeats 2 {files}"))).await.unwrap();
 
     assert_eq!(seen.lock().len(), 1 + 2 * 2 * 10);
-    let report = Report::read(&json).unwrap();
+    let report = BenchReport::read(&json).unwrap();
     assert_eq!(report.capacity, Some(Capacity { met: Some(1000.0), missed: None }));
     let point = &report.points[0];
     assert_eq!(

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::io::Write;
 
 use super::metric::{METRICS, Unit, number};
-use super::report::{Capacity, Point, Report};
+use super::report::{BenchReport, Capacity, Point};
 
-pub(super) fn render(report: &Report) -> String {
+pub(super) fn render(report: &BenchReport) -> String {
     let mut text = format!("\n{}\n\n", table(&rows(report)).trim_end());
     for line in
         errors(report).into_iter().chain(spread(report)).chain([yardstick(report)]).chain(capacity(report))
@@ -23,7 +23,7 @@ pub(super) fn print(text: &str) {
 }
 
 /// A heading row, then a row for each figure that any level of load has.
-pub(super) fn rows(report: &Report) -> Vec<Vec<String>> {
+pub(super) fn rows(report: &BenchReport) -> Vec<Vec<String>> {
     let row = |label: &str, cell: &dyn Fn(&Point) -> String| {
         [label.to_owned()].into_iter().chain(report.points.iter().map(cell)).collect()
     };
@@ -49,7 +49,7 @@ pub(super) fn rows(report: &Report) -> Vec<Vec<String>> {
     rows
 }
 
-pub(super) fn level_label(report: &Report) -> &'static str {
+pub(super) fn level_label(report: &BenchReport) -> &'static str {
     if report.is_closed_loop() { "Users" } else { "Requests a second" }
 }
 
@@ -64,12 +64,13 @@ pub(super) fn table(rows: &[Vec<String>]) -> String {
         .collect()
 }
 
-pub(super) fn errors(report: &Report) -> Vec<String> {
+pub(super) fn errors(report: &BenchReport) -> Vec<String> {
     let mut lines = Vec::new();
     for point in &report.points {
         let mut kinds = BTreeMap::new();
         for (kind, errors) in point.runs.iter().flat_map(|run| &run.errors) {
-            kinds.entry(kind).or_insert((0, &errors.example)).0 += errors.count;
+            let (count, _) = kinds.entry(kind).or_insert((0, &errors.example));
+            *count += errors.count;
         }
         for (kind, (count, example)) in kinds {
             lines.push(format!("At {}, {count} failed ({kind}): {example}", point.level));
@@ -78,7 +79,7 @@ pub(super) fn errors(report: &Report) -> Vec<String> {
     lines
 }
 
-pub(super) fn yardstick(report: &Report) -> String {
+pub(super) fn yardstick(report: &BenchReport) -> String {
     let settings = &report.settings;
     let prefill = if settings.prefill_us_per_token > 0.0 { " plus an allowance for prefill" } else { "" };
     let mut text = format!(
@@ -95,12 +96,12 @@ pub(super) fn yardstick(report: &Report) -> String {
     text
 }
 
-pub(super) fn spread(report: &Report) -> Option<String> {
+pub(super) fn spread(report: &BenchReport) -> Option<String> {
     let repeats = report.points.first().map(|point| point.runs.len()).filter(|repeats| *repeats > 1)?;
     Some(format!("Each figure is the median of {repeats} runs, ± the distance to the farthest."))
 }
 
-pub(super) fn capacity(report: &Report) -> Option<String> {
+pub(super) fn capacity(report: &BenchReport) -> Option<String> {
     let Capacity { met, missed } = report.capacity?;
     let found = match (met.map(number), missed.map(number)) {
         (Some(met), Some(missed)) => format!("{met} requests/s ({missed} missed)"),

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::client::{Client, Tls, parse_header};
 use super::workload::{Request, Segment};
-use report::Report;
+use report::ProbeReport;
 use trial::Target;
 
 #[derive(clap::Args)]
@@ -59,13 +59,16 @@ const FALLBACK_MODEL: &str = "default";
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let mut out = std::io::stdout();
     let report = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(probe(args));
-    if let (Err(error), true) = (&report, args.json) {
+    if args.json
+        && let Err(error) = &report
+    {
         let _ = writeln!(out, "{:#}", report::failure(&format!("{error:#}")));
     }
     let report = report?;
-    let text = match args.json {
-        true => serde_json::to_string_pretty(&report)? + "\n",
-        false => text::render(&report, out.is_terminal() && std::env::var_os("NO_COLOR").is_none()),
+    let text = if args.json {
+        serde_json::to_string_pretty(&report)? + "\n"
+    } else {
+        text::render(&report, out.is_terminal() && std::env::var_os("NO_COLOR").is_none())
     };
     // A reader that has gone, as `head` does, is no error.
     let _ = out.write_all(text.as_bytes());
@@ -76,9 +79,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-async fn probe(args: &Args) -> anyhow::Result<Report> {
+async fn probe(args: &Args) -> anyhow::Result<ProbeReport> {
     let client = Client::new(&args.url, args.api_key.as_deref(), &args.header, &args.tls)?;
-    let target = Target(&client);
+    let target = Target { client: &client };
     let given = args.body.as_ref().map(|path| {
         read_body(path).with_context(|| format!("cannot read a chat request from {}", path.display()))
     });
@@ -100,7 +103,8 @@ async fn probe(args: &Args) -> anyhow::Result<Report> {
     let mut trials = Vec::new();
     for _ in 0..args.requests {
         let mut body = given.clone().unwrap_or_else(|| random_body(args));
-        (body["model"], body["stream"]) = (json!(model), json!(true));
+        body["model"] = json!(model);
+        body["stream"] = json!(true);
         body["stream_options"] = json!({"include_usage": true});
         let resolved = match resolved.take() {
             Some(resolved) => resolved,
@@ -108,7 +112,7 @@ async fn probe(args: &Args) -> anyhow::Result<Report> {
         };
         trials.push(target.send(&resolved, body.to_string().into(), args.timeout).await?);
     }
-    Ok(Report::new(client.base(), &model, trials))
+    Ok(ProbeReport::new(client.base(), &model, trials))
 }
 
 fn read_body(path: &Path) -> anyhow::Result<Value> {

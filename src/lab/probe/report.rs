@@ -8,7 +8,7 @@ use crate::lab::client::printable;
 use crate::observe::{Account, ClientView, Part, Timing, Verdict};
 
 #[derive(Serialize)]
-pub(super) struct Report {
+pub(super) struct ProbeReport {
     format: &'static str,
     version: u32,
     pub url: String,
@@ -58,7 +58,7 @@ pub(super) fn failure(error: &str) -> serde_json::Value {
     serde_json::json!({"format": FORMAT, "version": VERSION, "error": error})
 }
 
-impl Report {
+impl ProbeReport {
     pub fn new(url: &str, model: &str, trials: Vec<Trial>) -> Self {
         let accounts: Vec<_> = trials.iter().map(account).collect();
         let pairs = || trials.iter().zip(&accounts);
@@ -104,13 +104,15 @@ fn account(trial: &Trial) -> Account {
     for (name, time) in
         [("engine-queue", engine.queue), ("engine-prefill", engine.prefill), ("engine-decode", engine.decode)]
     {
-        time.inspect(|time| timing.supply(name, time.as_secs_f64() * 1e3));
+        if let Some(time) = time {
+            timing.supply(name, time.as_secs_f64() * 1e3);
+        }
     }
     Account {
         timing,
         usage: trial.report.usage,
         streamed: trial.streamed || trial.status.is_none(),
-        failure: trial.failure.as_ref().map(|(code, _)| code.clone()),
+        failure: trial.failure.as_ref().map(|failure| failure.code.clone()),
         joined: trial.header("cache-status").contains("collapsed"),
         unanswered: trial.status.is_none(),
         client: Some(trial.view),
@@ -127,7 +129,7 @@ fn request(trial: &Trial, account: &Account) -> Request {
     Request {
         id: header("x-request-id"),
         status: trial.status,
-        error: trial.failure.as_ref().map(|(_, message)| message.clone()),
+        error: trial.failure.as_ref().map(|failure| failure.message.clone()),
         replica: header("x-hopwise-replica"),
         route: header("x-hopwise-route"),
         tokens: account.usage,
@@ -159,6 +161,7 @@ fn round(ms: f64) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::lab::probe::trial::TrialFailure;
 
     /// 40 ms each way, to a gateway whose clock is `ahead_ms` ahead.
     fn trial(ahead_ms: f64, total_ms: f64) -> Trial {
@@ -191,7 +194,7 @@ mod tests {
     #[test]
     fn skew_shows_as_a_clock_offset_and_never_as_network_time() {
         for ahead_ms in [-30_000.0, 0.0, 5000.0] {
-            let report = Report::new("url", "model", vec![trial(ahead_ms, 200.0)]);
+            let report = ProbeReport::new("url", "model", vec![trial(ahead_ms, 200.0)]);
             assert_eq!(report.clock, Some(Clock { offset_ms: ahead_ms, error_ms: 40.0 }));
             let transit = report.requests[0].waterfall.iter().find(|part| part.name == "transit");
             assert_eq!(transit.unwrap().ms, 80.0);
@@ -205,18 +208,18 @@ mod tests {
         held.headers.insert("x-hopwise-route", "held".parse().unwrap());
         held.headers
             .insert("server-timing", "upload;dur=1, queue;dur=50000, held;dur=49000".parse().unwrap());
-        let verdict = Report::new("url", "model", vec![held]).verdict.unwrap();
+        let verdict = ProbeReport::new("url", "model", vec![held]).verdict.unwrap();
         assert_eq!(verdict.causes, [crate::observe::Cause::HeldForCacheSpace]);
     }
 
     #[test]
     fn the_verdict_is_on_a_failed_request_or_else_the_slowest() {
         let trials = || vec![trial(0.0, 200.0), trial(0.0, 900.0), trial(0.0, 300.0)];
-        assert_eq!(Report::new("url", "model", trials()).slowest, 1);
+        assert_eq!(ProbeReport::new("url", "model", trials()).slowest, 1);
         let mut failing = trials();
-        failing[2].failure = Some(("timeout".into(), "message".into()));
+        failing[2].failure = Some(TrialFailure { code: "timeout".into(), message: "message".into() });
         assert!(
-            Report::new("url", "model", failing)
+            ProbeReport::new("url", "model", failing)
                 .verdict
                 .unwrap()
                 .sentence

@@ -1,13 +1,13 @@
 //! A report for the terminal.
 
-use super::report::{Report, Request};
+use super::report::{ProbeReport, Request};
 use crate::observe::{Part, Place, spoken};
 
 /// Columns of the waterfall's bars, and of wrapped text.
 const BARS: usize = 56;
 const WIDTH: usize = 88;
 
-pub(super) fn render(report: &Report, colour: bool) -> String {
+pub(super) fn render(report: &ProbeReport, colour: bool) -> String {
     let mut lines = vec![format!("{}, model {}", report.url, report.model), String::new()];
     lines.push(format!(
         "{:>3}  {:>6}  {:>11}  {:>9}  {:>9}  cause",
@@ -37,10 +37,8 @@ fn row(number: usize, request: &Request) -> String {
         [request.ttft_ms, request.tpot_ms, Some(request.total_ms)].map(|ms| ms.map_or("-".into(), spoken));
     let status = request.status.map_or("-".into(), |status| status.to_string());
     let causes: Vec<_> = request.verdict.causes.iter().map(|cause| cause.name()).collect();
-    let causes = match causes.is_empty() {
-        true => "-".into(),
-        false => causes.join(if request.verdict.certain { ", " } else { " or " }),
-    };
+    let separator = if request.verdict.certain { ", " } else { " or " };
+    let causes = if causes.is_empty() { "-".into() } else { causes.join(separator) };
     format!("{number:>3}  {status:>6}  {first:>11}  {gap:>9}  {total:>9}  {causes}")
 }
 
@@ -65,7 +63,7 @@ fn bar(part: &Part, whole_ms: f64, colour: bool) -> String {
     format!("  {:<17} {time:>9}  {:from$}{bar}", part.name, "")
 }
 
-fn facts(report: &Report, request: &Request) -> [(&'static str, Option<String>); 7] {
+fn facts(report: &ProbeReport, request: &Request) -> [(&'static str, Option<String>); 7] {
     let (timing, tokens, client) = (&request.timing, request.tokens, request.client);
     let prompt = tokens.prompt.map(|prompt| {
         let cached = tokens.cached.map(|cached| format!(" ({cached} cached)")).unwrap_or_default();

@@ -17,7 +17,9 @@ use crate::lab::client::{Client, printable_error, read_document};
 use crate::observe::ClientView;
 use crate::upstream::{Body, Connection};
 
-pub(super) struct Target<'a>(pub &'a Client);
+pub(super) struct Target<'a> {
+    pub client: &'a Client,
+}
 
 pub(super) struct Resolved {
     addresses: Vec<SocketAddr>,
@@ -37,8 +39,13 @@ pub(super) struct Trial {
     /// The last `: server-timing` comment, which is the outermost gateway's.
     pub comment: Option<String>,
     pub report: Report,
-    /// A code, and a message that is safe to print.
-    pub failure: Option<(String, String)>,
+    pub failure: Option<TrialFailure>,
+}
+
+pub(super) struct TrialFailure {
+    pub code: String,
+    /// Safe to print.
+    pub message: String,
 }
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -48,7 +55,7 @@ const BUNCH_MS: f64 = 0.5;
 
 impl Target<'_> {
     pub async fn resolve(&self) -> anyhow::Result<Resolved> {
-        let url = self.0.http().url();
+        let url = self.client.http().url();
         let (host, start) = (url.bare_host(), Instant::now());
         let found = tokio::net::lookup_host((host, url.port)).await;
         let addresses = found.with_context(|| format!("cannot resolve {host}"))?.collect();
@@ -57,7 +64,7 @@ impl Target<'_> {
 
     /// Fails only if there is no connection to be had. What goes wrong later is part of the trial.
     pub async fn send(&self, resolved: &Resolved, body: Bytes, limit: Duration) -> anyhow::Result<Trial> {
-        let (http, mut trial) = (self.0.http(), Trial::default());
+        let (http, mut trial) = (self.client.http(), Trial::default());
         trial.view.dns_ms = resolved.ms;
         let connected = self.connect(resolved, &mut trial.view).await;
         let connection = connected
@@ -69,7 +76,7 @@ impl Target<'_> {
         // An answer from a response cache would say nothing of the replicas.
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         headers.insert("x-request-start", format!("t={}", wall.as_micros()).try_into()?);
-        let request = self.0.chat_request(body, headers);
+        let request = self.client.chat_request(body, headers);
         let answer = async { trial.read(http.send_on(connection, &request).await?, start).await };
         match timeout(limit, answer).await {
             Ok(Ok(())) => (),
@@ -97,7 +104,7 @@ impl Target<'_> {
         }
         let stream = stream?;
         stream.set_nodelay(true)?;
-        let (http, start) = (self.0.http(), Instant::now());
+        let (http, start) = (self.client.http(), Instant::now());
         let connection =
             timeout(CONNECT_TIMEOUT, http.handshake(stream)).await.context("no TLS handshake")??;
         view.tls_ms = http.url().tls.then(|| since(start));
@@ -108,7 +115,8 @@ impl Target<'_> {
 impl Trial {
     async fn read(&mut self, response: http::Response<Body>, start: Instant) -> io::Result<()> {
         let (head, body) = response.into_parts();
-        (self.status, self.headers) = (Some(head.status.as_u16()), head.headers);
+        self.status = Some(head.status.as_u16());
+        self.headers = head.headers;
         self.streamed = head.status.is_success() && self.header("content-type").contains("text/event-stream");
         if self.streamed {
             return self.read_events(body, start).await;
@@ -141,8 +149,9 @@ impl Trial {
             // The timing of a stream that is refused while it is held comes as part of its error event.
             events.extend(watcher.terminator.iter().flatten());
             let text = String::from_utf8_lossy(&events);
-            let comments = text.lines().filter_map(|line| line.strip_prefix(": server-timing "));
-            comments.for_each(|comment| self.comment = Some(comment.to_owned()));
+            if let Some(comment) = text.lines().rev().find_map(|line| line.strip_prefix(": server-timing ")) {
+                self.comment = Some(comment.to_owned());
+            }
             events.clear();
         }
         watcher.close(&mut Vec::new());
@@ -166,7 +175,7 @@ impl Trial {
     }
 
     fn fail(&mut self, code: &str, message: String) {
-        self.failure = Some((code.to_owned(), message));
+        self.failure = Some(TrialFailure { code: code.to_owned(), message });
     }
 
     /// All its values, as one list. Those that are not ASCII are left out.

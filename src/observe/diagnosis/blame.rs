@@ -25,22 +25,22 @@ const STALL_RATIO: f64 = 5.0;
 const LONG_PROMPT: u32 = 1024;
 
 pub(super) fn findings(account: &Account, parts: &[Part]) -> Vec<Finding> {
-    let mut blame = Blame { account, parts, findings: Vec::new() };
-    blame.client_side();
-    blame.gateway();
-    blame.engine();
-    blame.stream();
-    blame.findings.sort_by(|a, b| b.excess.total_cmp(&a.excess));
-    blame.findings
+    let mut builder = FindingsBuilder { account, parts, findings: Vec::new() };
+    builder.client_side();
+    builder.gateway();
+    builder.engine();
+    builder.stream();
+    builder.findings.sort_by(|a, b| b.excess.total_cmp(&a.excess));
+    builder.findings
 }
 
-struct Blame<'a> {
+struct FindingsBuilder<'a> {
     account: &'a Account,
     parts: &'a [Part],
     findings: Vec<Finding>,
 }
 
-impl Blame<'_> {
+impl FindingsBuilder<'_> {
     fn client_side(&mut self) {
         let (timing, client) = (&self.account.timing, self.account.client);
         // Behind a proxy, the client and the gateway each see one leg of the way.
@@ -172,7 +172,9 @@ impl Blame<'_> {
         if slow > 0.0 {
             self.add_work(Decode, decode - stall, pace);
             // Any long answer spends most of its time here, so only a slow pace competes for the blame.
-            self.findings.iter_mut().rev().take(1).for_each(|finding| finding.excess = slow);
+            if let Some(finding) = self.findings.last_mut() {
+                finding.excess = slow;
+            }
         }
     }
 

@@ -37,11 +37,13 @@ impl Cause {
 
     /// Its name in a sentence.
     pub(super) fn phrase(self) -> &'static str {
-        self.words().0
+        let (phrase, _) = self.words();
+        phrase
     }
 
     pub(super) fn advice(self) -> &'static str {
-        self.words().1
+        let (_, advice) = self.words();
+        advice
     }
 
     fn words(self) -> (&'static str, &'static str) {

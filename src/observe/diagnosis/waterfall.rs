@@ -132,7 +132,8 @@ impl Account {
         for (name, (ms, estimate)) in times.into_iter().filter_map(|(name, time)| Some((name, time?))) {
             let place = if name == "engine-decode" { Place::Stream } else { Place::Engine };
             parts.push(name, place, Some(ms.min(left)), estimate);
-            (left, rest) = (left - ms.min(left), "engine-other");
+            left -= ms.min(left);
+            rest = "engine-other";
         }
         parts.push(rest, Place::Engine, Some(left).filter(|left| rest == whole || *left > 0.0025), false);
     }

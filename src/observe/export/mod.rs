@@ -161,7 +161,9 @@ mod tests {
         let config = Tracing { endpoint, sample: None, headers: Default::default() };
         let exporter = Exporter::start(&config, "test", dropped.clone()).unwrap();
         let record = Arc::new(served());
-        (0..3 * MAX_QUEUED).for_each(|_| exporter.offer(&record));
+        for _ in 0..3 * MAX_QUEUED {
+            exporter.offer(&record);
+        }
         assert!(exporter.queue.lock().records.len() <= MAX_QUEUED);
         assert!(dropped.get() as usize >= MAX_QUEUED);
     }

@@ -15,7 +15,9 @@ async fn ids(gateway: &Gateway, query: &str) -> Vec<String> {
 #[tokio::test]
 async fn a_request_is_found_by_its_id_with_its_verdict_and_its_alternatives_and_no_prompt() {
     let replicas = Mock::several::<2>();
-    replicas.iter().for_each(|replica| _ = replica.always(queued_in_the_engine(1500)));
+    for replica in &replicas {
+        replica.always(queued_in_the_engine(1500));
+    }
     let gateway = Gateway::start(&[&replicas[0], &replicas[1]], "").await;
     let sent = Request::stream("my secret").key("sk-secret").header("x-request-id", "a/b c");
     let response = gateway.send(&sent).await.ok();

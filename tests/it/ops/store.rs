@@ -151,7 +151,9 @@ async fn a_purge_reaches_every_gateway_even_across_an_outage() {
 #[tokio::test]
 async fn gateways_agree_on_where_a_prefix_lives() {
     let (Some(valkey), mocks) = (Valkey::start().await, Mock::several::<4>()) else { return };
-    mocks.iter().for_each(|mock| _ = mock.answer(|seen| seen.answer("Hello", 2000, 2)));
+    for mock in &mocks {
+        mock.answer(|seen| seen.answer("Hello", 2000, 2));
+    }
     let [first, second] = valkey.gateways(&pool("main", &mocks.each_ref())).await;
     let mut homes = Vec::new();
     for seed in 0..12 {

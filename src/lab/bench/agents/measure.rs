@@ -7,7 +7,7 @@ use crate::lab::bench::figures::{Figures, millis, percentile, sorted, sum};
 use crate::lab::bench::measure::{doubts, every_percentile, timeline};
 use crate::lab::bench::metric::Unit;
 use crate::lab::bench::report::Run;
-use crate::lab::bench::sample::{Sample, Served};
+use crate::lab::bench::sample::{RequestSample, Served};
 use crate::lab::workload::Yardstick;
 use crate::lab::workload::sessions::Rules;
 
@@ -20,10 +20,10 @@ pub(super) fn measure(
     hourly_price: Option<f64>,
 ) -> Run {
     let Recording { answered, unfinished, errors, gaps } = recording;
-    let counts = |sample: &&Sample| {
+    let counts = |sample: &&RequestSample| {
         sample.served().is_some_and(|served| sample.arrival + served.total >= rules.warm_up)
     };
-    let counted: Vec<&Sample> = answered.iter().filter(counts).collect();
+    let counted: Vec<&RequestSample> = answered.iter().filter(counts).collect();
     let served: Vec<&Served> = counted.iter().filter_map(|sample| sample.served()).collect();
     let on_time: Vec<u32> = counted
         .iter()

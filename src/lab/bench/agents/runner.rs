@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use crate::lab::bench::report::Errors;
 use crate::lab::bench::runner::{gap_histogram, progress_bar};
-use crate::lab::bench::sample::{Failure, Sample, Served};
+use crate::lab::bench::sample::{Failure, RequestSample, Served};
 use crate::lab::bench::sender::Sender;
 use crate::lab::workload::sessions::{Rules, Turn, User};
 
@@ -37,7 +37,7 @@ pub(super) trait Endpoint: Send + Sync + 'static {
 /// Times are in the workload's own time, whatever `--speed` is.
 pub(super) struct Recording {
     /// The turns with a whole answer, by their first tries, warm-up included. Times count from the first try.
-    pub answered: Vec<Sample>,
+    pub answered: Vec<RequestSample>,
     /// The turns that were under way when the run ended.
     pub unfinished: Vec<Unfinished>,
     /// The tries that failed after the warm-up.
@@ -135,7 +135,7 @@ impl<E: Endpoint> Shared<E> {
                 recording.answered.len() < MAX_TURNS,
                 "a run may have {MAX_TURNS} turns; shorten --duration"
             );
-            recording.answered.push(Sample {
+            recording.answered.push(RequestSample {
                 arrival: first_try,
                 lag: first_try.saturating_sub(due),
                 prompt_tokens,

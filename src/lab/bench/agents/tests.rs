@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use super::runner::Endpoint;
 use super::*;
-use crate::lab::bench::report::{Level, Point, Report};
+use crate::lab::bench::report::{BenchReport, Level, Point};
 use crate::lab::bench::sample::{Failure, Served};
 use crate::lab::bench::tests::args;
 use crate::lab::bench::{page, text};
@@ -118,7 +118,7 @@ async fn a_turn_still_streaming_at_the_end_keeps_its_wait() {
 async fn a_sweep_of_users_is_shown_stored_and_compared() {
     let folder = tempfile::tempdir().unwrap();
     let slow = Reply::Whole { first_token: 3.0, rest: 0.0 };
-    let mut report = Report::new(Plan::new(&args("url --users 1")).unwrap().settings());
+    let mut report = BenchReport::new(Plan::new(&args("url --users 1")).unwrap().settings());
     for (name, users, reply) in [("good", 8, QUICK), ("bad", 8, slow)] {
         report.points.clear();
         report.add(Point::new(Level::Users(users), vec![play(&[reply], 0, 1.0).await]));
