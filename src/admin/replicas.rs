@@ -78,11 +78,18 @@ fn describe(replica: &Replica, learned: &ReplicaSnapshot) -> Value {
     });
     reported["ranks"] = by_rank.collect();
     let Conditions { started_at, slowness, .. } = replica.conditions();
+    // Sleep shows only while the replica passes its probes.
+    let (state, reason) = if replica.is_asleep() && state.reason().is_none() {
+        ("asleep", Some("its engine says that it has been put to sleep"))
+    } else {
+        (state.name(), state.reason())
+    };
     json!({
         "name": replica.name,
         "role": if replica.role == Role::Prefill { "prefill" } else { "main" },
-        "state": state.name(),
-        "reason": state.reason(),
+        "state": state,
+        "reason": reason,
+        "frozen": replica.seems_frozen(),
         "available": replica.is_available(),
         "draining": replica.is_draining(),
         "warming": learned.warming,

@@ -44,6 +44,16 @@ pub struct Gauges {
     pub kv_usage: &'static [&'static str],
     pub preemptions: &'static [&'static str],
     pub capacity: &'static [Capacity],
+    /// `None` if it cannot be put to sleep.
+    pub awake: Option<Awake>,
+}
+
+/// The gauge that is 0 while an engine sleeps. It then passes its health check, and answers no request.
+#[derive(Debug, PartialEq)]
+pub struct Awake {
+    pub series: &'static str,
+    pub label: &'static str,
+    pub value: &'static str,
 }
 
 /// A way to the KV capacity in tokens.
@@ -82,6 +92,7 @@ const NO_GAUGES: Gauges = Gauges {
     kv_usage: &[],
     preemptions: &[],
     capacity: &[],
+    awake: None,
 };
 
 const BASE: Dialect = Dialect {
@@ -123,6 +134,7 @@ pub static DIALECTS: [Dialect; 6] = [
                     summed: true,
                 },
             ],
+            awake: Some(Awake { series: "vllm:engine_sleep_state", label: "sleep_state", value: "awake" }),
             ..NO_GAUGES
         }),
         addressing: Some(Addressing {

@@ -34,13 +34,13 @@ pub async fn inspect(plan: &Plan) -> Vec<Finding> {
         };
         let mut sources = Sources::default();
         if let Some(path) = &settings.config.replicas_file {
-            match discovery::read_file(path).await {
+            match discovery::file::read(path).await {
                 Ok(urls) => sources.from_file = urls,
                 Err(error) => findings.push(blank("replicas_file", Err(error))),
             }
         }
-        for host in discovery::names(&sources, &settings.config) {
-            match discovery::lookup(&host).await {
+        for host in sources.names(&settings.config) {
+            match discovery::dns::lookup(&host).await {
                 Ok(addresses) => drop(sources.addresses.insert(host, addresses)),
                 Err(error) => findings.push(blank(&host, Err(error))),
             }
@@ -73,6 +73,9 @@ async fn look(
         None => degraded(
             "/v1/models gave no list, so it is tried for any model: set the pool's api_key or models".into(),
         ),
+    }
+    if scrape.asleep == Some(true) {
+        degraded("it is asleep, so it gets no requests until it is woken".into());
     }
     found.extend(profile.context_tokens.map(|tokens| format!("context {tokens}")));
     found.extend(profile.slots.map(|slots| format!("{slots} slots")));

@@ -4,8 +4,11 @@ mod catalog;
 mod discovery;
 mod health;
 mod inspect;
+mod membership;
 mod monitor;
+mod names;
 mod pool;
+mod profile;
 mod ranks;
 mod replica;
 mod retry_budget;
@@ -14,6 +17,7 @@ mod routing;
 mod scheduler_driver;
 mod scrape;
 mod settings;
+mod stored_responses;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
@@ -23,6 +27,7 @@ use arc_swap::ArcSwap;
 
 use crate::config::Config;
 use crate::store::{Notice, Store};
+use catalog::Catalog;
 pub use inspect::{Finding, inspect, unsalted};
 pub use pool::{Pool, Role};
 pub use replica::Replica;
@@ -30,13 +35,12 @@ pub use rollout::{Rollout, Sample, Side};
 pub use routing::Destination;
 pub use scheduler_driver::Assignment;
 pub use settings::Settings;
+use stored_responses::{Owner, Owners};
 
 /// Every pool, and the way from a model's name to one of them.
 pub struct Fleet {
     layout: ArcSwap<Layout>,
-    /// Where each stored response is, by a hash of its id and owner. The least used of
-    /// `MAX_OWNERS`, about 200 bytes each, are forgotten first.
-    owners: moka::sync::Cache<[u64; 2], Owner>,
+    owners: Owners,
     store: Option<Arc<Store>>,
 }
 
@@ -46,15 +50,6 @@ struct Layout {
     pools: BTreeMap<String, Arc<Pool>>,
     rollouts: BTreeMap<String, Arc<Rollout>>,
 }
-
-#[derive(Clone)]
-struct Owner {
-    pool: Arc<str>,
-    replica: u64,
-    model: Arc<str>,
-}
-
-const MAX_OWNERS: u64 = 200_000;
 
 /// How often other gateways hear of this one's placements.
 const NEWS_INTERVAL: Duration = Duration::from_millis(10);
@@ -87,13 +82,14 @@ impl Plan {
 impl Fleet {
     pub fn start(store: Option<Arc<Store>>) -> Arc<Self> {
         LazyLock::force(&ORIGIN);
-        let fleet =
-            Arc::new(Self { layout: ArcSwap::default(), owners: moka::sync::Cache::new(MAX_OWNERS), store });
+        let fleet = Arc::new(Self { layout: ArcSwap::default(), owners: Owners::new(), store });
         if let Some(store) = fleet.store.clone() {
             let fleet = Arc::downgrade(&fleet);
             tokio::spawn(async move {
                 while let Some(pools) = fleet.upgrade().map(|fleet| fleet.pools()) {
-                    pools.into_iter().flat_map(|pool| pool.news()).for_each(|notice| store.publish(notice));
+                    for notice in pools.into_iter().flat_map(|pool| pool.news()) {
+                        store.publish(notice);
+                    }
                     tokio::time::sleep(NEWS_INTERVAL).await;
                 }
             });
@@ -105,10 +101,21 @@ impl Fleet {
     /// A pool that goes lives on until its last request ends.
     pub fn apply(&self, plan: Plan) {
         let old = self.layout.load();
+        let catalogs: Vec<_> = old.pools.values().map(|pool| pool.catalog()).collect();
+        let departed = old.pools.iter().filter(|(name, _)| !plan.config.pools.contains_key(*name));
+        let departed: Vec<_> = departed.map(|(_, pool)| pool.catalog()).collect();
         let pools = plan.config.pools.keys().zip(plan.settings).map(|(name, settings)| {
-            let pool = match old.pools.get(name) {
-                Some(pool) => pool.clone().reconfigured(settings),
-                None => Pool::start(name, settings),
+            // The two kinds of pool learn different things, so a change of kind starts afresh.
+            let same = old
+                .pools
+                .get(name)
+                .filter(|pool| pool.settings().is_disaggregated() == settings.is_disaggregated());
+            let pool = if let Some(pool) = same {
+                pool.reconfigure(settings);
+                pool.inherit(&departed);
+                pool.clone()
+            } else {
+                Pool::start(name, settings, Catalog::succeeding(&catalogs))
             };
             (name.clone(), pool)
         });
@@ -147,25 +154,6 @@ impl Fleet {
     /// Whether any replica can serve.
     pub fn is_ready(&self) -> bool {
         self.layout.load().pools.values().any(|pool| pool.catalog().is_ready())
-    }
-
-    /// Notes that `replica` holds a stored response.
-    pub fn remember(&self, key: [u64; 2], route: &Destination, replica: &Replica) {
-        let owner =
-            Owner { pool: route.pool.name.clone(), replica: replica.identity, model: route.model.clone() };
-        if let Some(store) = &self.store {
-            let (pool, model) = (owner.pool.to_string(), owner.model.to_string());
-            store.publish(Notice::Stored { key, pool, replica: owner.replica, model });
-        }
-        self.owners.insert(key, owner);
-    }
-
-    /// The way back to a stored response, while its replica is in the fleet.
-    pub fn recall(&self, key: &[u64; 2]) -> Option<Destination> {
-        let owner = self.owners.get(key)?;
-        let pool = self.pool(&owner.pool)?;
-        let only = pool.replicas().into_iter().find(|replica| replica.identity == owner.replica)?;
-        Some(Destination { pool, model: owner.model, only: Some(only), side: None })
     }
 
     /// Acts on what another gateway says.

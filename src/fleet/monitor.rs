@@ -1,7 +1,6 @@
 //! The task that watches one replica: what it serves, whether it is alive, and how loaded it is.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -9,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::health::State;
-use super::replica::Profile;
+use super::profile::Profile;
 use super::scrape::Scrape;
 use super::{Pool, Replica, Role, Settings};
 use crate::engine::{DIALECTS, Dialect, GENERIC};
@@ -24,7 +23,7 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 /// A replica that has sent bytes within this time is alive, whatever its probes do.
 const RECENT: Duration = Duration::from_millis(1500);
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a replica that is ready waits for the scrape that shows its ranks, before it gets work without.
+/// How long a replica that is ready waits for the scrape that shows its ranks and whether it sleeps, before it gets work without.
 const FIRST_SCRAPE: Duration = Duration::from_millis(500);
 /// Adapters come and go, so the model list is read again this often.
 const SCRAPES_PER_DESCRIPTION: u32 = 3;
@@ -32,7 +31,7 @@ const SCRAPES_PER_DESCRIPTION: u32 = 3;
 /// A speed learned from fewer requests is not compared.
 const TRUSTED_SAMPLES: u64 = 8;
 
-/// Runs until the replica is removed or its pool is dropped.
+/// Runs until the replica has been removed and its last request has ended, or its pool is dropped.
 pub(super) async fn watch(pool: Weak<Pool>, replica: Arc<Replica>) {
     // Connections of its own, so that a slow probe takes none from requests.
     let monitor = Monitor { connections: replica.member.connections(), pool, replica };
@@ -88,7 +87,7 @@ struct Monitor {
 
 impl Monitor {
     fn pool(&self) -> Option<Arc<Pool>> {
-        self.pool.upgrade().filter(|_| !self.replica.removed.load(Relaxed))
+        self.pool.upgrade().filter(|_| !self.replica.is_gone())
     }
 
     async fn watch_health(&self) -> Option<()> {
@@ -99,6 +98,9 @@ impl Monitor {
                 gone = self.while_overdue(&settings) => return gone,
             };
             let pool = self.pool()?;
+            if !matches!(probed, Err(ConnectError::TimedOut | ConnectError::Exhausted)) {
+                *self.replica.silent_since.lock() = None;
+            }
             match probed {
                 Ok(()) => pool.update_health(&self.replica, |health| health.probe_passed(Instant::now())),
                 Err(ConnectError::Exhausted) => (),
@@ -125,13 +127,16 @@ impl Monitor {
         self.adopt(describe(&self.connections, settings, None).await?);
         let dialect = self.replica.dialect();
         probe(&self.connections, settings, dialect).await?;
+        let mut scraped = Scrape::default();
         if dialect.addressing.is_some() {
             self.replica.ranks.lock().doubt();
-            if let Ok(scraped) = timeout(FIRST_SCRAPE, scrape(&self.connections, settings, dialect)).await
-                && let Some(pool) = self.pool()
-            {
-                pool.report(&self.replica, &scraped);
-            }
+            scraped =
+                timeout(FIRST_SCRAPE, scrape(&self.connections, settings, dialect)).await.unwrap_or_default();
+        }
+        // That it was asleep before it went down says nothing of it now.
+        scraped.asleep.get_or_insert(false);
+        if let Some(pool) = self.pool() {
+            pool.report(&self.replica, &scraped);
         }
         Ok(())
     }
@@ -145,6 +150,11 @@ impl Monitor {
                     .await
                     .is_ok_and(|answer| !matches!(answer, Err(ConnectError::TimedOut)))
                 || self.replica.progressed_within(RECENT);
+            if alive {
+                *self.replica.silent_since.lock() = None;
+            } else {
+                self.replica.silent_since.lock().get_or_insert_with(Instant::now);
+            }
             self.pool()?.update_health(&self.replica, |health| health.probe_overdue(alive, Instant::now()));
         }
     }
@@ -179,8 +189,11 @@ impl Monitor {
         let summary = |profile: &Profile| {
             (profile.dialect, profile.slots, profile.context_tokens, profile.models.is_some())
         };
+        let names = |profile: &Profile| -> Vec<_> {
+            profile.models.iter().flatten().map(|model| model.names.clone()).collect()
+        };
         if let Some(pool) =
-            self.pool().filter(|_| summary(&old) != summary(&fresh) || !old.names().eq(fresh.names()))
+            self.pool().filter(|_| summary(&old) != summary(&fresh) || names(&old) != names(&fresh))
         {
             pool.adopt(&self.replica, fresh);
         }
@@ -206,14 +219,21 @@ pub(super) async fn describe(
     if status == 503 {
         return Err(not_ready("/v1/models", status));
     }
-    let mut dialect = settings.config.engine.map(Dialect::of).or(Profile::recognise(&list)).or(known);
-    for candidate in &DIALECTS {
-        if let (None, Some(path)) = (dialect, candidate.version_path) {
-            dialect =
-                get(path).await.is_ok_and(|(_, answer)| answer["version"].is_string()).then_some(candidate);
+    let mut dialect = settings.config.engine.map(Dialect::of);
+    let by_owner = Profile::recognise(&list);
+    // Ollama gives a model's namespace as its owner, and that may be another engine's name. Its ids have tags.
+    let is_tagged = list["data"][0]["id"].as_str().is_some_and(|id| id.contains(':'));
+    if by_owner.or(known).is_none() || is_tagged && by_owner.is_some() && by_owner != known {
+        for candidate in &DIALECTS {
+            if let (None, Some(path)) = (dialect, candidate.version_path) {
+                dialect = get(path)
+                    .await
+                    .is_ok_and(|(_, answer)| answer["version"].is_string())
+                    .then_some(candidate);
+            }
         }
     }
-    let dialect = dialect.unwrap_or(&GENERIC);
+    let dialect = dialect.or(by_owner).or(known).unwrap_or(&GENERIC);
     let mut profile = Profile::from_list(&list, dialect);
     if !settings.config.models.is_empty() {
         list = json!({"data": settings.config.models.iter().map(|id| json!({"id": id})).collect::<Vec<_>>()});

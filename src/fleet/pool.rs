@@ -1,6 +1,5 @@
-//! A pool: its settings, its replicas, and the rule for which of them may get work.
+//! A pool: its settings, its schedulers, and what becomes known of its replicas.
 
-use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -12,13 +11,13 @@ use tokio::task::JoinSet;
 use super::catalog::Catalog;
 use super::discovery::{self, Sources};
 use super::health::{Health, State};
+use super::membership::Members;
+use super::profile::Profile;
 use super::ranks::Ranks;
-use super::replica::{Member, Profile};
 use super::retry_budget::RetryBudget;
 use super::scheduler_driver::SchedulerDriver;
 use super::scrape::Scrape;
 use super::{Replica, Settings, monitor};
-use crate::schedule::ReplicaFacts;
 use crate::store::Notice;
 
 pub struct Pool {
@@ -26,9 +25,10 @@ pub struct Pool {
     settings: ArcSwap<Settings>,
     schedulers: [Arc<SchedulerDriver>; 2],
     pub(super) sources: Mutex<Sources>,
-    /// By name. Locked before any scheduler.
-    replicas: Mutex<BTreeMap<Arc<str>, Arc<Replica>>>,
-    catalog: ArcSwap<Catalog>,
+    /// Locked after `sources`, and before any scheduler.
+    pub(super) members: Mutex<Members>,
+    /// Replaced only while `members` is locked.
+    pub(super) catalog: ArcSwap<Catalog>,
     pub retries: Mutex<RetryBudget>,
     /// They stop when the pool is dropped.
     tasks: Mutex<JoinSet<()>>,
@@ -43,36 +43,34 @@ pub enum Role {
 }
 
 impl Pool {
-    pub(super) fn start(name: &str, settings: Settings) -> Arc<Self> {
+    /// `catalog` holds what the pools before it served.
+    pub(super) fn start(name: &str, settings: Settings, catalog: Catalog) -> Arc<Self> {
         let pool = Arc::new(Self {
             name: name.into(),
             schedulers: [Role::Main, Role::Prefill]
                 .map(|role| Arc::new(SchedulerDriver::new(settings.limits(role)))),
             settings: ArcSwap::from_pointee(settings),
             sources: Mutex::default(),
-            replicas: Mutex::default(),
-            catalog: ArcSwap::default(),
+            members: Mutex::new(Members::new(Instant::now())),
+            catalog: ArcSwap::from_pointee(catalog),
             retries: Mutex::new(RetryBudget::new(Instant::now())),
             tasks: Mutex::default(),
         });
-        pool.schedulers.iter().for_each(|scheduler| pool.spawn(scheduler.clone().keep_time()));
+        for scheduler in &pool.schedulers {
+            pool.spawn(scheduler.clone().keep_time());
+        }
+        pool.reconcile();
         pool.spawn(discovery::run(Arc::downgrade(&pool)));
         pool.spawn(monitor::compare_speeds(Arc::downgrade(&pool)));
-        pool.reconcile();
         pool
     }
 
-    pub(super) fn reconfigured(self: Arc<Self>, settings: Settings) -> Arc<Self> {
-        // The two kinds of pool learn different things, so a change of kind starts afresh.
-        if settings.is_disaggregated() != self.settings().is_disaggregated() {
-            return Self::start(&self.name, settings);
-        }
+    pub(super) fn reconfigure(self: &Arc<Self>, settings: Settings) {
         for role in [Role::Main, Role::Prefill] {
             self.scheduler(role).with(|state, _| state.scheduler.set_limits(settings.limits(role)));
         }
         self.settings.store(Arc::new(settings));
         self.reconcile();
-        self
     }
 
     pub fn settings(&self) -> Arc<Settings> {
@@ -88,12 +86,12 @@ impl Pool {
     }
 
     pub fn replicas(&self) -> Vec<Arc<Replica>> {
-        self.replicas.lock().values().cloned().collect()
+        self.members.lock().replicas.values().cloned().collect()
     }
 
-    pub(super) fn is_settled(&self) -> bool {
-        let searched = self.sources.lock().searched;
-        searched && self.replicas().iter().all(|replica| replica.state() != State::Unknown)
+    /// Whether replicas are about to join. Meanwhile a request that none serves waits in the queue.
+    pub fn is_changing(&self) -> bool {
+        self.catalog.load().is_changing()
     }
 
     /// Gives a replica no new work, or takes that back.
@@ -162,6 +160,21 @@ impl Pool {
             replica.ranks.lock().doubt();
         }
         *replica.started.lock() = scrape.started.or(started_before);
+        if let Some(asleep) = scrape.asleep
+            && replica.asleep.swap(asleep, Relaxed) != asleep
+        {
+            tracing::info!(
+                "replica {} of pool {} is {}",
+                replica.name,
+                self.name,
+                if asleep { "asleep" } else { "awake" }
+            );
+            // Sleep empties its cache.
+            if !asleep {
+                self.restarted(replica);
+            }
+            self.refresh();
+        }
         let addressing = replica.dialect().addressing.as_ref();
         self.update_ranks(replica, |ranks| ranks.absorb(scrape, addressing, Instant::now()));
     }
@@ -191,7 +204,8 @@ impl Pool {
                 after.count()
             );
         }
-        let (preemptions_before, load) = (before.load().preemptions, after.load());
+        let preemptions_before = before.load().preemptions;
+        let load = after.load();
         let mut conditions = replica.conditions.lock();
         conditions.waiting = load.waiting;
         conditions.kv_usage = load.kv_usage;
@@ -209,39 +223,6 @@ impl Pool {
         notices.collect()
     }
 
-    /// Makes the replicas those of `members`. Requests on one that goes run to their end.
-    pub(super) fn set_members(self: &Arc<Self>, members: BTreeMap<String, Member>) {
-        let mut replicas = self.replicas.lock();
-        for (_, gone) in
-            replicas.extract_if(.., |name, replica| members.get(&**name) != Some(&replica.member))
-        {
-            tracing::info!("replica {} has left pool {}", gone.name, self.name);
-            gone.removed.store(true, Relaxed);
-            gone.available.store(false, Relaxed);
-            self.scheduler(gone.role).with(|state, now| {
-                state.scheduler.remove_replica(now, gone.id);
-                state.replicas.remove(&gone.id);
-            });
-        }
-        let is_running = replicas.values().any(|replica| replica.up_since().is_some());
-        for (name, member) in members {
-            if replicas.contains_key(&*name) {
-                continue;
-            }
-            let replica = self.scheduler(member.role).with(|state, now| {
-                let facts = ReplicaFacts { identity: super::model_key(&name), ..ReplicaFacts::default() };
-                let replica =
-                    Arc::new(Replica::new(member, state.scheduler.add_replica(now, facts), is_running));
-                state.replicas.insert(replica.id, replica.clone());
-                replica
-            });
-            self.spawn(monitor::watch(Arc::downgrade(self), replica.clone()));
-            replicas.insert(replica.name.clone(), replica);
-        }
-        drop(replicas);
-        self.refresh();
-    }
-
     fn restarted(&self, replica: &Replica) {
         *replica.started.lock() = None;
         replica.conditions.lock().started_at = Some(Instant::now());
@@ -250,45 +231,7 @@ impl Pool {
         }
     }
 
-    /// Works out anew which replicas may get work. One that is out on suspicion alone stays in while
-    /// it has a model that no healthy replica has: a doubtful answer is better than none.
-    fn refresh(&self) {
-        let replicas = self.replicas.lock();
-        let seen: Vec<_> =
-            replicas.values().map(|replica| (replica, replica.state(), replica.profile())).collect();
-        let mut covered = HashSet::new();
-        for (replica, _, profile) in
-            seen.iter().filter(|(replica, state, _)| *state == State::Up && !replica.is_draining())
-        {
-            covered.extend(profile.names().chain([""]).map(|name| (replica.role as usize, name)));
-        }
-        let mut catalog = Catalog::default();
-        catalog.stalled = self.settings().is_disaggregated();
-        let mut changes = Vec::new();
-        for (replica, state, profile) in &seen {
-            let needed =
-                || profile.names().chain([""]).any(|name| !covered.contains(&(replica.role as usize, name)));
-            let available = (*state == State::Up || (state.is_doubtful() && needed()))
-                && !replica.is_draining()
-                && profile.models.as_ref().is_none_or(|models| !models.is_empty());
-            match replica.role {
-                Role::Main => catalog.add(profile, available),
-                Role::Prefill => catalog.stalled &= !available,
-            }
-            if replica.available.swap(available, Relaxed) != available {
-                changes.push((replica, available));
-            }
-        }
-        // Those that come in go first, so that waiting requests never see an empty pool in between.
-        changes.sort_by_key(|(_, available)| !available);
-        for (replica, available) in changes {
-            self.scheduler(replica.role)
-                .with(|state, now| state.scheduler.set_available(now, replica.id, available));
-        }
-        self.catalog.store(Arc::new(catalog));
-    }
-
-    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
         tasks.spawn(task);

@@ -1,20 +1,19 @@
 //! One replica: where it is, what it serves, and how it is doing.
 
-use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Acquire, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use serde_json::{Value, json};
 
 use super::health::{Health, State};
+use super::profile::Profile;
 use super::ranks::Ranks;
 use super::{Role, clock, model_key};
 use crate::config::ReplicaUrl;
-use crate::engine::{DIALECTS, Dialect, GENERIC};
+use crate::engine::{Dialect, GENERIC};
 use crate::observe::Conditions;
 use crate::schedule::{ReplicaFacts, ReplicaId};
 use crate::upstream::ConnectionPool;
@@ -38,12 +37,26 @@ pub struct Replica {
     pub(super) conditions: Mutex<Conditions>,
     /// It was added to a pool that was already serving.
     pub(super) joined_late: bool,
+    pub(super) joined_at: Instant,
+    /// Since when it has answered neither probes nor requests.
+    pub(super) silent_since: Mutex<Option<Instant>>,
     pub(super) available: AtomicBool,
+    /// It is available only for the models that no healthy replica has.
+    pub(super) last_resort: AtomicBool,
+    pub(super) asleep: AtomicBool,
     pub(super) draining: AtomicBool,
     pub(super) removed: AtomicBool,
     /// When bytes last came for one of its requests, in milliseconds on the fleet's clock.
     progress: AtomicU64,
+    /// The number of [`InUse`] guards.
+    users: AtomicU32,
 }
+
+/// A request's hold on a replica, which is watched until the last is dropped, even if it has left its pool.
+pub(super) struct InUse(pub Arc<Replica>);
+
+/// After this much silence, requests stop waiting for a replica.
+const FROZEN_AFTER: Duration = Duration::from_secs(8);
 
 /// A replica as a config, a file or DNS names it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,29 +67,18 @@ pub struct Member {
     pub role: Role,
 }
 
-/// What a replica says of itself.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Profile {
-    pub dialect: &'static Dialect,
-    /// `None` if it would not say.
-    pub models: Option<Vec<Model>>,
-    pub context_tokens: Option<u32>,
-    pub slots: Option<u32>,
+impl InUse {
+    pub fn new(replica: Arc<Replica>) -> Self {
+        replica.users.fetch_add(1, Relaxed);
+        Self(replica)
+    }
 }
 
-/// A name that reaches a model.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Model {
-    pub name: Arc<str>,
-    /// Its entry in `/v1/models`; `None` for another name of a listed model.
-    pub entry: Option<Value>,
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.0.users.fetch_sub(1, Relaxed);
+    }
 }
-
-/// Models of one replica beyond this are ignored.
-const MAX_MODELS: usize = 4096;
-
-/// The keys of a model's entry that are passed on. Others may show paths on the replica's disk.
-const PUBLIC_KEYS: [&str; 6] = ["created", "owned_by", "parent", "max_model_len", "context_window", "meta"];
 
 impl Member {
     pub fn name(&self) -> String {
@@ -111,7 +113,12 @@ impl Replica {
             up_since: Mutex::default(),
             conditions: Mutex::default(),
             joined_late,
+            joined_at: Instant::now(),
+            silent_since: Mutex::default(),
             available: AtomicBool::new(false),
+            last_resort: AtomicBool::new(false),
+            asleep: AtomicBool::new(false),
+            users: AtomicU32::new(0),
             draining: AtomicBool::new(false),
             removed: AtomicBool::new(false),
             progress: AtomicU64::new(0),
@@ -152,10 +159,19 @@ impl Replica {
         self.draining.load(Relaxed)
     }
 
-    /// Whether it has been silent for so long that requests should stop waiting for it.
+    /// Whether its engine says that it has been put to sleep.
+    pub fn is_asleep(&self) -> bool {
+        self.asleep.load(Relaxed)
+    }
+
+    /// Whether it has been silent for so long that requests with anywhere else to go should stop waiting for it.
     pub fn seems_frozen(&self) -> bool {
-        !self.is_available()
-            && matches!(self.state(), State::Silent(since) if since.elapsed() > Duration::from_secs(8))
+        self.silent_since.lock().is_some_and(|since| since.elapsed() > FROZEN_AFTER)
+    }
+
+    /// Whether it has left its pool, and its last request has ended.
+    pub(super) fn is_gone(&self) -> bool {
+        self.removed.load(Acquire) && self.users.load(Relaxed) == 0
     }
 
     /// Notes that it sent something for a request.
@@ -178,60 +194,5 @@ impl Replica {
             cache_tokens: ranks.cache_tokens,
             ranks: ranks.count(),
         }
-    }
-}
-
-impl Profile {
-    pub(super) fn unlisted(dialect: &'static Dialect) -> Self {
-        Self { dialect, models: None, context_tokens: None, slots: None }
-    }
-
-    /// The engine that a `/v1/models` answer gives away.
-    pub(super) fn recognise(list: &Value) -> Option<&'static Dialect> {
-        let owner = list["data"][0]["owned_by"].as_str()?;
-        DIALECTS.iter().find(|dialect| dialect.owned_by == Some(owner))
-    }
-
-    /// Reads a `/v1/models` answer. If that makes no sense, the models stay unknown.
-    pub(super) fn from_list(list: &Value, dialect: &'static Dialect) -> Self {
-        let Some(entries) = list["data"].as_array() else { return Self::unlisted(dialect) };
-        let (mut models, mut seen, mut context_tokens) = (Vec::new(), BTreeSet::new(), None);
-        for entry in entries.iter().take(MAX_MODELS) {
-            let Some(id) = entry["id"].as_str().filter(|id| (1..=256).contains(&id.len())) else { continue };
-            let mut public = json!({"id": id, "object": "model", "created": 0, "owned_by": dialect.name});
-            for key in PUBLIC_KEYS
-                .into_iter()
-                .filter(|key| !entry[key].is_null() && entry[key].to_string().len() < 1024)
-            {
-                public[key] = entry[key].clone();
-            }
-            let aliases =
-                entry["aliases"].as_array().into_iter().flatten().take(16).filter_map(Value::as_str);
-            let untagged = dialect.default_tag.and_then(|tag| id.strip_suffix(tag));
-            let joined = entry["parent"]
-                .as_str()
-                .filter(|_| dialect.joins_adapters)
-                .map(|base| format!("{base}:{id}"));
-            let mut public = Some(public);
-            for name in [id].into_iter().chain(aliases).chain(untagged).chain(joined.as_deref()) {
-                if seen.insert(name.to_owned()) {
-                    models.push(Model { name: name.into(), entry: public.take() });
-                }
-            }
-            let lengths = [&entry["max_model_len"], &entry["meta"]["n_ctx"], &entry["context_window"]];
-            let length =
-                lengths.into_iter().find_map(Value::as_u64).and_then(|length| u32::try_from(length).ok());
-            context_tokens = context_tokens.max(length.filter(|length| *length > 0));
-        }
-        let models = Some(models).filter(|models| entries.is_empty() || !models.is_empty());
-        Self { dialect, models, context_tokens, slots: None }
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.models.iter().flatten().map(|model| &*model.name)
-    }
-
-    pub fn serves(&self, model: &str) -> bool {
-        self.models.is_none() || self.names().any(|name| name == model)
     }
 }

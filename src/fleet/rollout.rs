@@ -140,6 +140,10 @@ impl Rollout {
 }
 
 impl Side {
+    pub(super) fn is_candidate(&self) -> bool {
+        self.candidate
+    }
+
     pub fn score(&self, sample: Sample) {
         let rollout = &self.rollout;
         let mut state = rollout.state.lock();

@@ -1,10 +1,8 @@
 //! From the model that a client names to a pool, and the name that its replicas know.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde_json::Value;
-
+use super::catalog::Catalog;
 use super::{Fleet, Layout, Pool, Replica, Side};
 use crate::api::{ApiError, Code};
 use crate::config::{self, Target};
@@ -19,6 +17,32 @@ pub struct Destination {
     pub side: Option<Side>,
 }
 
+/// How well a pool suits a model. The fields are compared in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Fit {
+    /// Its replicas list the model, or did until a change that is still under way.
+    lists: bool,
+    /// It lists the model, or has not said what it serves.
+    may_serve: bool,
+    /// A pool that is kept for canaries or overflow gets nothing else that another pool serves.
+    is_unreserved: bool,
+    has_replicas: bool,
+    is_changing: bool,
+    /// It may serve the model later. Being refused there, and not with a 404, lets a request overflow.
+    is_awaited: bool,
+}
+
+/// Which pools will do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    /// Those that may serve the model now.
+    Serving,
+    /// Also those that may serve it later.
+    Awaiting,
+    /// Any: the config names the model, so it is never unknown.
+    Any,
+}
+
 impl Fleet {
     /// `conversation` gives a number that is the same for every turn of one conversation.
     pub fn route(&self, name: &str, conversation: &dyn Fn() -> u64) -> Option<Destination> {
@@ -26,13 +50,15 @@ impl Fleet {
         let configured = layout.config.models.get(name);
         let pool = configured.and_then(|model| model.pool.as_deref());
         let model = configured.and_then(|model| model.model.as_deref()).unwrap_or(name);
-        let baseline = layout.find(pool, model, conversation);
+        let reach = if configured.is_some() { Reach::Any } else { Reach::Awaiting };
+        let baseline = layout.find(pool, model, reach, conversation);
         let Some(rollout) = layout.rollouts.get(name) else { return baseline };
         if rollout.takes(conversation()) {
             let canary = &rollout.config;
             let candidate = layout.find(
                 canary.pool.as_deref().or(pool),
                 canary.model.as_deref().unwrap_or(model),
+                Reach::Serving,
                 conversation,
             );
             if let Some(route) = candidate
@@ -42,6 +68,19 @@ impl Fleet {
             }
         }
         Some(Destination { side: Some(rollout.side(false)), ..baseline? })
+    }
+
+    /// The pool that has taken over from the one in which a request for `name` found no replica.
+    pub fn reroute(&self, name: &str, refused: &Destination) -> Option<Destination> {
+        let layout = self.layout.load();
+        let configured = layout.config.models.get(name);
+        let is_candidate = refused.side.as_ref().is_some_and(Side::is_candidate);
+        let canary = configured.and_then(|model| model.canary.as_ref()).filter(|_| is_candidate);
+        let pool = canary.and_then(|canary| canary.pool.as_deref()).or_else(|| configured?.pool.as_deref());
+        let found = layout.find(pool, &refused.model, Reach::Awaiting, &|| fastrand::u64(..))?;
+        let is_hopeful = found.pool.is_changing() || found.pool.catalog().replicas(&found.model) > 0;
+        let has_moved = refused.only.is_none() && !Arc::ptr_eq(&found.pool, &refused.pool);
+        (has_moved && is_hopeful).then(|| Destination { side: refused.side.clone(), ..found })
     }
 
     /// Whether replicas know either side of `name`'s canary as `model`.
@@ -58,35 +97,26 @@ impl Fleet {
         let alias = target.model.as_ref().and_then(|name| layout.config.models.get(name));
         let pool = target.pool.as_deref().or(alias.and_then(|alias| alias.pool.as_deref()));
         let stated = alias.and_then(|alias| alias.model.as_deref()).or(target.model.as_deref());
-        let found =
-            layout.find(pool, stated.unwrap_or(&refused.model), &|| fastrand::u64(..)).or_else(|| {
+        let found = layout
+            .find(pool, stated.unwrap_or(&refused.model), Reach::Serving, &|| fastrand::u64(..))
+            .or_else(|| {
                 // A fallback pool that serves just one other model can only be meant for that model.
                 let sole = layout.pools.get(pool.filter(|_| stated.is_none())?)?.catalog().sole_model()?;
-                layout.find(pool, &sole, &|| 0)
+                layout.find(pool, &sole, Reach::Serving, &|| 0)
             });
         found.filter(|route| !Arc::ptr_eq(&route.pool, &refused.pool) || route.model != refused.model)
     }
 
-    /// Every model that clients can name, with its entry for `/v1/models`.
-    pub fn models(&self) -> BTreeMap<Arc<str>, Value> {
-        let layout = self.layout.load();
-        let mut models = BTreeMap::new();
-        for pool in layout.pools.values() {
-            models.extend(pool.catalog().entries());
-        }
-        for (alias, model) in &layout.config.models {
-            if let Some(mut entry) = model.model.as_deref().and_then(|real| models.get(real)).cloned() {
-                entry["id"] = alias.as_str().into();
-                models.insert(alias.as_str().into(), entry);
-            }
-        }
-        models
-    }
-
     /// Why there is no route to `name`, naming only the models that the caller may `see`.
     pub fn no_route(&self, name: &str, see: impl Fn(&str) -> bool) -> ApiError {
+        let layout = self.layout.load();
+        let is_awaited = |pool: &Arc<Pool>| {
+            let catalog = pool.catalog();
+            catalog.is_blank() && layout.may_list_anything(&catalog) || knows(pool, &catalog, name)
+        };
+        let is_passing = layout.config.models.contains_key(name) || layout.pools.values().any(is_awaited);
         let name: String = name.chars().take(128).collect();
-        if self.pools().iter().any(|pool| pool.catalog().is_blank()) {
+        if is_passing {
             let message = format!(
                 "No replica that serves {name:?} is ready. Some are starting or unreachable: try again shortly."
             );
@@ -104,29 +134,62 @@ impl Fleet {
 }
 
 impl Layout {
-    /// The named pool, or else one of those that serve `model`, by their share of its replicas.
-    fn find(&self, named: Option<&str>, model: &str, conversation: &dyn Fn() -> u64) -> Option<Destination> {
-        let pools = self.pools.values().filter(|pool| named.is_none_or(|name| *name == *pool.name));
-        let candidates = pools.filter_map(|pool| {
-            let catalog = pool.catalog();
-            let (listed, replicas) = (catalog.lists(model), catalog.replicas(model));
-            // A pool that is kept for canaries or overflow gets nothing else that another pool serves.
-            let rank = (listed, !pool.settings().reserved, replicas > 0);
-            // One that has never been up may well serve it, and refusing there lets the request overflow.
-            (listed || catalog.takes_any_model() || catalog.is_blank()).then_some((
-                rank,
-                replicas.max(1),
-                pool,
-            ))
-        });
-        let mut candidates: Vec<_> = candidates.collect();
-        let best = candidates.iter().map(|(rank, ..)| *rank).max()?;
-        candidates.retain(|(rank, ..)| *rank == best);
-        let total: u64 = candidates.iter().map(|(_, replicas, _)| u64::from(*replicas)).sum();
-        let mut ticket = if candidates.len() > 1 { conversation() % total } else { 0 };
-        let (.., pool) = candidates.into_iter().find(|(_, replicas, _)| {
-            ticket.checked_sub((*replicas).into()).map(|rest| ticket = rest).is_none()
-        })?;
-        Some(Destination { pool: pool.clone(), model: model.into(), only: None, side: None })
+    /// The named pool, or else one of those that suit `model` best, by their share of its replicas.
+    fn find(
+        &self,
+        named: Option<&str>,
+        model: &str,
+        reach: Reach,
+        conversation: &dyn Fn() -> u64,
+    ) -> Option<Destination> {
+        let mut best = None;
+        let mut shares = Vec::new();
+        for pool in self.pools.values().filter(|pool| named.is_none_or(|name| *name == *pool.name)) {
+            let catalog = pool.catalog.load();
+            let replicas = catalog.replicas(model);
+            let lists = catalog.lists(model) || reach != Reach::Serving && catalog.awaits(model);
+            let is_unknown = catalog.is_blank() && (named.is_some() || self.may_list_anything(&catalog));
+            let fit = Fit {
+                lists,
+                may_serve: lists || catalog.takes_any_model() || is_unknown,
+                is_unreserved: !pool.settings().reserved,
+                has_replicas: replicas > 0,
+                is_changing: replicas == 0 && catalog.is_changing(),
+                is_awaited: replicas == 0 && (catalog.is_starting() || knows(pool, &catalog, model)),
+            };
+            let will_do = match reach {
+                Reach::Serving => fit.may_serve,
+                Reach::Awaiting => fit.may_serve || fit.is_awaited,
+                Reach::Any => true,
+            };
+            if !will_do || Some(fit) < best {
+                continue;
+            }
+            if best.replace(fit) != Some(fit) {
+                shares.clear();
+            }
+            shares.push((pool, u64::from(replicas.max(1))));
+        }
+        let total: u64 = shares.iter().map(|(_, share)| share).sum();
+        let mut ticket = if shares.len() > 1 { conversation() % total } else { 0 };
+        for (pool, share) in shares {
+            if ticket < share {
+                return Some(Destination { pool: pool.clone(), model: model.into(), only: None, side: None });
+            }
+            ticket -= share;
+        }
+        None
     }
+
+    /// Whether a pool that lists nothing may yet serve any name. Once it has had time to start, that
+    /// holds only while no other pool can say which names are right.
+    fn may_list_anything(&self, catalog: &Catalog) -> bool {
+        catalog.is_starting()
+            || self.pools.values().all(|pool| pool.settings().reserved || pool.catalog.load().is_blank())
+    }
+}
+
+/// Whether `model` is a name that the pool had lately, or that its config gives it.
+fn knows(pool: &Pool, catalog: &Catalog, model: &str) -> bool {
+    catalog.remembers(model) || pool.settings().config.models.iter().any(|name| name == model)
 }

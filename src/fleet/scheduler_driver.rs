@@ -1,16 +1,18 @@
 //! One scheduler, on the real clock: turns its decisions into wake-ups, and its jobs into guards.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, oneshot};
 
+use super::replica::InUse;
 use super::{Pool, Replica, Role, clock};
 use crate::observe::{Alternative, CacheSpace, PlacementRecord};
 use crate::schedule::{Decision, Estimate, Finish, Job, JobId, Limits, News, Outcome, Placement};
-use crate::schedule::{Reason, Refusal, RefusalKind, ReplicaId, Scheduler, Snapshot};
+use crate::schedule::{Reason, Refusal, RefusalKind, ReplicaId, Scheduler, Shunned, Snapshot};
 
 pub struct SchedulerDriver {
     state: Mutex<State>,
@@ -30,7 +32,7 @@ pub(super) struct State {
 }
 
 enum Answer {
-    Placed(Arc<Replica>, PlacementRecord),
+    Placed(InUse, PlacementRecord),
     Refused(Refusal),
     /// Another answer follows.
     Held(CacheSpace, oneshot::Receiver<Answer>),
@@ -48,6 +50,7 @@ pub struct JobGuard {
     pool: Arc<Pool>,
     role: Role,
     job: JobId,
+    replica: Option<InUse>,
 }
 
 /// Leave to send a request to a replica.
@@ -118,8 +121,21 @@ impl SchedulerDriver {
         self.state.lock().cache_space(snapshot)
     }
 
+    /// Tells the scheduler whether a replica may get work, and which jobs only as a last resort.
+    pub(super) fn update_standing(&self, replica: &Replica) {
+        self.with(|state, now| {
+            let shunned = Shunned { all: replica.last_resort.load(Relaxed), kinds: Vec::new() };
+            state.scheduler.set_shunned(now, replica.id, shunned);
+            state.scheduler.set_available(now, replica.id, replica.is_available());
+        });
+    }
+
     pub(super) fn hear(&self, gateway: u64, news: Vec<News>) {
-        self.with(|state, now| news.into_iter().for_each(|news| state.scheduler.hear(now, gateway, news)));
+        self.with(|state, now| {
+            for news in news {
+                state.scheduler.hear(now, gateway, news);
+            }
+        });
     }
 }
 
@@ -178,7 +194,7 @@ impl State {
             calibrated: placement.calibrated,
             held: placement.held,
         };
-        Some(Answer::Placed(self.replicas.get(&placement.chosen.replica)?.clone(), route))
+        Some(Answer::Placed(InUse::new(self.replicas.get(&placement.chosen.replica)?.clone()), route))
     }
 }
 
@@ -192,12 +208,23 @@ impl Pool {
     ) -> Result<(Assignment, PlacementRecord), Refusal> {
         let (waiter, mut answer) = oneshot::channel();
         let job = self.scheduler(role).with(|state, now| {
-            state.scheduler.submit(now, job).inspect(|job| drop(state.waiters.insert(*job, waiter)))
+            let job = state.scheduler.submit(now, job)?;
+            state.waiters.insert(job, waiter);
+            Ok(job)
         })?;
-        let job = JobGuard { finish: Finish::default(), strayed: false, pool: self.clone(), role, job };
+        let mut job = JobGuard {
+            finish: Finish::default(),
+            strayed: false,
+            pool: self.clone(),
+            role,
+            job,
+            replica: None,
+        };
         loop {
             match answer.await.unwrap_or(Answer::Refused(VANISHED)) {
-                Answer::Placed(replica, route) => {
+                Answer::Placed(in_use, route) => {
+                    let replica = in_use.0.clone();
+                    job.replica = Some(in_use);
                     return Ok((Assignment { job, replica, rank: route.chosen.rank }, route));
                 }
                 Answer::Refused(refusal) => return Err(refusal),

@@ -19,6 +19,8 @@ pub struct Scrape {
     pub cache_tokens: Option<u64>,
     /// Changes when the engine restarts.
     pub started: Option<f64>,
+    /// Whether any rank is asleep.
+    pub asleep: Option<bool>,
 }
 
 /// A replica with more ranks is treated as having none, since addressing only some would leave the rest idle.
@@ -48,7 +50,11 @@ impl Scrape {
         }
         let cache_tokens = gauges.capacity.iter().find_map(|capacity| page.capacity(capacity, loads.len()));
         let started = page.values("process_start_time_seconds").next().map(|(_, seconds)| seconds);
-        Self { loads, numbered, cache_tokens: tokens(cache_tokens), started }.bounded()
+        let asleep = gauges.awake.as_ref().is_some_and(|awake| {
+            page.values(awake.series)
+                .any(|(sample, value)| sample.label(awake.label) == Some(awake.value) && value == 0.0)
+        });
+        Self { loads, numbered, cache_tokens: tokens(cache_tokens), started, asleep: Some(asleep) }.bounded()
     }
 
     /// Takes the ranks from SGLang's `/v1/loads`, which unlike its metrics has those of other nodes too.
@@ -101,18 +107,18 @@ fn tokens(count: Option<f64>) -> Option<u64> {
 
 /// The samples of a page of metrics.
 struct Page<'a> {
-    samples: Vec<Sample<'a>>,
+    samples: Vec<Series<'a>>,
     rank_label: Option<&'a str>,
 }
 
 impl<'a> Page<'a> {
     fn parse(text: &'a str, rank_label: Option<&'a str>) -> Self {
         let lines = text.lines().filter(|line| !line.starts_with('#') && !line.contains("_bucket{"));
-        Self { samples: lines.filter_map(Sample::parse).collect(), rank_label }
+        Self { samples: lines.filter_map(Series::parse).collect(), rank_label }
     }
 
     /// The sane values of `series` or `series/label`. SGLang repeats its totals for each priority.
-    fn values(&self, key: &str) -> impl Iterator<Item = (&Sample<'a>, f64)> {
+    fn values(&self, key: &str) -> impl Iterator<Item = (&Series<'a>, f64)> {
         let (name, label) = key.split_once('/').map_or((key, None), |(name, label)| (name, Some(label)));
         let samples = self.samples.iter().filter(move |sample| sample.name == name);
         samples.filter(|sample| sample.label("priority").is_none_or(str::is_empty)).filter_map(
@@ -148,13 +154,13 @@ impl<'a> Page<'a> {
     }
 }
 
-struct Sample<'a> {
+struct Series<'a> {
     name: &'a str,
     labels: &'a str,
     value: &'a str,
 }
 
-impl<'a> Sample<'a> {
+impl<'a> Series<'a> {
     fn parse(line: &'a str) -> Option<Self> {
         let (name, rest) = line.split_at(line.find(['{', ' '])?);
         let (labels, value) = rest.rsplit_once('}').unwrap_or(("", rest));

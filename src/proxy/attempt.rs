@@ -311,6 +311,7 @@ impl Attempt<'_> {
             tokio::time::sleep(left.min(Duration::from_secs(1))).await;
             // Only once: an engine with one thread is just as silent while it works.
             if self.replica.seems_frozen()
+                && !self.replica.is_available()
                 && self.notes.lock().failed.iter().all(|attempt| attempt.cause != "frozen")
             {
                 return self.fault("frozen", "it has stopped answering.".into(), Blame::Replica);

@@ -33,6 +33,7 @@ pub(super) struct Journey<'a> {
     start: Instant,
     /// How long it has been held for cache space so far.
     held: Duration,
+    reroutes: usize,
 }
 
 pub(super) enum Setback {
@@ -54,6 +55,7 @@ pub(super) async fn fetch(call: &Call, permit: Option<Permit>) -> Result<Reply, 
         faults: Vec::new(),
         start: call.arrived,
         held: Duration::ZERO,
+        reroutes: 0,
     };
     journey.route.pool.retries.lock().earn();
     loop {
@@ -70,6 +72,9 @@ pub(super) async fn fetch(call: &Call, permit: Option<Permit>) -> Result<Reply, 
             },
         };
         journey.charge(0);
+        if refusal.is_some_and(|refusal| refusal.kind == RefusalKind::NoReplica) && journey.reroutes() {
+            continue;
+        }
         if !journey.overflows(refusal) {
             return Err(journey.error(refusal));
         }
@@ -206,8 +211,24 @@ impl Journey<'_> {
             && self.faults.len() < MAX_ATTEMPTS
             && self.faults.iter().filter(|fault| fault.delivered && fault.blame != Blame::Overload).count()
                 < MAX_DELIVERIES
-            && pool.replicas().iter().any(is_untried)
+            && (pool.is_changing() || pool.replicas().iter().any(is_untried))
             && (!delivered || pool.retries.lock().spend(Instant::now()))
+    }
+
+    /// Follows the model to a pool that has taken it over.
+    fn reroutes(&mut self) -> bool {
+        let mut record = self.call.notes.lock();
+        if record.overflowed || self.reroutes == MAX_ATTEMPTS {
+            return false;
+        }
+        let Some(route) = self.call.gateway.fleet.reroute(&self.call.need.model, &self.route) else {
+            return false;
+        };
+        record.pool = Some(route.pool.name.clone());
+        self.route = route;
+        self.reroutes += 1;
+        self.faults.clear();
+        true
     }
 
     /// Moves to the class's fallback, once, if the pool or its replicas turned the call away.

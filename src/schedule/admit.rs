@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::dispatch::Preference;
 use super::hold::{Contest, Hold, HoldState};
+use super::index::Match;
 use super::place::{Candidates, Offer, Space};
 use super::queue::Ticket;
 use super::session::SessionId;
@@ -50,9 +51,9 @@ impl Scheduler {
         }
         let session = self.sessions.arrive(now, &job.prompt);
         let candidates = self.choose(now, &job, &self.applicant(now, &job, session, None));
-        let candidates = candidates.ok_or(refusal(RefusalKind::NoReplica, None, 1.0))?;
+        let Some(candidates) = candidates else { return self.await_replica(job, session) };
         let id = JobId(self.next_id());
-        let ticket = self.ticket(id, &job, session, &candidates);
+        let ticket = self.ticket(id, &job, session, &candidates.best.held);
         let waiter = Waiter { job, ticket, session, preference: None, hold: None, due: Duration::ZERO };
         let (job, best) = (&waiter.job, candidates.best);
 
@@ -90,14 +91,29 @@ impl Scheduler {
         Ok(id)
     }
 
-    pub(super) fn ticket(
-        &self,
-        id: JobId,
-        job: &Job,
-        session: Option<SessionId>,
-        candidates: &Candidates,
-    ) -> Ticket {
-        let work = self.usual.model.curve.work(self.span(job, &candidates.best.held));
+    /// Queues a job that no replica serves, if one is expected.
+    fn await_replica(&mut self, job: Job, session: Option<SessionId>) -> Result<JobId, Refusal> {
+        if !self.may_await_replica(&job) {
+            return Err(refusal(RefusalKind::NoReplica, None, 1.0));
+        }
+        if job.retry.is_none() && !self.make_room(&job, false, 1.0) {
+            return Err(refusal(RefusalKind::QueueFull, None, 1.0));
+        }
+        let id = JobId(self.next_id());
+        let ticket = self.ticket(id, &job, session, &Match::default());
+        let waiter = Waiter { job, ticket, session, preference: None, hold: None, due: Duration::ZERO };
+        let due = self.wait_limit(&waiter);
+        self.enqueue(waiter, due);
+        Ok(id)
+    }
+
+    fn may_await_replica(&self, job: &Job) -> bool {
+        job.only.is_none() && self.expecting_until.is_some_and(|until| self.now < until)
+    }
+
+    /// `held` is the part of the prompt that is expected to be cached.
+    pub(super) fn ticket(&self, id: JobId, job: &Job, session: Option<SessionId>, held: &Match) -> Ticket {
+        let work = self.usual.model.curve.work(self.span(job, held));
         let seniority = job.arrived.as_secs_f64() - self.first_try(job, session);
         Ticket { id, rank: (self.rank(job, work) - seniority).max(0.0), work }
     }
@@ -145,12 +161,20 @@ impl Scheduler {
 
     /// Deals with the waiters that have run out of time.
     pub(super) fn expire(&mut self, now: f64) {
+        if self.expecting_until.take_if(|until| *until <= self.now).is_some() {
+            self.refuse_stranded();
+        }
         while let Some(&(due, id)) = self.timers.first().filter(|(due, _)| *due <= self.now) {
             self.timers.remove(&(due, id));
             let Some(waiter) = self.waiters.get(&id) else { continue };
             let applicant = self.applicant(now, &waiter.job, waiter.session, waiter.hold);
             let Some(candidates) = self.candidates(now, &waiter.job, &applicant, false) else {
-                self.refuse(id, refusal(RefusalKind::NoReplica, None, 1.0));
+                let limit = self.wait_limit(waiter);
+                if limit > self.now && self.may_await_replica(&waiter.job) {
+                    self.set_timer(id, limit);
+                } else {
+                    self.refuse(id, refusal(RefusalKind::NoReplica, None, 1.0));
+                }
                 continue;
             };
             // Its prefix may have arrived somewhere since the timer was set.
@@ -158,8 +182,7 @@ impl Scheduler {
             if later > self.now && waiter.is_held() {
                 self.release_hold(id, &candidates);
             } else if later > self.now {
-                self.waiters.entry(id).and_modify(|waiter| waiter.due = later);
-                self.timers.insert((later, id));
+                self.set_timer(id, later);
             } else if candidates.space != Space::Everywhere && self.may_wait_longer(waiter) {
                 // It would have gone to another worker by now, if that had had space.
                 if let Some(waiter) = self.dequeue(id) {
@@ -168,6 +191,13 @@ impl Scheduler {
             } else {
                 self.give_up(now, id, &candidates);
             }
+        }
+    }
+
+    fn set_timer(&mut self, id: JobId, due: Duration) {
+        if let Some(waiter) = self.waiters.get_mut(&id) {
+            waiter.due = due;
+            self.timers.insert((due, id));
         }
     }
 
@@ -192,9 +222,10 @@ impl Scheduler {
         self.decisions.push_back(Decision::Refuse(id, refusal));
     }
 
-    /// Refuses the waiters that no available replica serves.
+    /// Refuses the waiters that no available replica serves, unless one is expected.
     pub(super) fn refuse_stranded(&mut self) {
-        let served = |job: &Job| self.workers.iter().any(|worker| worker.serves(job));
+        let served =
+            |job: &Job| self.may_await_replica(job) || self.workers.iter().any(|worker| worker.serves(job));
         let stranded = |id: &JobId| self.waiters.get(id).is_some_and(|waiter| !served(&waiter.job));
         for id in self.queue.iter().chain(self.held.queue.iter()).filter(stranded).collect::<Vec<_>>() {
             self.refuse(id, refusal(RefusalKind::NoReplica, None, 1.0));

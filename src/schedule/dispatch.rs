@@ -55,6 +55,7 @@ impl Scheduler {
     /// When [`Scheduler::poll`] may next have a decision although nothing else has happened.
     pub fn next_wake(&self) -> Option<Duration> {
         let &(due, _) = self.timers.first()?;
+        let due = due.min(self.expecting_until.unwrap_or(due));
         let for_time = if self.queue.len > 0 { self.review_at } else { due };
         let for_space = if self.held.queue.len > 0 { self.held.review_at } else { due };
         Some(due.min(for_time).min(for_space).max(self.now))

@@ -134,7 +134,7 @@ impl Scheduler {
         self.held.queue.serve(&waiter.job, waiter.job.prompt.bytes() as f64);
         let Some(mut waiter) = self.dequeue(id) else { return };
         waiter.hold = waiter.hold.map(|hold| Hold { state: HoldState::Released, ..hold });
-        waiter.ticket = self.ticket(id, &waiter.job, waiter.session, candidates);
+        waiter.ticket = self.ticket(id, &waiter.job, waiter.session, &candidates.best.held);
         let due = self.last_start(&waiter, candidates);
         self.enqueue(waiter, due);
     }

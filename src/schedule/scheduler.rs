@@ -42,6 +42,8 @@ pub struct Scheduler {
     pub(super) refusals: RefusalStreak,
     pub(super) reserve: Reserve,
     pub(super) peers: PeerState,
+    /// Until when a job that no replica serves may wait for one.
+    pub(super) expecting_until: Option<Duration>,
     pub(super) now: Duration,
     last_id: u64,
 }
@@ -120,6 +122,15 @@ impl Scheduler {
         }
         self.review_at = Duration::ZERO;
         self.held.review_at = Duration::ZERO;
+    }
+
+    /// Says that replicas are about to join. Until then, a job that none serves is queued and not refused.
+    pub fn expect_replicas(&mut self, now: Duration, until: Option<Duration>) {
+        self.advance(now);
+        let before = std::mem::replace(&mut self.expecting_until, until.filter(|until| *until > self.now));
+        if before.is_some() && self.expecting_until.is_none() {
+            self.refuse_stranded();
+        }
     }
 
     /// Forgets the replica's prefixes, and what was learned of its limits.

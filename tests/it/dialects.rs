@@ -275,3 +275,51 @@ async fn what_an_engine_has_not_implemented_is_a_refusal_and_not_a_failure() {
     gateway.send(&stream()).await.error(501, "mock");
     assert_eq!(replicas[0].deliveries() + replicas[1].deliveries(), 1);
 }
+
+fn set_awake(replica: &Mock, awake: bool) {
+    let gauge = |state, on| {
+        format!("vllm:engine_sleep_state{{engine=\"0\",sleep_state=\"{state}\"}} {}.0\n", u8::from(on))
+    };
+    replica.page(
+        "/metrics",
+        text(gauge("awake", awake) + &gauge("weights_offloaded", !awake) + &gauge("discard_all", false)),
+    );
+}
+
+#[tokio::test]
+async fn a_sleeping_vllm_gets_nothing_until_it_wakes() {
+    let replica = Mock::start();
+    set_awake(&replica, false);
+    let gateway = Gateway::from_toml(&pool("main", &[&replica])).await;
+    for _ in 0..2 {
+        gateway.send(&Request::chat("Hi")).await.error(503, "no_replica");
+        let shown = gateway.replica(&replica).await;
+        assert!(shown["state"] == "asleep" && shown["reason"].is_string(), "{shown}");
+        set_awake(&replica, true);
+        gateway.await_available(&replica, true).await;
+        gateway.send(&Request::chat("Hi")).await.ok();
+        set_awake(&replica, false);
+        gateway.await_available(&replica, false).await;
+    }
+}
+
+#[tokio::test]
+async fn an_ollama_with_no_models_serves_nothing() {
+    let [empty, stocked] = [engine("ollama"), engine("ollama")];
+    empty.models(Value::Null);
+    let gateway = Gateway::from_toml(&pool("main", &[&empty, &stocked])).await;
+    gateway.await_available(&stocked, true).await;
+    eventually("the empty one to be up", async || gateway.replica(&empty).await["state"] == "up").await;
+    let shown = gateway.replica(&empty).await;
+    assert_eq!((&shown["models"], &shown["available"]), (&json!([]), &json!(false)));
+    empty.models(json!([{"id": "smol:latest", "owned_by": "library"}]));
+    gateway.await_available(&empty, true).await;
+}
+
+#[tokio::test]
+async fn an_ollama_is_not_mistaken_for_the_owner_of_its_newest_model() {
+    let replica = engine("ollama");
+    replica.models(json!([{"id": "hf.co/nvidia/smol:latest", "owned_by": "nvidia"}]));
+    let gateway = Gateway::start(&[&replica], "").await;
+    assert_eq!(gateway.replica(&replica).await["engine"], "ollama");
+}

@@ -21,6 +21,7 @@ mod isolation;
 mod layers;
 mod limits;
 mod logs;
+mod membership;
 mod models;
 mod ops;
 mod passthrough;

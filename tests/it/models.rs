@@ -108,3 +108,38 @@ async fn an_alias_is_listed_and_reaches_the_replica_as_the_real_name() {
     gateway.send(&Request::chat_body(r#"{"z":1, "model": "friendly" ,"messages":[]}"#)).await.ok();
     assert_eq!(replica.last().text(), r#"{"z":1, "model": "m" ,"messages":[]}"#);
 }
+
+async fn assert_passing(gateway: &Gateway, model: &str) {
+    let response = gateway.send(&Request::chat("Hi").set("model", model)).await;
+    response.error(503, "no_replica");
+    assert!(response.has("retry-after"));
+}
+
+#[tokio::test]
+async fn a_model_that_is_no_longer_listed_is_awaited_and_a_typo_is_not() {
+    let [replica, other] = [Mock::serving("vllm", &[MODEL, "adapter"]), Mock::serving("vllm", &["b"])];
+    let gateway = Gateway::start(&[&replica], &pool("other", &[&other])).await;
+    replica.models(json!([{"id": MODEL, "owned_by": "vllm"}]));
+    gateway.reload(&pool("main", &[&replica])).unwrap();
+    eventually("the adapter to go", async || listed(&gateway, &Request::get("/v1/models")).await == [MODEL])
+        .await;
+    assert_passing(&gateway, "adapter").await;
+    assert_passing(&gateway, "b").await;
+    gateway.send(&Request::get("/v1/models/adapter")).await.error(503, "no_replica");
+    gateway.send(&Request::chat("Hi").set("model", "adaptor")).await.error(404, "model_not_found");
+}
+
+#[tokio::test]
+async fn a_name_is_unknown_only_once_no_replica_is_loading_and_the_config_lacks_it() {
+    let [replica, loading] = Mock::several();
+    loading.page("/v1/models", Script::error(503));
+    let gateway =
+        Gateway::from_toml(&(pool("main", &[&replica, &loading]) + "models.alias.model = 'absent'")).await;
+    gateway.await_available(&replica, true).await;
+    assert_passing(&gateway, "late").await;
+    loading.models(json!([{"id": "late", "owned_by": "vllm"}]));
+    gateway.await_all_up().await;
+    gateway.send(&Request::chat("Hi").set("model", "late")).await.ok();
+    gateway.send(&Request::chat("Hi").set("model", "typo")).await.error(404, "model_not_found");
+    assert_passing(&gateway, "alias").await;
+}

@@ -183,3 +183,25 @@ fn a_retry_keeps_its_rank_and_may_wait_as_long_again() {
     rig.pass(ms(20));
     assert_eq!(rig.refused[&unlucky].kind, RefusalKind::Expired);
 }
+
+#[test]
+fn jobs_wait_for_expected_replicas_in_order_and_within_a_bound() {
+    let (mut rig, _) = Rig::single_file(Limits::default());
+    let queued = rig.submit_fresh(K);
+    rig.scheduler.expect_replicas(rig.now, Some(rig.now + ms(5000)));
+    rig.scheduler.remove_replica(rig.now, rig.replicas[0]);
+    rig.pass(ms(1000));
+    let later = rig.submit_fresh(K);
+    let job = Job { model: 7, ..rig.fresh(K) };
+    let unserved = rig.submit(job.clone());
+    let pinned = rig.fresh_on(0, K);
+    assert_eq!(rig.offer(pinned).unwrap_err().kind, RefusalKind::NoReplica);
+
+    rig.add(ReplicaFacts { models: vec![0], ..ReplicaFacts::default() });
+    assert_eq!((rig.replica_of(queued), rig.replica_of(later)), (Some(1), None));
+    rig.pass(ms(3990));
+    assert!(rig.refused.is_empty());
+    rig.pass(ms(20));
+    assert_eq!(rig.refused.keys().collect::<Vec<_>>(), [&unserved]);
+    assert_eq!(rig.offer(job).unwrap_err().kind, RefusalKind::NoReplica);
+}

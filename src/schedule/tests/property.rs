@@ -99,7 +99,8 @@ impl Run {
             // A late timer, so that every decision is checked at the time that it was made.
             76..92 => self.rig.now += ms(random.u64(..30).pow(2)),
             92 => scheduler.set_shunned(now, replica, Shunned { all: random.bool(), kinds: Vec::new() }),
-            93..95 => {
+            93 => scheduler.expect_replicas(now, random.bool().then(|| now + ms(random.u64(..3000)))),
+            94 => {
                 let kv_usage = random.choice([0.5, 0.99, f32::NAN, -1.0]);
                 let preemptions = wild(random).map(u64::from);
                 let load = EngineLoad { waiting: wild(random), running: wild(random), kv_usage, preemptions };
