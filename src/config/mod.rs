@@ -67,14 +67,6 @@ impl Config {
         Self { pools: [("main".to_owned(), Pool { replicas, ..Pool::default() })].into(), ..Self::default() }
     }
 
-    /// The price of a model by the name that clients use. An alias with none has its model's.
-    pub fn price(&self, name: &str) -> Price {
-        let model = self.models.get(name);
-        model
-            .and_then(|model| model.price.or_else(|| self.models.get(model.model.as_ref()?)?.price))
-            .unwrap_or_default()
-    }
-
     /// What is legal but probably not meant.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();

@@ -14,7 +14,7 @@ use crate::api::{ApiError, Code, Edits, Endpoint, Field, PromptSink, Scan};
 use crate::cache::{self, SharedStage};
 use crate::config::{CacheMode, Config};
 use crate::engine::Engine;
-use crate::fleet::{self, Assignment, Destination, Role};
+use crate::fleet::{self, Assignment, Destination, Fleet, Role};
 use crate::process::Held;
 use crate::schedule::{Job, Prompt, PromptHasher, ReplicaId};
 use crate::tenant::{QuotaRequest, Tenant};
@@ -34,6 +34,8 @@ pub(super) struct Call {
     /// `None` if the answer is not to be cached.
     pub cache_key: Option<cache::Key>,
     pub stage: SharedStage,
+    /// The model as the request spells it. `need` has its canonical name.
+    pub model: Arc<str>,
     prompt: Prompt,
     scope: [u8; 32],
     /// Those that do not depend on the replica.
@@ -81,7 +83,8 @@ impl Call {
             None => route(&scan, &model, &tenant, &gateway)?,
         };
         let scope = tenant.prefix_scope(scan.get(Field::CacheSalt).map(|salt| salt.0));
-        let mut hasher = PromptHasher::new(xxh3_64_with_seed(&scope, fleet::model_key(&route.model)));
+        let served = fleet::model_key(&gateway.fleet.names_of(&route.model)[0]);
+        let mut hasher = PromptHasher::new(xxh3_64_with_seed(&scope, served));
         scan.prompt(&mut hasher);
         let prompt = hasher.finish();
 
@@ -95,7 +98,7 @@ impl Call {
         let cap = tenant.config.max_output_tokens.map(u32::from);
         cap.into_iter().for_each(|cap| edits.cap_output(&scan, cap));
         let need = QuotaRequest {
-            price: config.price(&model),
+            price: gateway.fleet.price_of(&model),
             unlisted: !route.pool.catalog().lists(&route.model),
             counts: true,
             spends_tokens: true,
@@ -103,7 +106,7 @@ impl Call {
             prompt_bytes: prompt.bytes(),
             max_output: scan.max_output().into_iter().chain(cap).min(),
             sequences: scan.sequences(),
-            model,
+            model: gateway.fleet.names_of(&model)[0].clone(),
         };
         let arrived = notes.lock().timeline.start;
         let (streamed, choices, _memory) = (scan.streamed(), scan.choices(), body.memory);
@@ -121,6 +124,7 @@ impl Call {
             need,
             cache_key: None,
             stage: SharedStage::default(),
+            model,
             prompt,
             scope,
             edits,
@@ -197,7 +201,7 @@ impl Call {
         let (mut edits, dialect, endpoint) =
             (self.edits.clone(), assignment.replica.dialect(), self.scan.endpoint);
         rank::set_fields(assignment, &mut edits);
-        if route.model != self.need.model {
+        if route.model != self.model {
             edits.set_text(Field::Model, &route.model);
         }
         // An unknown engine may reject a salt, but a caller that sends one knows better.
@@ -229,20 +233,29 @@ pub(super) fn unknown_response() -> ApiError {
         .because("No stored response has that id, or its replica has left. Send the conversation in full.")
 }
 
+/// Whether the tenant may use the model under any of its names.
+pub(super) fn may_use(fleet: &Fleet, tenant: &Tenant, model: &str) -> bool {
+    tenant.may_use_model(model) || fleet.names_of(model).iter().any(|name| tenant.may_use_model(name))
+}
+
 fn model_name(scan: &Scan, tenant: &Tenant, gateway: &Gateway) -> Result<Arc<str>, ApiError> {
     let name: Arc<str> = match scan.get(Field::Model) {
         Some(value) => value.text().filter(|name| name.len() <= MAX_MODEL_NAME).map(Into::into),
         // Engines that serve one model let it be left out.
         None => {
-            let usable: Vec<_> =
-                gateway.fleet.models().into_keys().filter(|name| tenant.may_use_model(name)).collect();
+            let usable: Vec<_> = gateway
+                .fleet
+                .models()
+                .into_keys()
+                .filter(|name| may_use(&gateway.fleet, tenant, name))
+                .collect();
             <[_; 1]>::try_from(usable).ok().map(|[name]| name)
         }
     }
     .ok_or_else(|| {
         Code::InvalidRequest.because("`model` must be the name of a model. GET /v1/models lists them.")
     })?;
-    if !tenant.may_use_model(&name) {
+    if !may_use(&gateway.fleet, tenant, &name) {
         let message = format!(
             "Tenant {} may not use the model {name:?}. GET /v1/models lists those that it may.",
             tenant.name
@@ -261,7 +274,7 @@ fn route(scan: &Scan, model: &str, tenant: &Tenant, gateway: &Gateway) -> Result
     });
     let route = fleet
         .route(model, &|| *conversation)
-        .ok_or_else(|| fleet.no_route(model, |name| tenant.may_use_model(name)))?;
+        .ok_or_else(|| fleet.no_route(model, |name| may_use(&gateway.fleet, tenant, name)))?;
     let Some(previous) = scan.get(Field::PreviousResponse) else { return Ok(route) };
     match fleet.recall(&owner_key(tenant, &previous.text().unwrap_or_default())) {
         // Under a canary, the response stays on the side on which it began.

@@ -221,7 +221,7 @@ impl Journey<'_> {
         if record.overflowed || self.reroutes == MAX_ATTEMPTS {
             return false;
         }
-        let Some(route) = self.call.gateway.fleet.reroute(&self.call.need.model, &self.route) else {
+        let Some(route) = self.call.gateway.fleet.reroute(&self.call.model, &self.route) else {
             return false;
         };
         record.pool = Some(route.pool.name.clone());
@@ -249,11 +249,12 @@ impl Journey<'_> {
         if route.model != self.route.model {
             let name: Arc<str> =
                 target.and_then(|target| target.model.as_deref()).map_or(route.model.clone(), Into::into);
-            if !self.call.tenant.may_use_model(&name) {
+            let fleet = &self.call.gateway.fleet;
+            if !call::may_use(fleet, &self.call.tenant, &name) {
                 return false;
             }
-            let price = self.call.gateway.config.load().price(&name);
-            self.permit.iter_mut().for_each(|permit| permit.rebook(name.clone(), price));
+            let price = fleet.price_of(&name);
+            self.permit.iter_mut().for_each(|permit| permit.rebook(fleet.names_of(&name)[0].clone(), price));
         }
         (record.overflowed, record.pool) = (true, Some(route.pool.name.clone()));
         self.route = route;

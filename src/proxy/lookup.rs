@@ -94,10 +94,12 @@ async fn models(exchange: &mut Exchange<'_>, tenant: &Tenant, name: &str) -> Res
             }
         }
     }
-    models.retain(|name, _| tenant.may_use_model(name));
+    models.retain(|name, _| call::may_use(fleet, tenant, name));
     let body: Value = match name {
         "" => json!({"object": "list", "data": models.into_values().collect::<Vec<_>>()}),
-        _ => models.remove(name).ok_or_else(|| fleet.no_route(name, |name| tenant.may_use_model(name)))?,
+        _ => models
+            .remove(&fleet.names_of(name)[0])
+            .ok_or_else(|| fleet.no_route(name, |name| call::may_use(fleet, tenant, name)))?,
     };
     Ok(reply(200, own_lines(), body.to_string().into_bytes()))
 }

@@ -143,3 +143,54 @@ async fn a_name_is_unknown_only_once_no_replica_is_loading_and_the_config_lacks_
     gateway.send(&Request::chat("Hi").set("model", "typo")).await.error(404, "model_not_found");
     assert_passing(&gateway, "alias").await;
 }
+
+#[tokio::test]
+async fn every_spelling_is_one_model_whichever_the_config_uses() {
+    let [ollama, sglang, llama] =
+        [Mock::serving("library", &["smol:latest", "other:latest"]), Mock::start(), Mock::start()];
+    ollama.page("/api/version", Script::json(200, json!({"version": "0.33.0"})));
+    sglang.models(json!([{"id": "base", "owned_by": "sglang"}, {"id": "legal", "owned_by": "sglang", "parent": "base"}]));
+    llama.models(json!([{"id": "big.gguf", "owned_by": "llamacpp", "aliases": ["big"]}, {"id": "other"}]));
+    for (replica, names) in [
+        (&ollama, ["smol:latest", "smol"]),
+        (&sglang, ["legal", "base:legal"]),
+        (&llama, ["big.gguf", "big"]),
+    ] {
+        for configured in names {
+            let config = tenant("a", &format!("models = ['{configured}']"))
+                + &format!("models.'{configured}'.price = {{ prompt = 1000000, output = 0 }}");
+            let gateway = Gateway::start(&[replica], &config).await;
+            assert_eq!(listed(&gateway, &Request::get("/v1/models").by("a")).await, [names[0]]);
+            for name in names {
+                gateway.send(&Request::chat("Hi").set("model", name).by("a")).await.ok();
+                assert_eq!(replica.last().json()["model"], name);
+                let entry = gateway.send(&Request::get(&format!("/v1/models/{name}")).by("a")).await;
+                assert_eq!(entry.ok().json()["id"], names[0]);
+            }
+            assert_eq!(gateway.metric("tenant_cost_total", &[("model", names[0])]).await, 20.0);
+            assert_eq!(gateway.send(&Request::chat("Hi").set("model", "other").by("a")).await.status, 403);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_prefix_is_found_under_another_spelling() {
+    let replica = Mock::serving("library", &["smol:latest"]);
+    replica.page("/api/version", Script::json(200, json!({"version": "0.33.0"})));
+    let gateway = Gateway::start(&[&replica], "").await;
+    let request = |name| Request::chat(&prose(1, 20_000)).set("model", name);
+    gateway.send(&request("smol")).await.ok();
+    assert_eq!(gateway.send(&request("smol:latest")).await.ok().route(), "prefix");
+}
+
+#[tokio::test]
+async fn a_name_that_leads_to_another_model_too_grants_nothing() {
+    let [one, other] = Mock::several();
+    one.models(json!([{"id": "open", "owned_by": "llamacpp", "aliases": ["default", "best"]}]));
+    other.models(json!([{"id": "secret", "owned_by": "llamacpp", "aliases": ["default"]}]));
+    let config = tenant("a", "models = ['open']") + "models.best.model = 'secret'";
+    let gateway = Gateway::start(&[&one, &other], &config).await;
+    for name in ["default", "best"] {
+        assert_eq!(gateway.send(&Request::chat("Hi").set("model", name).by("a")).await.status, 403);
+    }
+}
