@@ -129,7 +129,7 @@ pub struct Hop {
 pub struct Outcome {
     /// The status that the client got; 499 if it left before one.
     pub status: u16,
-    /// `ok`, an error's code, `replica_rejected`, `client_left` or `client_stalled`.
+    /// `ok`, an error's code, `replica_rejected`, `client_left`, `client_stalled` or `internal_error`.
     pub code: &'static str,
     pub by: EndedBy,
 }
@@ -154,6 +154,9 @@ impl EndedBy {
 }
 
 impl Outcome {
+    /// The gateway's own task panicked or was cancelled.
+    pub const INTERNAL_ERROR: Self = Self { status: 500, code: "internal_error", by: EndedBy::Gateway };
+
     pub fn is_ok(self) -> bool {
         self.code == "ok"
     }

@@ -110,7 +110,9 @@ impl Timeline {
 
     pub fn mark_first_token(&mut self) {
         self.enter(self.phase);
-        self.first_token.get_or_insert(self.since);
+        if self.total.is_none() {
+            self.first_token.get_or_insert(self.since);
+        }
     }
 
     pub fn end(&mut self) {

@@ -3,8 +3,8 @@
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use super::Ending;
-use super::exchange::Exchange;
+use super::abort::Abort;
+use super::responder::Responder;
 use crate::cache::Stage;
 
 /// The longest silence after a head was sent early.
@@ -13,21 +13,23 @@ const INTERVAL: Duration = Duration::from_secs(15);
 /// How often a stream that is overdue for its head looks whether it has left the ordinary queue.
 const RECHECK: Duration = Duration::from_secs(1);
 
-impl Exchange<'_> {
+impl Responder<'_> {
     /// Runs `work` while watching the client. A stream that has waited long, on a replica or for cache
     /// space, gets its head early, and comments. Any other wait is short enough to end in a true status.
-    pub async fn await_first_token<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Ending> {
+    pub async fn await_first_token<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Abort> {
         let (mut work, status) = (pin!(work), &self.gateway.observer.status);
-        let Some(arrived) = self.stream_arrived else { return self.client.wait(status, work).await };
+        if !self.streamed {
+            return self.downstream.wait(status, work).await;
+        }
         let silence = self.config.server.keepalive_after.0;
-        let mut due = arrived + silence;
+        let mut due = self.arrived + silence;
         loop {
             if let Ok(done) =
-                tokio::time::timeout_at(due.into(), self.client.wait(status, work.as_mut())).await
+                tokio::time::timeout_at(due.into(), self.downstream.wait(status, work.as_mut())).await
             {
                 return done;
             }
-            let is_kept_alive = self.client.begun || self.stage() != Stage::Queued;
+            let is_kept_alive = self.downstream.begun || self.stage() != Stage::Queued;
             due = Instant::now() + silence.min(if is_kept_alive { INTERVAL } else { RECHECK });
             if is_kept_alive {
                 self.keep_alive().await?;
@@ -35,10 +37,10 @@ impl Exchange<'_> {
         }
     }
 
-    async fn keep_alive(&mut self) -> Result<(), Ending> {
+    async fn keep_alive(&mut self) -> Result<(), Abort> {
         let mut head = None;
-        if !self.client.begun {
-            self.notes.lock().timeline.catch_up();
+        if !self.downstream.begun {
+            self.record.lock().timeline.catch_up();
             head = Some(self.head(200, None, b"content-type: text/event-stream\r\n", true, false));
         }
         // No blank line follows, since some decoders would take it for the end of an event with empty data.
@@ -46,6 +48,6 @@ impl Exchange<'_> {
             Stage::Held if !self.hide_timing => b": held for cache space\n",
             _ => b": waiting for the first token\n",
         };
-        self.client.send(head, comment, false).await
+        self.downstream.send(head, comment, false).await
     }
 }

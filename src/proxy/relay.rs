@@ -5,27 +5,12 @@ use std::pin::pin;
 
 use bytes::Bytes;
 
-use super::Ending;
-use super::exchange::Exchange;
-use super::live::Live;
-use crate::api::{self, Code};
-use crate::api::{ReplyEnd, ReplyHead};
-use crate::cache::Follower;
+use super::abort::Abort;
+use super::downstream::response_head::HeadWriter;
+use super::reply::{Reply, ReplyBody, Source};
+use super::responder::{LastWrite, Responder};
+use crate::api::{self, Code, ReplyEnd, ReplyHead};
 use crate::observe::EndedBy;
-
-/// An answer that has begun.
-pub(super) struct Reply {
-    pub head: ReplyHead,
-    /// What has come so far: the first token, or all of it.
-    pub first: Bytes,
-    pub rest: Rest,
-}
-
-pub(super) enum Rest {
-    Ended(ReplyEnd),
-    Live(Box<Live>),
-    Shared(Follower),
-}
 
 /// A stream gives back a buffer that has grown past this.
 const KEPT_BUFFER: usize = 4 << 10;
@@ -33,67 +18,54 @@ const KEPT_BUFFER: usize = 4 << 10;
 /// A body this long may keep a slow client busy, so its time is waited for and recorded.
 const LONG_BODY: usize = 64 << 10;
 
-impl Rest {
-    /// Waits for more and appends it to `out`. Returns the end with the last of it.
-    pub async fn next(&mut self, out: &mut Vec<u8>) -> Result<Option<ReplyEnd>, Ending> {
-        match self {
-            Self::Ended(end) => Ok(Some(std::mem::take(end))),
-            Self::Live(live) => Ok(live.next(out).await),
-            Self::Shared(follower) => Box::pin(follower.read(out)).await.map_err(|_| {
-                let message = "This answer was shared with other requests, and this one fell more than max_entry behind them.";
-                Code::Timeout.because(message).into()
-            }),
-        }
-    }
-}
-
-pub(super) async fn relay(exchange: &mut Exchange<'_>, reply: Reply) -> Result<(), Ending> {
-    let Reply { head, first, mut rest } = reply;
-    if exchange.client.begun && !head.events {
+/// Sends all of the reply but its last write.
+pub async fn relay(responder: &mut Responder<'_>, reply: Reply) -> Result<LastWrite, Abort> {
+    let Reply { head, first, mut body, source } = reply;
+    if responder.downstream.begun && !head.events {
         // A head sent early promised events, so only an event can say what came instead.
         let message =
             api::error_message(&first).unwrap_or_else(|| "The replica did not answer with a stream.".into());
-        return Err(if head.status < 300 { Code::ReplicaFailed } else { Code::InvalidRequest }
-            .because(message)
-            .into());
+        let code = if head.status < 300 { Code::ReplicaFailed } else { Code::InvalidRequest };
+        return Err(code.because(message).into());
     }
     if head.status < 300 {
-        exchange.notes.lock().timeline.mark_first_token();
+        responder.record.lock().timeline.mark_first_token();
     }
-    if let (Rest::Ended(end), false) = (&rest, head.events) {
-        return Box::pin(whole(exchange, &head, &first, end)).await;
+    let by = if source == Source::Gateway { EndedBy::Gateway } else { EndedBy::Replica };
+    if let ReplyBody::Ended(end) = &body
+        && !head.events
+    {
+        return Box::pin(whole(responder, &head, first, end, by)).await;
     }
-    let stored = matches!(&rest, Rest::Ended(end) if end.complete);
-    let mut start = (!exchange.client.begun)
-        .then(|| exchange.head(head.status, None, &head.headers, head.events, stored));
+    let stored = matches!(&body, ReplyBody::Ended(end) if end.complete);
+    let mut start = (!responder.downstream.begun)
+        .then(|| responder.head(head.status, None, &head.headers, head.events, stored));
     let mut out = Vec::from(first);
     drop(head);
     let end = loop {
-        if let Rest::Ended(end) = rest {
+        if let ReplyBody::Ended(end) = body {
             break end;
         }
-        send(exchange, start.take(), &out).await?;
+        send(responder, start.take(), &out).await?;
         out.clear();
         out.shrink_to(KEPT_BUFFER);
-        let end =
-            exchange.client.wait(&exchange.gateway.observer.status, pin!(rest.next(&mut out))).await??;
+        let status = &responder.gateway.observer.status;
+        let end = responder.downstream.wait(status, pin!(body.next(&mut out))).await??;
         if let Some(end) = end {
             // The replica's slot and the tenant's reservation go back here, before the client sees the end.
-            rest = Rest::Ended(end);
+            body = ReplyBody::Ended(end);
         }
     };
-    Box::pin(finish(exchange, start, out, end)).await
+    Box::pin(finish(responder, start, out, end, by)).await
 }
 
-async fn send(
-    exchange: &mut Exchange<'_>,
-    head: Option<super::head::Head>,
-    bytes: &[u8],
-) -> Result<(), Ending> {
-    if let (Some(inside), false) = (&mut exchange.inside_event, bytes.is_empty()) {
+async fn send(responder: &mut Responder<'_>, head: Option<HeadWriter>, bytes: &[u8]) -> Result<(), Abort> {
+    if let Some(inside) = &mut responder.inside_event
+        && !bytes.is_empty()
+    {
         *inside = is_inside_event(bytes);
     }
-    exchange.client.send(head, bytes, false).await
+    responder.downstream.send(head, bytes, false).await
 }
 
 fn is_inside_event(bytes: &[u8]) -> bool {
@@ -104,59 +76,49 @@ fn is_inside_event(bytes: &[u8]) -> bool {
 }
 
 async fn whole(
-    exchange: &mut Exchange<'_>,
+    responder: &mut Responder<'_>,
     head: &ReplyHead,
-    body: &[u8],
+    mut body: Bytes,
     end: &ReplyEnd,
-) -> Result<(), Ending> {
-    let by = ended_by(exchange);
+    by: EndedBy,
+) -> Result<LastWrite, Abort> {
     let code = end.failure.unwrap_or("ok");
-    let (most, last) = body.split_at(if body.len() > LONG_BODY { body.len() - 1 } else { 0 });
-    if most.is_empty() {
-        exchange.conclude(head.status, code, by);
+    let is_long = body.len() > LONG_BODY;
+    if !is_long {
+        responder.conclude(head.status, code, by);
     }
-    let mut start = Some(exchange.head(head.status, Some(body.len()), &head.headers, false, end.complete));
-    if !most.is_empty() {
-        exchange.client.send(start.take(), most, false).await?;
-        exchange.conclude(head.status, code, by);
+    let mut start = Some(responder.head(head.status, Some(body.len()), &head.headers, false, end.complete));
+    if is_long {
+        responder.downstream.send(start.take(), &body.split_to(body.len() - 1), false).await?;
+        responder.conclude(head.status, code, by);
     }
-    exchange.publish();
-    exchange.client.send(start, last, true).await
+    Ok(LastWrite::Send(start, body))
 }
 
 async fn finish(
-    exchange: &mut Exchange<'_>,
-    mut start: Option<super::head::Head>,
+    responder: &mut Responder<'_>,
+    mut start: Option<HeadWriter>,
     mut out: Vec<u8>,
     end: ReplyEnd,
-) -> Result<(), Ending> {
+    by: EndedBy,
+) -> Result<LastWrite, Abort> {
     if out.len() > LONG_BODY {
-        send(exchange, start.take(), &std::mem::take(&mut out)).await?;
+        send(responder, start.take(), &std::mem::take(&mut out)).await?;
     }
-    let by = ended_by(exchange);
-    exchange.conclude(200, end.failure.unwrap_or("ok"), by);
-    let Some(was_inside) = exchange.inside_event else {
-        exchange.publish();
+    responder.conclude(200, end.failure.unwrap_or("ok"), by);
+    let Some(was_inside) = responder.inside_event else {
         // Without events, only a broken transfer can say that it failed.
-        return if end.failure.is_some() {
-            Err(Ending::ClientLeft)
-        } else {
-            exchange.client.send(start, &out, true).await
-        };
+        return Ok(if end.failure.is_some() { LastWrite::Break } else { LastWrite::Send(start, out.into()) });
     };
-    if if out.is_empty() { was_inside } else { is_inside_event(&out) } {
+    let is_inside = if out.is_empty() { was_inside } else { is_inside_event(&out) };
+    if is_inside {
         out.extend_from_slice(b"\n\n");
     }
-    if end.takes_comment && !exchange.hide_timing {
+    if end.takes_comment && !responder.hide_timing {
         out.extend_from_slice(b": server-timing ");
-        exchange.notes.lock().write_timing(&mut out);
+        responder.record.lock().write_timing(&mut out);
         out.extend_from_slice(b"\n\n");
     }
     out.extend_from_slice(&end.terminator);
-    exchange.publish();
-    exchange.client.send(start, &out, true).await
-}
-
-fn ended_by(exchange: &Exchange<'_>) -> EndedBy {
-    if exchange.notes.lock().route.is_some() { EndedBy::Replica } else { EndedBy::Gateway }
+    Ok(LastWrite::Send(start, out.into()))
 }

@@ -1,4 +1,4 @@
-//! TLS towards clients, with certificates that can be replaced while the gateway runs.
+//! The listening service, and TLS towards clients with certificates that can be replaced while the gateway runs.
 //!
 //! The handshake is made here and not by Pingora's listener, so that it counts as a connection and
 //! has a time limit of ours, and so that new credentials forget the sessions that the old ones let in.
@@ -11,18 +11,20 @@ use arc_swap::ArcSwap;
 use async_trait::async_trait;
 use pingora_core::apps::{HttpServerApp, HttpServerOptions, ReusedHttpStream, ServerApp};
 use pingora_core::listeners::tls::Acceptor;
+use pingora_core::listeners::{L4BufferSettings, ListenerConfig};
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::protocols::http::v2::server::H2Options;
 use pingora_core::protocols::{ALPN, Ssl, Stream, l4};
 use pingora_core::server::ShutdownWatch;
+use pingora_core::services::listening::Service;
 use rustls::ServerConfig;
 use rustls::pki_types::ServerName;
 use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
 use tokio::time::{sleep, timeout};
 
-use super::Gateway;
-use super::server::{App, MAX_TURNED_AWAY};
+use super::gateway::Gateway;
+use super::listener::{App, MAX_TURNED_AWAY};
 use crate::config;
 use crate::upstream::trust::{crypto, read_pair, roots};
 
@@ -32,11 +34,21 @@ pub struct TlsConfig(Acceptor);
 /// The credentials that new connections get.
 pub struct ReloadableTls(ArcSwap<TlsConfig>);
 
-/// Hands connections to the app, after a handshake if there is an identity.
+/// Hands connections to the app, after a handshake if TLS is on.
 pub struct TlsApp {
-    pub(super) app: Arc<App>,
-    pub(super) gateway: Arc<Gateway>,
-    pub(super) identity: Option<Arc<ReloadableTls>>,
+    app: Arc<App>,
+    gateway: Arc<Gateway>,
+    tls: Option<Arc<ReloadableTls>>,
+}
+
+/// The gateway as a Pingora service at `address`.
+pub fn service(gateway: Arc<Gateway>, address: &str, tls: Option<Arc<ReloadableTls>>) -> Service<TlsApp> {
+    // Requests are read in large pieces and events written whole, so a buffer would only hold memory.
+    let listener = ListenerConfig::tcp(address).l4_buffer(L4BufferSettings::unbuffered());
+    let app = Arc::new(App::new(gateway.clone()));
+    let mut service = Service::new("gateway".into(), TlsApp { app, gateway, tls });
+    service.add_listener(listener);
+    service
 }
 
 impl TlsConfig {
@@ -74,20 +86,15 @@ impl ReloadableTls {
 #[async_trait]
 impl ServerApp for TlsApp {
     async fn process_new(self: &Arc<Self>, stream: Stream, shutdown: &ShutdownWatch) -> Option<Stream> {
-        match &self.identity {
-            Some(identity) => Box::pin(self.secure(identity, stream, shutdown)).await,
+        match &self.tls {
+            Some(tls) => Box::pin(self.secure(tls, stream, shutdown)).await,
             None => self.app.process_new(stream, shutdown).await,
         }
     }
 }
 
 impl TlsApp {
-    async fn secure(
-        &self,
-        identity: &ReloadableTls,
-        stream: Stream,
-        shutdown: &ShutdownWatch,
-    ) -> Option<Stream> {
+    async fn secure(&self, tls: &ReloadableTls, stream: Stream, shutdown: &ShutdownWatch) -> Option<Stream> {
         let (gateway, connections) = (&self.gateway, &self.gateway.observer.status.connections);
         let open = connections.hold(1);
         let (limit, header_timeout, idle_timeout) = {
@@ -99,7 +106,7 @@ impl TlsApp {
             return None;
         }
         let socket = *stream.into_any().downcast::<l4::stream::Stream>().ok()?;
-        let credentials = identity.0.load_full();
+        let credentials = tls.0.load_full();
         let handshake = timeout(header_timeout, Box::pin(credentials.0.tls_handshake(socket))).await.ok()?;
         // Scanners and TCP health checks fail here all day, so it is no warning.
         let stream = Box::new(handshake.inspect_err(|error| tracing::debug!("{error}")).ok()?);
@@ -150,7 +157,7 @@ impl HttpServerApp for Http2 {
     }
 }
 
-/// Picks the first certificate that is valid for the name asked for, or else the first of all.
+/// Picks the first certificate that is valid for the name options for, or else the first of all.
 #[derive(Debug)]
 struct ByName(Vec<Arc<CertifiedKey>>);
 

@@ -41,3 +41,45 @@ fn a_module_imports_only_from_the_layers_below_its_own() {
         }
     }
 }
+
+/// The other files of `proxy` that the one at `path` names in its `use` lines.
+fn imports(proxy: &Path, path: &Path) -> Vec<PathBuf> {
+    let text = std::fs::read_to_string(path).unwrap();
+    let code = text.split("#[cfg(test)]").next().unwrap();
+    let folder = path.parent().unwrap();
+    let is_folder = path.ends_with("mod.rs");
+    let mut found = Vec::new();
+    for line in code.split(';').filter_map(|statement| statement.rsplit_once("use ")).map(|(_, line)| line) {
+        let (base, rest) = match (line.strip_prefix("crate::proxy::"), line.strip_prefix("super::")) {
+            (Some(rest), _) => (proxy, rest),
+            (_, Some(rest)) => (folder, rest),
+            _ if is_folder => (folder, line),
+            _ => continue,
+        };
+        let mut base = base.to_owned();
+        let known = found.len();
+        for name in rest.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|name| !name.is_empty()) {
+            if base.join(name).is_dir() {
+                base.push(name);
+            } else if base.join(name).with_extension("rs").is_file() {
+                found.push(base.join(name).with_extension("rs"));
+            } else if base != folder && found.len() == known && name.starts_with(char::is_uppercase) {
+                found.push(base.join("mod.rs"));
+            }
+        }
+    }
+    found
+}
+
+#[test]
+fn the_files_of_the_request_path_import_each_other_in_no_circle() {
+    let proxy = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/proxy");
+    let mut left: Vec<_> = files(&proxy).into_iter().map(|path| (imports(&proxy, &path), path)).collect();
+    assert!(left.iter().any(|(imports, path)| path.ends_with("pipeline.rs") && imports.len() > 5));
+    // Files that import none of those left are taken away in turn. Only a circle can stop that.
+    while !left.is_empty() {
+        let is_left = |file: &PathBuf| left.iter().any(|(_, path)| path == file);
+        let leaf = left.iter().position(|(imports, _)| !imports.iter().any(is_left));
+        left.swap_remove(leaf.unwrap_or_else(|| panic!("there is a circle among {left:#?}")));
+    }
+}

@@ -4,16 +4,16 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::Ending;
-use super::asked::text;
-use super::exchange::Exchange;
 use crate::api::{ApiError, Code};
 use crate::config::Server;
-use crate::observe::Phase;
 use crate::process::Held;
+use crate::proxy::abort::Abort;
+use crate::proxy::downstream::Downstream;
+use crate::proxy::gateway::Gateway;
+use crate::proxy::header_lines::text;
 
 /// A body, and its share of `max_body_memory`.
-pub(super) struct Body {
+pub struct Body {
     pub bytes: Bytes,
     pub memory: Held,
 }
@@ -24,24 +24,23 @@ const LEAST_BYTES_PER_SECOND: f64 = 8192.0;
 /// Bodies longer than this leave a quarter of the memory to shorter ones.
 const LARGE: usize = 1 << 20;
 
-pub(super) async fn read(exchange: &mut Exchange<'_>) -> Result<Body, Ending> {
-    let (server, client) = (&exchange.config.server, &mut *exchange.client);
-    let headers = &client.request()?.headers;
+pub async fn read(downstream: &mut Downstream, gateway: &Gateway, server: &Server) -> Result<Body, Abort> {
+    let headers = &downstream.request()?.headers;
     let stated =
         headers.get(http::header::CONTENT_LENGTH).and_then(|length| text(length).parse().ok()).unwrap_or(0);
     let expects =
         headers.get(http::header::EXPECT).is_some_and(|what| text(what).eq_ignore_ascii_case("100-continue"));
-    let mut memory = exchange.gateway.observer.status.body_bytes.hold(0);
+    let mut memory = gateway.observer.status.body_bytes.hold(0);
     // All at once, so that uploads which will not fit are refused before they crowd out each other.
     reserve(&mut memory, stated, stated, server)?;
     if expects {
-        client.invite_body().await?;
+        downstream.invite_body().await?;
     }
     let (start, mut body) = (Instant::now(), Vec::new());
     let bytes = loop {
         let earned = Duration::from_secs_f64(body.len() as f64 / LEAST_BYTES_PER_SECOND);
         let limit = Instant::now().min(start + earned) + server.body_timeout.0;
-        let read = tokio::time::timeout_at(limit.into(), client.read_body()).await;
+        let read = tokio::time::timeout_at(limit.into(), downstream.read_body()).await;
         let (piece, is_last) = read.map_err(|_| too_slow(body.len(), server))??;
         let length = body.len() + piece.len();
         if length > body.capacity() {
@@ -65,7 +64,6 @@ pub(super) async fn read(exchange: &mut Exchange<'_>) -> Result<Body, Ending> {
             tokio::task::yield_now().await;
         }
     };
-    exchange.notes.lock().timeline.enter(Phase::Gateway);
     Ok(Body { bytes, memory })
 }
 

@@ -10,11 +10,13 @@ use serde_json::json;
 use tokio::task::JoinSet;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::asked::Asked;
-use super::body::Body;
-use super::call::Call;
-use super::{Gateway, Notes, fetch};
-use crate::api::Endpoint;
+use super::forward::{Call, failover};
+use super::gateway::Gateway;
+use super::record_guard::SharedRecord;
+use super::reply::Reply;
+use super::request::body::Body;
+use super::request::{Arrival, PreparedRequest, RequestOptions};
+use crate::api::{ApiError, Endpoint};
 use crate::config::Pin;
 use crate::fleet::{self, Destination, Role};
 use crate::observe::{Record, TraceContext};
@@ -129,17 +131,29 @@ async fn send(
     let body = Body { bytes, memory: gateway.observer.status.body_bytes.hold(0) };
     // A cache that is full of sessions is tried again later, while other replicas are warmed.
     let patience = Some(Duration::ZERO);
-    let asked =
-        Asked { priority: i32::MIN, patience, pinned_to: Some(route), pinned_rank: rank, ..Asked::default() };
+    let options = RequestOptions {
+        priority: i32::MIN,
+        patience,
+        pinned_to: Some(route),
+        pinned_rank: rank,
+        ..RequestOptions::default()
+    };
     let id = format!("pin-{:016x}", fastrand::u64(..));
-    let notes = Notes::new(Record { id, trace: TraceContext::new(None, 0.0), ..Record::default() }.into());
     let name = tenant.name.clone();
-    let status =
-        match Call::new(gateway, notes, ("/v1/chat/completions", Endpoint::Chat), tenant, asked, body) {
-            Ok(call) => fetch::fetch(&call, None).await.map(|reply| reply.head.status),
-            Err(error) => Err(error),
-        };
-    match status.unwrap_or_else(|error| error.code.status()) {
+    let arrival = Arrival {
+        record: SharedRecord::new(
+            Record { id, trace: TraceContext::new(None, 0.0), ..Record::default() },
+            None,
+        ),
+        arrived: Instant::now(),
+        path: "/v1/chat/completions",
+        endpoint: Endpoint::Chat,
+        gateway,
+        tenant,
+        options,
+        body,
+    };
+    match status_of(arrival).await.unwrap_or_else(|error| error.code.status()) {
         ..300 => pin.every.map_or(DEFAULT_INTERVAL, |every| every.0),
         // The fleet is busy with real work, which comes first.
         503 => AFTER_FAILURE,
@@ -148,4 +162,10 @@ async fn send(
             if status < 500 { DEFAULT_INTERVAL } else { AFTER_FAILURE }
         }
     }
+}
+
+async fn status_of(arrival: Arrival) -> Result<u16, ApiError> {
+    let mut call = Call::new(PreparedRequest::new(arrival)?, None);
+    let response = failover::first_output(&mut call).await?;
+    Ok(Reply::from_replica(call, response).head.status)
 }

@@ -5,15 +5,15 @@ use std::time::Duration;
 use http::HeaderValue;
 use pingora_http::RequestHeader;
 
-use super::head::line;
 use crate::api::{ApiError, Code};
 use crate::config::{Config, Target};
 use crate::fleet::Destination;
+use crate::proxy::header_lines::{line, text};
 use crate::tenant::Tenant;
 use crate::{engine, upstream};
 
-#[derive(Default)]
-pub(super) struct Asked {
+#[derive(Clone, Default)]
+pub struct RequestOptions {
     pub class: Option<String>,
     /// Targets, counted from arrival. A header's wins over the class's.
     pub ttft: Option<Duration>,
@@ -53,34 +53,34 @@ const DEFAULT_CLASS: &str = "default";
 /// A longer target means the same, and could overflow a clock.
 const LONGEST_MILLIS: f64 = 366.0 * 86_400e3;
 
-impl Asked {
+impl RequestOptions {
     pub fn read(request: &RequestHeader, tenant: &Tenant, config: &Config) -> Result<Self, ApiError> {
-        let mut asked = Self { forwarded: Vec::with_capacity(256), ..Self::default() };
+        let mut options = Self { forwarded: Vec::with_capacity(256), ..Self::default() };
         let connection =
             request.headers.get_all(http::header::CONNECTION).iter().map(text).collect::<Vec<_>>().join(",");
         for (name, value) in &request.headers {
             match name.as_str() {
-                name @ "x-hopwise-ttft-ms" => asked.ttft = Some(millis(name, value)?),
-                name @ "x-hopwise-tpot-ms" => asked.tpot = Some(millis(name, value)?),
-                name @ "x-hopwise-timeout-ms" => asked.timeout = Some(millis(name, value)?),
-                "x-hopwise-class" => asked.class = Some(text(value).chars().take(64).collect()),
+                name @ "x-hopwise-ttft-ms" => options.ttft = Some(millis(name, value)?),
+                name @ "x-hopwise-tpot-ms" => options.tpot = Some(millis(name, value)?),
+                name @ "x-hopwise-timeout-ms" => options.timeout = Some(millis(name, value)?),
+                "x-hopwise-class" => options.class = Some(text(value).chars().take(64).collect()),
                 "x-hopwise-cache" => match text(value).to_ascii_lowercase().as_str() {
-                    "on" => asked.cache = asked.cache.or(Some(true)),
-                    "off" => asked.cache = Some(false),
+                    "on" => options.cache = options.cache.or(Some(true)),
+                    "off" => options.cache = Some(false),
                     _ => return Err(Code::InvalidRequest.because("x-hopwise-cache must be `on` or `off`.")),
                 },
-                "x-hopwise-timestamps" => asked.stamps.extend([text(value), ","]),
+                "x-hopwise-timestamps" => options.stamps.extend([text(value), ","]),
                 name @ "x-stainless-timeout" => {
-                    asked.patience = patience(value);
-                    asked.forward(name, value, config);
+                    options.patience = patience(value);
+                    options.forward(name, value, config);
                 }
                 name @ "x-stainless-read-timeout" => {
-                    asked.read_patience = patience(value);
-                    asked.forward(name, value, config);
+                    options.read_patience = patience(value);
+                    options.forward(name, value, config);
                 }
-                "cache-control" => asked.read_cache_control(text(value)),
+                "cache-control" => options.read_cache_control(text(value)),
                 name @ ("authorization" | "x-api-key" | "api-key") if tenant.anonymous => {
-                    line(&mut asked.credentials, name, value)
+                    line(&mut options.credentials, name, value)
                 }
                 "authorization" | "x-api-key" | "api-key" | "cookie" => (),
                 "content-encoding" if text(value) != "identity" => {
@@ -91,11 +91,11 @@ impl Asked {
                 "host" | "content-type" | "accept-encoding" | "expect" | "origin" => (),
                 "x-request-id" | "x-request-start" | "traceparent" => (),
                 name if name.starts_with("x-hopwise-") || upstream::is_hop_by_hop(name, &connection) => (),
-                name => asked.forward(name, value, config),
+                name => options.forward(name, value, config),
             }
         }
-        asked.apply_class(tenant, config)?;
-        Ok(asked)
+        options.apply_class(tenant, config)?;
+        Ok(options)
     }
 
     fn forward(&mut self, name: &str, value: &HeaderValue, config: &Config) {
@@ -154,16 +154,12 @@ impl Asked {
             self.ttft = self.ttft.or(class.ttft.map(|time| time.0));
             self.tpot = self.tpot.or(class.tpot.map(|time| time.0));
             self.timeout = self.timeout.or(class.timeout.map(|time| time.0));
-            (self.class, self.priority, self.overflow) =
-                (Some(name.clone()), class.priority, class.overflow.clone());
+            self.class = Some(name.clone());
+            self.priority = class.priority;
+            self.overflow = class.overflow.clone();
         }
         Ok(())
     }
-}
-
-/// A value that is not ASCII reads as empty.
-pub(super) fn text(value: &HeaderValue) -> &str {
-    value.to_str().unwrap_or("").trim()
 }
 
 /// SDKs send this header unasked, at times with a value such as `NOT_GIVEN`, so none is an error.
@@ -218,14 +214,16 @@ mod tests {
             headers in prop::collection::vec((select(NAMES), damaged(select(VALUES).prop_map(Vec::from))), 0..4),
         ) {
             let mut request = RequestHeader::build("POST", b"/", None).unwrap();
-            headers.into_iter().for_each(|(name, value)| _ = request.append_header(name, value));
+            for (name, value) in headers {
+                let _ = request.append_header(name, value);
+            }
             let (config, tenants) = (Config::default(), Tenants::new(None));
             tenants.apply(&config);
-            match Asked::read(&request, &tenants.identify([]).unwrap(), &config) {
-                Ok(asked) => {
-                    let mut lines = asked.forwarded.split_inclusive(|byte| *byte == b'\n');
+            match RequestOptions::read(&request, &tenants.identify([]).unwrap(), &config) {
+                Ok(options) => {
+                    let mut lines = options.forwarded.split_inclusive(|byte| *byte == b'\n');
                     prop_assert!(lines.all(|line| line.starts_with(b"x-other: ")));
-                    prop_assert!(std::time::Instant::now().checked_add(asked.ttft.max(asked.timeout).unwrap_or_default()).is_some());
+                    prop_assert!(std::time::Instant::now().checked_add(options.ttft.max(options.timeout).unwrap_or_default()).is_some());
                 }
                 Err(error) => prop_assert_eq!(error.code, Code::InvalidRequest),
             }

@@ -1,13 +1,12 @@
 //! Names a data-parallel rank in a request, and recognises an engine's answer that it has no such rank.
 
-use super::call::Call;
 use crate::api::{self, Edits, Field};
-use crate::engine::RANK_HEADER;
 use crate::fleet::{Assignment, Replica};
+use crate::proxy::request::PreparedRequest;
 
 /// How an engine refused the rank that it was sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Rejection {
+pub enum Rejection {
     /// In words that are known: it has no rank at this address or above.
     Gone(u32),
     /// In other words, which may only be an echo of the request, and so change nothing for other requests.
@@ -15,21 +14,15 @@ pub(super) enum Rejection {
 }
 
 /// Whether the route takes a rank, and the client has not named one as the operator may allow it to.
-pub(super) fn may_address(call: &Call, replica: &Replica) -> bool {
+pub(super) fn may_address(request: &PreparedRequest, replica: &Replica) -> bool {
     let Some(addressing) = &replica.dialect().addressing else { return false };
     let is_kept = |name: &'static str| {
-        call.scan.get(Field::Control(name)).is_some()
-            && !call.asked.removed.iter().any(|removed| removed == name)
+        request.scan.get(Field::Control(name)).is_some()
+            && !request.options.removed.iter().any(|removed| removed == name)
     };
-    call.scan.endpoint.generates()
-        && !call.asked.names_rank
+    request.scan.endpoint.generates()
+        && !request.options.names_rank
         && !addressing.field.into_iter().chain(addressing.old_field).any(is_kept)
-}
-
-pub(super) fn write_header(rank: Option<u32>, out: &mut Vec<u8>) {
-    if let Some(rank) = rank {
-        super::head::number_line(out, RANK_HEADER, rank.into());
-    }
 }
 
 /// Names the rank in the body too, for the releases and routes that do not read the header.

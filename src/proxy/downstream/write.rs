@@ -7,16 +7,16 @@ use futures_util::FutureExt;
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
-use super::{Client, Wire};
-use crate::proxy::Ending;
-use crate::proxy::head::Head;
+use super::connection::{Downstream, Wire};
+use super::response_head::HeadWriter;
+use crate::proxy::abort::Abort;
 
 /// The most that one write must get rid of within `write_timeout`.
 const MAX_WRITE: usize = 64 << 10;
 
-impl Client {
+impl Downstream {
     /// Sends the head, if any, and `body` with it. A head with no length begins a streamed body, which `last` ends.
-    pub async fn send(&mut self, head: Option<Head>, body: &[u8], last: bool) -> Result<(), Ending> {
+    pub async fn send(&mut self, head: Option<HeadWriter>, body: &[u8], last: bool) -> Result<(), Abort> {
         let mut out = Vec::new();
         if let Some(head) = head {
             self.detach().await;
@@ -24,7 +24,7 @@ impl Client {
             if let Wire::Session(session) = &mut self.wire {
                 let sent =
                     timeout(self.write_timeout, session.write_response_header(head.into_http2()?)).await;
-                sent.ok().and_then(Result::ok).ok_or(Ending::ClientLeft)?;
+                sent.ok().and_then(Result::ok).ok_or(Abort::ClientLeft)?;
             } else {
                 self.chunked &= head.length.is_none();
                 out = head.into_http1(self.chunked, self.keep_alive);
@@ -37,7 +37,9 @@ impl Client {
             if self.chunked && !piece.is_empty() {
                 let digits = (0..5).rev().map(|place| piece.len() >> (4 * place)).filter(|rest| *rest > 0);
                 out.extend(digits.map(|rest| b"0123456789abcdef"[rest & 15]));
-                [b"\r\n", piece, b"\r\n"].into_iter().for_each(|part| out.extend_from_slice(part));
+                for part in [b"\r\n", piece, b"\r\n"] {
+                    out.extend_from_slice(part);
+                }
             } else {
                 out.extend_from_slice(piece);
             }
@@ -51,7 +53,7 @@ impl Client {
         }
     }
 
-    async fn write(&mut self, bytes: Vec<u8>, last: bool) -> Result<(), Ending> {
+    async fn write(&mut self, bytes: Vec<u8>, last: bool) -> Result<(), Abort> {
         if matches!(self.wire, Wire::Session(_)) {
             self.alarm.raise();
         }
@@ -80,8 +82,8 @@ impl Client {
         self.keep_alive &= written == Ok(true);
         match written {
             Ok(true) => Ok(()),
-            Ok(false) => Err(Ending::ClientLeft),
-            Err(_) => Err(Ending::ClientStalled),
+            Ok(false) => Err(Abort::ClientLeft),
+            Err(_) => Err(Abort::ClientStalled),
         }
     }
 }

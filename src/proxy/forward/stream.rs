@@ -1,35 +1,30 @@
-//! An answer that a replica is still giving, with everything that is held for it. However it ends,
-//! dropping it settles the scheduler, the tenant and the record with what was seen.
+//! The rest of an answer that a replica has begun.
 
 use std::pin::Pin;
 use std::time::{Duration, Instant};
 
 use tokio::time::Sleep;
 
-use super::Notes;
-use super::attempt::Upstream;
-use super::call::Call;
-use super::relay::{Reply, Rest};
+use super::attempt::StartedResponse;
+use super::outcome::{Cause, Outcome};
+use super::settle::{Attempt, Output};
 use crate::api::json::Json;
-use crate::api::{ApiError, Code, Endpoint, Watcher};
-use crate::api::{ReplyEnd, ReplyHead};
+use crate::api::{ApiError, Code, Endpoint, ReplyEnd, ReplyHead, Watcher};
 use crate::config::Time;
-use crate::fleet::Assignment;
-use crate::schedule::Outcome;
-use crate::tenant::{Permit, TokenUsage};
+use crate::proxy::request::PreparedRequest;
 use crate::upstream::Connection;
 
-pub(super) struct Live {
+/// Dropping it settles its attempt with what was seen.
+pub struct UpstreamStream {
     /// `None` once it has gone back to the pool.
     connection: Option<Connection>,
-    assignment: Assignment,
-    permit: Option<Permit>,
-    notes: Notes,
+    attempt: Attempt,
     watcher: Watcher,
     endpoint: Endpoint,
     choices: u32,
     form: Form,
     storable: bool,
+    broken: bool,
     stall_timeout: Time,
     stall_timer: Option<Pin<Box<Sleep>>>,
     /// When bytes last came, when the first and the latest output did, and when the scheduler was last told.
@@ -60,9 +55,10 @@ const TAIL_BYTES: usize = 1024;
 /// For charging an answer that reports no usage.
 const BYTES_PER_TOKEN: usize = 4;
 
-impl Live {
-    pub fn begin(call: &Call, upstream: Upstream, permit: Option<Permit>) -> Reply {
-        let Upstream { assignment, connection, head, watcher, first, broken } = upstream;
+impl UpstreamStream {
+    /// Also returns the head, and what has come of the body.
+    pub fn begin(request: &PreparedRequest, response: StartedResponse) -> (ReplyHead, Vec<u8>, Self) {
+        let StartedResponse { attempt, connection, head, watcher, first, broken } = response;
         let form = match head.status {
             300.. => Form::Rejection,
             _ if head.events => Form::Events,
@@ -71,26 +67,26 @@ impl Live {
                 tail: first[first.len().saturating_sub(TAIL_BYTES)..].to_vec(),
             },
         };
+
         if head.status < 300 {
-            call.notes.lock().timeline.mark_first_token();
+            request.record.lock().timeline.mark_first_token();
         }
-        if head.events && call.streamed {
-            assignment.job.first_token();
+        if head.events && request.streamed {
+            attempt.assignment.job.first_token();
         }
-        let (now, ended) = (Instant::now(), broken || connection.is_done() || watcher.terminator.is_some());
-        let mut live = Self {
+        let now = Instant::now();
+        let stream = Self {
             connection: Some(connection),
-            stall_timeout: assignment.job.pool().settings().config.stall_timeout,
-            assignment,
-            permit,
-            notes: call.notes.clone(),
+            stall_timeout: attempt.assignment.job.pool().settings().config.stall_timeout,
+            attempt,
             watcher,
-            endpoint: call.scan.endpoint,
-            choices: call.choices,
+            endpoint: request.scan.endpoint,
+            choices: request.choices,
             form,
-            storable: call.cache_key.is_some()
+            storable: request.cache_key.is_some()
                 && head.status == 200
                 && !head.get("cache-control").is_some_and(|rules| rules.contains("no-store")),
+            broken,
             stall_timer: None,
             heard: now,
             first: now,
@@ -100,13 +96,15 @@ impl Live {
             longest_stall: Duration::ZERO,
             held_up: Duration::ZERO,
         };
-        let rest =
-            if ended { Rest::Ended(live.end(broken.then(cut_short))) } else { Rest::Live(Box::new(live)) };
-        Reply {
-            head: ReplyHead { status: head.status, headers: head.passed.into(), events: head.events },
-            first: first.into(),
-            rest,
-        }
+
+        (ReplyHead { status: head.status, headers: head.passed.into(), events: head.events }, first, stream)
+    }
+
+    /// The end, if all of the answer came with its first token.
+    pub fn end_if_over(&mut self) -> Option<ReplyEnd> {
+        let is_done = self.connection.as_ref().is_some_and(Connection::is_done);
+        let is_over = self.broken || is_done || self.watcher.terminator.is_some();
+        is_over.then(|| self.end(self.broken.then_some(Cause::ConnectionClosed)))
     }
 
     /// Waits for more and appends it to `out`. Returns the end with the last of it.
@@ -139,19 +137,19 @@ impl Live {
                         timer.as_mut().reset(due.into());
                         continue;
                     }
-                    _ => break Some(stalled(self.stall_timeout)),
+                    _ => break Some(Cause::Stalled),
                 },
             };
             heard = Instant::now();
             if read.is_err() || connection.is_done() || self.watcher.terminator.is_some() || !out.is_empty() {
-                break read.err().map(|_| cut_short());
+                break read.err().map(|_| Cause::ConnectionClosed);
             }
         };
         let ended = failure.is_some() || connection.is_done() || self.watcher.terminator.is_some();
         if connection.is_done() {
             self.watcher.close(out);
         }
-        self.assignment.replica.progressed(heard);
+        self.attempt.assignment.replica.progressed(heard);
         self.note_output(events, began, heard);
         ended.then(|| self.end(failure))
     }
@@ -167,103 +165,86 @@ impl Live {
         self.latest = now;
         if now - self.reported >= PROGRESS_INTERVAL && self.held_up.is_zero() {
             self.reported = now;
-            self.assignment.job.progress(self.watcher.events);
+            self.attempt.assignment.job.progress(self.watcher.events);
         }
     }
 
     /// Decides how the answer ended. `failure` is what went wrong with the connection, if anything.
-    fn end(&mut self, failure: Option<ApiError>) -> ReplyEnd {
-        let (watcher, is_events) = (&mut self.watcher, matches!(self.form, Form::Events));
-        let (terminator, report) = (watcher.terminator.take(), &watcher.report);
+    fn end(&mut self, failure: Option<Cause>) -> ReplyEnd {
+        let is_events = matches!(self.form, Form::Events);
+        let terminator = self.watcher.terminator.take();
+        let report = &self.watcher.report;
         let finished = report.finished >= self.choices || !self.endpoint.generates();
         // SDKs take a silent end for success, so anything short of a real one becomes an error event.
         let failure = match (&terminator, failure) {
-            _ if report.error.is_some() => None,
-            _ if report.aborted && is_events => {
-                Some(Code::ReplicaFailed.because("The engine aborted this answer. Send the request again."))
-            }
-            (None, None) if is_events && !finished => Some(cut_short()),
+            _ if report.error.is_some() => Some(Cause::ServerError),
+            _ if report.aborted && is_events => Some(Cause::Aborted),
+            (None, None) if is_events && !finished => Some(Cause::ConnectionClosed),
             (None, failure) => failure,
             (Some(_), _) => None,
         };
-        let code = match self.form {
-            Form::Rejection => Some("replica_rejected"),
-            _ => failure
-                .as_ref()
-                .map(|error| error.code)
-                .or(report.error.as_ref().map(|_| Code::ReplicaFailed))
-                .map(Code::name),
+        let error = failure.map(|cause| self.error(cause));
+        let code = if matches!(self.form, Form::Rejection) {
+            Some("replica_rejected")
+        } else {
+            self.attempt.outcome = failure.map_or(Outcome::Answered, Outcome::Failed);
+            error.as_ref().map(|error| error.code.name())
         };
         let is_readable = is_events || report.is_object;
         let complete = self.storable && code.is_none() && finished && !report.aborted && is_readable;
-        if code.is_none() && self.assignment.job.finish.outcome == Outcome::Interrupted {
-            self.assignment.job.finish.outcome = Outcome::Completed;
-        }
-        let (pool, replica) = (self.assignment.job.pool(), &self.assignment.replica);
-        match (code, &failure) {
-            (None, _) => pool.update_health(replica, |health| health.success()),
-            (_, Some(_)) if !report.aborted => {
-                pool.update_health(replica, |health| health.fault(Instant::now()))
-            }
-            _ => (),
-        }
         if let Some(mut connection) = self.connection.take() {
             // One that came all at once has just been measured.
             if is_events && self.stall_timer.is_some() {
-                connection.measure(&mut self.notes.lock().replica_link);
+                connection.measure(&mut self.attempt.record.lock().replica_link);
             }
             // After a failure the replica may still be generating, and only closing stops it.
             if code.is_none() || connection.is_done() {
-                replica.connections.release(connection);
+                self.attempt.assignment.replica.connections.release(connection);
             }
         }
-        let terminator = failure.map(|error| error.event(self.endpoint)).or(terminator).unwrap_or_default();
-        ReplyEnd { terminator: terminator.into(), takes_comment: !watcher.has_ids, failure: code, complete }
+        // The replica's own error event is passed on as it is.
+        let error = error.filter(|_| report.error.is_none());
+        let terminator = error.map(|error| error.event(self.endpoint)).or(terminator).unwrap_or_default();
+        ReplyEnd {
+            terminator: terminator.into(),
+            takes_comment: !self.watcher.has_ids,
+            failure: code,
+            complete,
+        }
+    }
+
+    fn error(&self, cause: Cause) -> ApiError {
+        match cause {
+            Cause::Stalled => Code::Timeout.because(format!(
+                "The replica sent nothing for stall_timeout ({}). Send the request again.",
+                self.stall_timeout
+            )),
+            Cause::Aborted => {
+                Code::ReplicaFailed.because("The engine aborted this answer. Send the request again.")
+            }
+            _ => Code::ReplicaFailed
+                .because("The replica's answer broke off before its end. Send the request again."),
+        }
     }
 }
 
-impl Drop for Live {
+impl Drop for UpstreamStream {
     fn drop(&mut self) {
         let (report, events) = (&mut self.watcher.report, self.watcher.events);
-        let mut estimated_output = events;
+        let mut estimated_tokens = events;
         if let (Form::Document { length, tail }, None) = (&self.form, report.usage.prompt) {
             if let Some(at) = memchr::memmem::rfind(tail, b"\"usage\":") {
                 report.usage.read(Json(&tail[at + 8..]));
             }
-            estimated_output = if self.endpoint.generates() { (length / BYTES_PER_TOKEN) as u32 } else { 0 };
+            estimated_tokens = if self.endpoint.generates() { (length / BYTES_PER_TOKEN) as u32 } else { 0 };
         }
-        let (mut usage, finish) = (report.usage, &mut self.assignment.job.finish);
-        // A stream that was cut short may have reported only the output that it had at its start.
-        usage.output.take_if(|output| finish.outcome != Outcome::Completed && *output < events);
-        (finish.prompt_tokens, finish.cached_tokens, finish.output_tokens) =
-            (usage.prompt, usage.cached, usage.output);
-        finish.events = events;
-        if let Some(permit) = &mut self.permit {
-            permit.used = match self.form {
-                Form::Rejection => TokenUsage::default(),
-                _ => TokenUsage {
-                    prompt: usage.prompt.unwrap_or(permit.used.prompt),
-                    cached: usage.cached.unwrap_or(0),
-                    output: usage.output.unwrap_or(estimated_output.min(permit.max_output())),
-                    exact: finish.outcome == Outcome::Completed && usage.prompt.is_some(),
-                },
-            };
-        }
-        let mut record = self.notes.lock();
-        (record.usage, record.engine, record.events) = (usage, report.engine, events);
-        record.conditions.absorb(self.assignment.replica.conditions());
-        if events > 1 {
-            record.decode = Some((self.latest - self.first).saturating_sub(self.held_up));
-            record.stall = Some(self.longest_stall);
-        }
+        self.attempt.output = Some(Output {
+            usage: report.usage,
+            engine: report.engine,
+            events,
+            estimated_tokens,
+            decode: (self.latest - self.first).saturating_sub(self.held_up),
+            longest_stall: self.longest_stall,
+        });
     }
-}
-
-fn cut_short() -> ApiError {
-    Code::ReplicaFailed.because("The replica's answer broke off before its end. Send the request again.")
-}
-
-fn stalled(limit: Time) -> ApiError {
-    Code::Timeout
-        .because(format!("The replica sent nothing for stall_timeout ({limit}). Send the request again."))
 }

@@ -6,35 +6,20 @@ use std::time::Duration;
 use http::StatusCode;
 use pingora_http::{RequestHeader, ResponseHeader};
 
-use super::Ending;
 use crate::api::ApiError;
 use crate::cache::Stage;
 use crate::config::Config;
-use crate::observe::{CacheResult, Record};
+use crate::observe::{CacheResult, EndedBy, Record};
+use crate::proxy::abort::Abort;
+use crate::proxy::header_lines::{line, line_with, number_line};
 use crate::tenant::RateLimitStatus;
 
-pub(super) struct Head {
+pub struct HeadWriter {
     status: StatusCode,
     /// `None` for a body that is streamed.
     pub length: Option<usize>,
     /// The status line, then header lines.
     text: Vec<u8>,
-}
-
-/// Appends a header line. Values are the gateway's own or came through an HTTP parser, so none has a line break.
-pub(super) fn line(out: &mut Vec<u8>, name: &str, value: impl AsRef<[u8]>) {
-    line_with(out, name, |out| out.extend_from_slice(value.as_ref()));
-}
-
-pub(super) fn line_with(out: &mut Vec<u8>, name: &str, value: impl FnOnce(&mut Vec<u8>)) {
-    out.extend_from_slice(name.as_bytes());
-    out.extend_from_slice(b": ");
-    value(out);
-    out.extend_from_slice(b"\r\n");
-}
-
-pub(super) fn number_line(out: &mut Vec<u8>, name: &str, number: u64) {
-    line(out, name, itoa::Buffer::new().format(number));
 }
 
 /// Appends `;name=number`, if there is a number.
@@ -45,7 +30,7 @@ fn parameter(out: &mut Vec<u8>, name: &str, number: Option<impl itoa::Integer>) 
     }
 }
 
-impl Head {
+impl HeadWriter {
     pub fn new(status: u16, length: Option<usize>) -> Self {
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
         let mut text = Vec::with_capacity(1024 + length.unwrap_or(512).min(2048));
@@ -95,8 +80,22 @@ impl Head {
         }
     }
 
+    /// Whether the answer comes from a fallback, and what the cache did.
+    pub fn add_sources(&mut self, record: &Record, stored: bool, config: &Config) {
+        if record.overflowed
+            && let Some(pool) = record.pool.as_deref()
+        {
+            line(&mut self.text, "x-hopwise-overflow", pool);
+        }
+        if let Some(result) = record.cache
+            && (record.outcome.by != EndedBy::Gateway || record.outcome.is_ok())
+        {
+            self.add_cache_status(result, stored, config);
+        }
+    }
+
     /// RFC 9211.
-    pub fn add_cache_status(&mut self, result: CacheResult, stored: bool, config: &Config) {
+    fn add_cache_status(&mut self, result: CacheResult, stored: bool, config: &Config) {
         let (out, name) = (&mut self.text, &config.server.name);
         let how = match result {
             CacheResult::Hit { age } => {
@@ -155,8 +154,8 @@ impl Head {
         self.text
     }
 
-    pub fn into_http2(self) -> Result<Box<ResponseHeader>, Ending> {
-        let mut head = ResponseHeader::build_no_case(self.status, None).map_err(|_| Ending::ClientLeft)?;
+    pub fn into_http2(self) -> Result<Box<ResponseHeader>, Abort> {
+        let mut head = ResponseHeader::build_no_case(self.status, None).map_err(|_| Abort::Internal)?;
         for line in self.text.split(|byte| *byte == b'\n').skip(1) {
             let colon = memchr::memchr(b':', line).unwrap_or(0);
             if let Ok(name) = http::HeaderName::from_bytes(&line[..colon]) {
@@ -168,7 +167,7 @@ impl Head {
 }
 
 /// The lines of a JSON answer that the gateway makes itself.
-pub(super) fn own_lines() -> Vec<u8> {
+pub fn own_lines() -> Vec<u8> {
     format!(
         "content-type: application/json\r\ndate: {}\r\n",
         httpdate::fmt_http_date(std::time::SystemTime::now())
@@ -177,7 +176,7 @@ pub(super) fn own_lines() -> Vec<u8> {
 }
 
 /// OpenAI's `x-ratelimit-*` lines.
-pub(super) fn limit_lines(standing: RateLimitStatus, out: &mut Vec<u8>) {
+pub fn limit_lines(standing: RateLimitStatus, out: &mut Vec<u8>) {
     for (kind, allowance) in [("requests", standing.requests), ("tokens", standing.tokens)] {
         let Some(allowance) = allowance else { continue };
         let (limit, remaining, millis) = (allowance.limit, allowance.remaining, allowance.reset.as_millis());
@@ -194,7 +193,7 @@ pub(super) fn limit_lines(standing: RateLimitStatus, out: &mut Vec<u8>) {
 }
 
 /// Lets a page read the answer, if its origin is listed. Returns whether it is.
-pub(super) fn cors_lines(request: &RequestHeader, config: &Config, out: &mut Vec<u8>) -> bool {
+pub fn cors_lines(request: &RequestHeader, config: &Config, out: &mut Vec<u8>) -> bool {
     let origins = &config.server.cors_origins;
     if origins.is_empty() {
         return false;

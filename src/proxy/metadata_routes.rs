@@ -6,11 +6,13 @@ use std::time::Duration;
 use http::Method;
 use serde_json::{Value, json};
 
-use super::asked::{Asked, text};
-use super::exchange::Exchange;
-use super::head::{line, own_lines};
-use super::relay::{Reply, Rest};
-use super::{Ending, call};
+use super::abort::Abort;
+use super::auth;
+use super::downstream::response_head::own_lines;
+use super::header_lines::{line, text};
+use super::reply::Reply;
+use super::request::{RequestOptions, routing};
+use super::responder::Responder;
 use crate::api::{ApiError, Code, Endpoint};
 use crate::api::{ReplyEnd, ReplyHead};
 use crate::fleet::{Pool, Replica};
@@ -20,11 +22,11 @@ use crate::upstream::MAX_ANSWER;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub(super) async fn answer(exchange: &mut Exchange<'_>) -> Result<Reply, Ending> {
-    exchange.notes.lock().timeline.enter(Phase::Gateway);
-    let request = exchange.client.request()?;
+pub async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
+    responder.record.lock().timeline.enter(Phase::Gateway);
+    let request = responder.downstream.request()?;
     let (method, path) = (request.method.clone(), request.uri.path().to_owned());
-    if method == Method::OPTIONS && exchange.cors_allowed {
+    if method == Method::OPTIONS && responder.cors_allowed {
         let mut lines =
             b"access-control-allow-methods: GET, POST, DELETE\r\naccess-control-max-age: 600\r\n".to_vec();
         line(
@@ -40,9 +42,9 @@ pub(super) async fn answer(exchange: &mut Exchange<'_>) -> Result<Reply, Ending>
     };
     match (method.as_str(), path.split('/').collect::<Vec<_>>().as_slice()) {
         ("GET" | "HEAD", ["", "v1", "models", name @ ..]) => {
-            let tenant = exchange.identify()?;
+            let tenant = responder.identify()?;
             models(
-                exchange,
+                responder,
                 &tenant,
                 &percent_encoding::percent_decode_str(&name.join("/")).decode_utf8_lossy(),
             )
@@ -53,20 +55,20 @@ pub(super) async fn answer(exchange: &mut Exchange<'_>) -> Result<Reply, Ending>
         | ("POST", ["", "v1", "responses", id, "cancel"])
             if is_id(id) =>
         {
-            let tenant = exchange.identify()?;
-            let route = exchange.gateway.fleet.recall(&call::owner_key(&tenant, id));
+            let tenant = responder.identify()?;
+            let route = responder.gateway.fleet.recall(&routing::owner_key(&tenant, id));
             let (replica, route) = route
                 .and_then(|route| Some((route.only.clone()?, route)))
-                .ok_or_else(call::unknown_response)?;
-            exchange.permit = Some(
-                exchange
+                .ok_or_else(routing::unknown_response)?;
+            responder.permit = Some(
+                responder
                     .admit(
                         &tenant,
                         QuotaRequest { model: route.model, counts: true, ..QuotaRequest::default() },
                     )
                     .await?,
             );
-            ask(exchange, &tenant, &route.pool, &replica, method.as_str(), &path).await
+            ask(responder, &tenant, &route.pool, &replica, method.as_str(), &path).await
         }
         _ if Endpoint::at(&path).is_some() => Err(Code::NotFound.because("This route takes POST.").into()),
         _ => Err(no_such_route(&path).into()),
@@ -74,51 +76,50 @@ pub(super) async fn answer(exchange: &mut Exchange<'_>) -> Result<Reply, Ending>
 }
 
 fn no_such_route(path: &str) -> ApiError {
-    Code::NotFound.because(match Endpoint::at(&format!("/v1{path}")).is_some() || path == "/models" {
-        true => "There is no such route. The base URL must end in /v1.",
-        false => {
+    Code::NotFound.because(if Endpoint::at(&format!("/v1{path}")).is_some() || path == "/models" {
+"There is no such route. The base URL must end in /v1."
+} else {
             "There is no such route. The gateway serves /v1/chat/completions, /v1/completions, /v1/embeddings, \
              /v1/responses, /v1/messages, /v1/rerank and /v1/models. Health and metrics are on the admin port."
-        }
     })
 }
 
-async fn models(exchange: &mut Exchange<'_>, tenant: &Tenant, name: &str) -> Result<Reply, Ending> {
-    let fleet = &exchange.gateway.fleet;
+async fn models(responder: &mut Responder<'_>, tenant: &Tenant, name: &str) -> Result<Reply, Abort> {
+    let fleet = &responder.gateway.fleet;
     let mut models = fleet.models();
     if models.is_empty() && tenant.anonymous && name.is_empty() {
         // Replicas that want a key which the gateway lacks may take the caller's.
         for pool in fleet.pools() {
             if let Some(replica) = pool.replicas().iter().find(|replica| replica.is_available()) {
-                return ask(exchange, tenant, &pool, replica, "GET", "/v1/models").await;
+                return ask(responder, tenant, &pool, replica, "GET", "/v1/models").await;
             }
         }
     }
-    models.retain(|name, _| call::may_use(fleet, tenant, name));
+    models.retain(|name, _| auth::may_use(fleet, tenant, name));
     let body: Value = match name {
         "" => json!({"object": "list", "data": models.into_values().collect::<Vec<_>>()}),
         _ => models
             .remove(&fleet.names_of(name)[0])
-            .ok_or_else(|| fleet.no_route(name, |name| call::may_use(fleet, tenant, name)))?,
+            .ok_or_else(|| fleet.no_route(name, |name| auth::may_use(fleet, tenant, name)))?,
     };
     Ok(reply(200, own_lines(), body.to_string().into_bytes()))
 }
 
 /// Passes a request with no body to one replica.
 async fn ask(
-    exchange: &mut Exchange<'_>,
+    responder: &mut Responder<'_>,
     tenant: &Tenant,
     pool: &Pool,
     replica: &Replica,
     method: &str,
     path: &str,
-) -> Result<Reply, Ending> {
-    let asked = Asked::read(exchange.client.request()?, tenant, &exchange.config)?;
-    exchange.notes.lock().timeline.enter(Phase::Replica);
+) -> Result<Reply, Abort> {
+    let options = RequestOptions::read(responder.downstream.request()?, tenant, &responder.config)?;
+    responder.record.lock().timeline.enter(Phase::Replica);
     let settings = pool.settings();
     let answer = pin!(tokio::time::timeout(
         PATIENCE,
-        replica.connections.call(method, path, &settings.client, &asked.credentials)
+        replica.connections.call(method, path, &settings.client, &options.credentials)
     ));
     match answer.await {
         Ok(Ok((_, body))) if body.len() > MAX_ANSWER => Err(Code::ReplicaFailed
@@ -136,9 +137,5 @@ async fn ask(
 
 fn reply(status: u16, headers: Vec<u8>, body: Vec<u8>) -> Reply {
     let end = ReplyEnd { failure: (status >= 300).then_some("replica_rejected"), ..ReplyEnd::default() };
-    Reply {
-        head: ReplyHead { status, headers: headers.into(), events: false },
-        first: body.into(),
-        rest: Rest::Ended(end),
-    }
+    Reply::whole(ReplyHead { status, headers: headers.into(), events: false }, body.into(), end)
 }

@@ -1,16 +1,16 @@
 //! Puts the scheduler's refusal into words for the client.
 
-use super::call::Call;
 use crate::api::{ApiError, Code};
 use crate::cache::Stage;
 use crate::config::{self, Time};
+use crate::proxy::request::PreparedRequest;
 use crate::schedule::{Limits, Refusal, RefusalKind};
 
-pub(super) const HELD: &str =
+pub const HELD: &str =
     "It was held for cache space: the conversations under way need more than the replicas' caches hold.";
 
-pub(super) fn explain(refusal: Refusal, call: &Call, pool: &config::Pool) -> ApiError {
-    let was_held = call.stage.get() == Stage::Held;
+pub(super) fn explain(refusal: Refusal, request: &PreparedRequest, pool: &config::Pool) -> ApiError {
+    let was_held = request.stage.get() == Stage::Held;
     let (code, mut message) = match refusal.kind {
         RefusalKind::QueueFull => (
             Code::QueueFull,
@@ -20,12 +20,12 @@ pub(super) fn explain(refusal: Refusal, call: &Call, pool: &config::Pool) -> Api
             ),
         ),
         RefusalKind::NoReplica => {
-            (Code::NoReplica, format!("No replica that can serve {:?} is ready.", call.need.model))
+            (Code::NoReplica, format!("No replica that can serve {:?} is ready.", request.quota.model))
         }
         RefusalKind::DeadlineUnreachable => {
             (Code::DeadlineUnreachable, "This request cannot meet its deadline.".into())
         }
-        RefusalKind::Expired => (Code::DeadlineUnreachable, expired(call, pool, was_held)),
+        RefusalKind::Expired => (Code::DeadlineUnreachable, expired(request, pool, was_held)),
     };
     if was_held {
         message.extend([" ", HELD]);
@@ -42,15 +42,15 @@ pub(super) fn explain(refusal: Refusal, call: &Call, pool: &config::Pool) -> Api
 }
 
 /// Names the nearest limit on its wait.
-fn expired(call: &Call, pool: &config::Pool, was_held: bool) -> String {
-    let asked = &call.asked;
+fn expired(request: &PreparedRequest, pool: &config::Pool, was_held: bool) -> String {
+    let options = &request.options;
     let max_wait = pool.max_wait.map_or(if was_held { Limits::HOLD } else { Limits::WAIT }, |time| time.0);
-    let limit = asked.ttft.unwrap_or(max_wait).min(asked.timeout.unwrap_or(std::time::Duration::MAX));
-    match call.patience() {
+    let limit = options.ttft.unwrap_or(max_wait).min(options.timeout.unwrap_or(std::time::Duration::MAX));
+    match request.patience() {
         Some(patience) if was_held && patience < limit => {
             format!("No replica had room within the timeout that the client stated ({}).", Time(patience))
         }
-        _ if asked.ttft.is_some() || asked.timeout == Some(limit) => {
+        _ if options.ttft.is_some() || options.timeout == Some(limit) => {
             "This request's deadline passed while it was queued.".into()
         }
         _ => format!("No replica had room within max_wait ({}).", Time(max_wait)),

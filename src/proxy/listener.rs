@@ -1,4 +1,4 @@
-//! Connections: Pingora's listener, and the loop that takes requests off each one.
+//! The loop that takes requests off a connection.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,19 +6,17 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use bytes::{Buf, BytesMut};
 use pingora_core::apps::{HttpServerApp, HttpServerOptions, ReusedHttpStream};
-use pingora_core::listeners::{L4BufferSettings, ListenerConfig};
 use pingora_core::protocols::Stream;
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::protocols::http::v2::server::{H2Options, default_h2_options};
 use pingora_core::server::ShutdownWatch;
-use pingora_core::services::listening::Service;
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
-use super::client::Client;
-use super::exchange::Exchange;
-use super::tls::TlsApp;
-use super::{Gateway, ReloadableTls, path};
+use super::downstream::Downstream;
+use super::gateway::Gateway;
+use super::pipeline;
+use super::responder::{Responder, no_room};
 use crate::api::{ApiError, Code};
 use crate::config::Config;
 
@@ -39,20 +37,12 @@ pub struct App {
     options: HttpServerOptions,
 }
 
-/// The gateway as a Pingora service at `address`.
-pub fn service(
-    gateway: Arc<Gateway>,
-    address: &str,
-    identity: Option<Arc<ReloadableTls>>,
-) -> Service<TlsApp> {
-    // Requests are read in large pieces and events written whole, so a buffer would only hold memory.
-    let listener = ListenerConfig::tcp(address).l4_buffer(L4BufferSettings::unbuffered());
-    let mut options = HttpServerOptions::default();
-    options.h2_idle_timeout = Some(gateway.config.load().server.idle_timeout.0);
-    let app = Arc::new(App { gateway: gateway.clone(), options });
-    let mut service = Service::new("gateway".into(), TlsApp { app, gateway, identity });
-    service.add_listener(listener);
-    service
+impl App {
+    pub(super) fn new(gateway: Arc<Gateway>) -> Self {
+        let mut options = HttpServerOptions::default();
+        options.h2_idle_timeout = Some(gateway.config.load().server.idle_timeout.0);
+        Self { gateway, options }
+    }
 }
 
 #[async_trait]
@@ -68,25 +58,25 @@ impl HttpServerApp for App {
         let excess = status.connections.get().saturating_sub(limit);
         let refuse_after =
             (excess > 0).then_some(if excess > MAX_TURNED_AWAY { Duration::ZERO } else { REFUSAL_PATIENCE });
-        let (mut client, is_http2) = Client::new(session);
-        client.turned_away = excess > 0;
+        let (mut downstream, is_http2) = Downstream::new(session);
+        downstream.turned_away = excess > 0;
         let mut first = true;
         loop {
             let head = if is_http2 {
                 Some((Instant::now(), Ok(())))
             } else {
-                next_request(&mut client, gateway, first, refuse_after).await
+                next_request(&mut downstream, gateway, first, refuse_after).await
             };
             let (start, head) = head?;
             let busy = status.busy.hold(1);
-            let mut exchange = Exchange::begin(gateway, &mut client, start, std::mem::take(&mut first));
+            let responder = Responder::begin(gateway, &mut downstream, start, std::mem::take(&mut first));
             match head {
-                Ok(()) => path::handle(exchange).await,
-                Err(error) => Box::pin(exchange.fail(error.into())).await,
+                Ok(()) => pipeline::handle(responder).await,
+                Err(error) => Box::pin(responder.settle(Err(error.into()))).await,
             }
             drop(busy);
-            if !client.keep_alive {
-                Box::pin(client.close()).await;
+            if !downstream.keep_alive {
+                Box::pin(downstream.close()).await;
                 return None;
             }
         }
@@ -110,18 +100,18 @@ impl HttpServerApp for App {
 /// Waits for an HTTP/1 request and has Pingora parse and check its head. Returns when it began to
 /// come, or `None` if the connection ended idle.
 async fn next_request(
-    client: &mut Client,
+    downstream: &mut Downstream,
     gateway: &Gateway,
     first: bool,
     refuse_after: Option<Duration>,
 ) -> Option<(Instant, Result<(), ApiError>)> {
-    let (mut stream, mut input) = client.take_stream()?;
+    let (mut stream, mut input) = downstream.take_stream()?;
     let config = gateway.config.load_full();
     if let Some(patience) = refuse_after {
         let start = Instant::now();
         let head = timeout(patience, Box::pin(read_head(&mut stream, &mut input, &config))).await;
         let head = head.unwrap_or_else(|_| Some(Err(no_room())))?;
-        return Some((start, Box::pin(client.begin_request(stream, input, head)).await));
+        return Some((start, Box::pin(downstream.begin_request(stream, input, head)).await));
     }
     let patience = if first { config.server.header_timeout.0 } else { config.server.idle_timeout.0 };
     let await_start = async {
@@ -138,12 +128,7 @@ async fn next_request(
     timeout(patience, await_start).await.ok()??;
     let start = Instant::now();
     let head = read_head(&mut stream, &mut input, &config).await?;
-    Some((start, client.begin_request(stream, input, head).await))
-}
-
-fn no_room() -> ApiError {
-    Code::QueueFull
-        .because("The gateway has all the connections that max_connections allows. Try again shortly.")
+    Some((start, downstream.begin_request(stream, input, head).await))
 }
 
 async fn read_head(

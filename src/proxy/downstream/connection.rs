@@ -1,11 +1,8 @@
-//! The client's end of a request, over HTTP/1 or HTTP/2.
+//! Reading requests from a client, and watching whether it is still there.
 //!
 //! Pingora's session reads and checks every request. An HTTP/1 session is then dropped and the
 //! answer written straight to its stream: the session would keep its 64 KiB body buffer for as long
 //! as the answer lasts, and would send the head and the first token separately.
-
-mod alarm;
-mod send;
 
 use std::future::poll_fn;
 use std::net::IpAddr;
@@ -23,14 +20,14 @@ use pingora_http::RequestHeader;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Sleep, timeout};
 
-use super::Ending;
+use super::alarm::Alarm;
 use crate::api::{ApiError, Code};
 use crate::process::Status;
+use crate::proxy::abort::Abort;
 use crate::upstream::TcpStats;
-use alarm::Alarm;
 
-pub(super) struct Client {
-    wire: Wire,
+pub struct Downstream {
+    pub(super) wire: Wire,
     /// What an HTTP/1 client has sent beyond its request. Reading stops at `MAX_SPARE`.
     spare: BytesMut,
     socket: Option<Arc<SocketDigest>>,
@@ -38,7 +35,7 @@ pub(super) struct Client {
     tick: Pin<Box<Sleep>>,
     /// Says when the tick or the connection needs a look. Whatever else uses the connection may take
     /// its place as the one to wake, and so raises it.
-    alarm: Arc<Alarm>,
+    pub(super) alarm: Arc<Alarm>,
     /// The TLS handshake, if it was for this request.
     pub handshake: Option<Duration>,
     /// It came when the gateway already had all the connections that it takes.
@@ -50,12 +47,12 @@ pub(super) struct Client {
     pub blocked: Duration,
     /// The head of the answer has been sent.
     pub begun: bool,
-    chunked: bool,
-    head_only: bool,
+    pub(super) chunked: bool,
+    pub(super) head_only: bool,
     unread: bool,
 }
 
-enum Wire {
+pub(super) enum Wire {
     Session(Box<ServerSession>),
     Stream(Stream),
     Closed,
@@ -70,7 +67,7 @@ const TICK: Duration = Duration::from_secs(1);
 /// before the client had read why.
 const LINGER: Duration = Duration::from_secs(5);
 
-impl Client {
+impl Downstream {
     /// Also returns whether this is one HTTP/2 stream, rather than an HTTP/1 connection.
     pub fn new(session: ServerSession) -> (Self, bool) {
         let is_http2 = session.is_http2();
@@ -79,7 +76,7 @@ impl Client {
         // Which stream of a connection came first is not known here, so it is told by its time.
         let is_first =
             |tls: &TimingDigest| !is_http2 || tls.established_ts.elapsed().is_ok_and(|age| age < TICK);
-        let mut client = Self {
+        let mut downstream = Self {
             wire: match session {
                 ServerSession::H1(session) => Wire::Stream(session.into_inner()),
                 session => Wire::Session(Box::new(session)),
@@ -101,9 +98,9 @@ impl Client {
             unread: false,
         };
         if is_http2 {
-            client.measure(&mut TcpStats::default());
+            downstream.measure(&mut TcpStats::default());
         }
-        (client, is_http2)
+        (downstream, is_http2)
     }
 
     /// An idle HTTP/1 connection, and what has come of its next request.
@@ -119,8 +116,13 @@ impl Client {
         input: BytesMut,
         head: Result<(), ApiError>,
     ) -> Result<(), ApiError> {
-        (self.deadline, self.blocked, self.begun) = (None, Duration::ZERO, false);
-        (self.keep_alive, self.chunked, self.head_only, self.unread) = (false, false, false, true);
+        self.deadline = None;
+        self.blocked = Duration::ZERO;
+        self.begun = false;
+        self.keep_alive = false;
+        self.chunked = false;
+        self.head_only = false;
+        self.unread = true;
         let mut session = Box::new(ServerSession::new_http1(stream));
         // It would take a 100 Continue for an answer that came before the body, and close.
         session.set_close_on_response_before_downstream_finish(false);
@@ -151,8 +153,8 @@ impl Client {
     }
 
     /// The request's head, which is there until its body has been read.
-    pub fn request(&self) -> Result<&RequestHeader, Ending> {
-        let Wire::Session(session) = &self.wire else { return Err(Ending::ClientLeft) };
+    pub fn request(&self) -> Result<&RequestHeader, Abort> {
+        let Wire::Session(session) = &self.wire else { return Err(Abort::ClientLeft) };
         Ok(session.req_header())
     }
 
@@ -164,22 +166,22 @@ impl Client {
         link.measure(self.socket.as_ref().and_then(|socket| socket.tcp_info()), &mut self.retransmits);
     }
 
-    pub async fn invite_body(&mut self) -> Result<(), Ending> {
+    pub async fn invite_body(&mut self) -> Result<(), Abort> {
         let Wire::Session(session) = &mut self.wire else { return Ok(()) };
         timeout(self.write_timeout, session.write_continue_response())
             .await
-            .map_err(|_| Ending::ClientStalled)?
-            .map_err(|_| Ending::ClientLeft)
+            .map_err(|_| Abort::ClientStalled)?
+            .map_err(|_| Abort::ClientLeft)
     }
 
     /// The next piece of the body, and whether it is the last.
-    pub async fn read_body(&mut self) -> Result<(Bytes, bool), Ending> {
-        let Wire::Session(session) = &mut self.wire else { return Err(Ending::ClientLeft) };
+    pub async fn read_body(&mut self) -> Result<(Bytes, bool), Abort> {
+        let Wire::Session(session) = &mut self.wire else { return Err(Abort::ClientLeft) };
         let piece = session.read_request_body().await.map_err(|error| match error.etype().as_str() {
             "InvalidChunk" => {
                 Code::InvalidRequest.because("The body's chunked encoding is malformed.").into()
             }
-            _ => Ending::ClientLeft,
+            _ => Abort::ClientLeft,
         })?;
         let is_last = piece.is_none() || session.is_body_done();
         if is_last {
@@ -190,7 +192,7 @@ impl Client {
     }
 
     /// Takes an HTTP/1 connection back from Pingora's session.
-    async fn detach(&mut self) {
+    pub(super) async fn detach(&mut self) {
         self.alarm.raise();
         self.keep_alive &= !self.unread;
         self.wire = match std::mem::replace(&mut self.wire, Wire::Closed) {
@@ -215,7 +217,7 @@ impl Client {
         &mut self,
         status: &Status,
         mut work: Pin<&mut impl Future<Output = T>>,
-    ) -> Result<T, Ending> {
+    ) -> Result<T, Abort> {
         loop {
             if let Some(deadline) =
                 self.deadline.map(Into::into).filter(|deadline| *deadline < self.tick.deadline())
@@ -227,7 +229,7 @@ impl Client {
                 if let Some(waker) = self.alarm.take(task) {
                     let aside = &mut Context::from_waker(&waker);
                     if pin!(gone(&mut self.wire, &mut self.spare)).poll(aside).is_ready() {
-                        return Poll::Ready(Some(Err(Ending::ClientLeft)));
+                        return Poll::Ready(Some(Err(Abort::ClientLeft)));
                     } else if self.tick.as_mut().poll(aside).is_ready() {
                         return Poll::Ready(None);
                     }
@@ -241,7 +243,7 @@ impl Client {
             let now = Instant::now();
             self.tick.as_mut().reset((now + TICK).into());
             if self.deadline.is_some_and(|deadline| deadline <= now) {
-                return Err(Ending::TimedOut);
+                return Err(Abort::TimedOut);
             }
             if status.cut_off.load(Relaxed) {
                 return Err(Code::ShuttingDown
@@ -253,7 +255,8 @@ impl Client {
 
     /// Breaks the transfer off, so that the client cannot take it for whole.
     pub fn abort(&mut self) {
-        (self.wire, self.keep_alive) = (Wire::Closed, false);
+        self.wire = Wire::Closed;
+        self.keep_alive = false;
     }
 
     pub async fn close(&mut self) {

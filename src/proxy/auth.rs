@@ -1,0 +1,55 @@
+//! Who is calling, and whether they may use the model that they name.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+
+use super::header_lines::text;
+use crate::api::{ApiError, Code, Field, Scan};
+use crate::fleet::Fleet;
+use crate::tenant::{Tenant, Tenants};
+
+const MAX_MODEL_NAME: usize = 256;
+
+pub fn identify(headers: &HeaderMap, tenants: &Tenants) -> Result<Arc<Tenant>, ApiError> {
+    let bearer = headers.get(http::header::AUTHORIZATION).and_then(|value| text(value).split_once(' '));
+    let bearer =
+        bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
+    let keys = [bearer, headers.get("x-api-key").map(text)];
+    if let Some(tenant) = tenants.identify(keys.into_iter().flatten().map(str::as_bytes)) {
+        return Ok(tenant);
+    }
+    Err(Code::InvalidApiKey.because(match keys {
+        [None, None] => "An API key is needed: send it as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
+        _ => "This API key is not known. Ask the gateway's operator for one.",
+    }))
+}
+
+/// The model that a request names, if its tenant may use it.
+pub fn authorize_model(scan: &Scan, tenant: &Tenant, fleet: &Fleet) -> Result<Arc<str>, ApiError> {
+    let name: Arc<str> = match scan.get(Field::Model) {
+        Some(value) => value.text().filter(|name| name.len() <= MAX_MODEL_NAME).map(Into::into),
+        // Engines that serve one model let it be left out.
+        None => {
+            let usable: Vec<_> =
+                fleet.models().into_keys().filter(|name| may_use(fleet, tenant, name)).collect();
+            <[_; 1]>::try_from(usable).ok().map(|[name]| name)
+        }
+    }
+    .ok_or_else(|| {
+        Code::InvalidRequest.because("`model` must be the name of a model. GET /v1/models lists them.")
+    })?;
+    if !may_use(fleet, tenant, &name) {
+        let message = format!(
+            "Tenant {} may not use the model {name:?}. GET /v1/models lists those that it may.",
+            tenant.name
+        );
+        return Err(Code::NotAllowed.because(message));
+    }
+    Ok(name)
+}
+
+/// Whether the tenant may use the model under any of its names.
+pub fn may_use(fleet: &Fleet, tenant: &Tenant, model: &str) -> bool {
+    tenant.may_use_model(model) || fleet.names_of(model).iter().any(|name| tenant.may_use_model(name))
+}

@@ -1,0 +1,60 @@
+//! The head of a request to a replica.
+
+use std::time::Duration;
+
+use crate::engine::RANK_HEADER;
+use crate::fleet::{Assignment, Settings};
+use crate::observe::TraceContext;
+use crate::proxy::header_lines::{line, line_with, number_line};
+use crate::proxy::request::PreparedRequest;
+
+pub fn write(
+    request: &PreparedRequest,
+    assignment: &Assignment,
+    settings: &Settings,
+    length: usize,
+) -> Vec<u8> {
+    let options = &request.options;
+    let mut head = Vec::with_capacity(768);
+    let out = &mut head;
+    assignment.replica.connections.write_head(
+        "POST",
+        request.path,
+        &settings.client,
+        &options.credentials,
+        out,
+    );
+    line(out, "content-type", "application/json");
+    number_line(out, "content-length", length as u64);
+    out.extend_from_slice(&options.forwarded);
+    if let Some(rank) = assignment.rank {
+        number_line(out, RANK_HEADER, rank.into());
+    }
+    let record = request.record.lock();
+    let elapsed = record.timeline.elapsed();
+    line(out, "x-request-id", &record.id);
+    line_with(out, "x-request-start", |out| record.write_request_start(elapsed, out));
+    let config = request.gateway.config.load();
+    // A span that is never exported must not stand between the caller's and the engine's.
+    match (&config.tracing, record.trace.parent) {
+        (Some(_), _) => line(out, "traceparent", record.trace.header()),
+        (None, Some(span)) => line(out, "traceparent", TraceContext { span, ..record.trace }.header()),
+        (None, None) => (),
+    }
+    line_with(out, "x-hopwise-timestamps", |out| {
+        record.write_stamps(&options.stamps, &config.server.name, out)
+    });
+    let left = |target: Option<Duration>| target.map(|target| target.saturating_sub(elapsed));
+    for (name, time) in [
+        // A deadline that a retry or an overflow has outlived would only get the request refused.
+        ("x-hopwise-ttft-ms", left(options.ttft).filter(|left| !left.is_zero())),
+        ("x-hopwise-tpot-ms", options.tpot),
+        ("x-hopwise-timeout-ms", left(options.timeout)),
+    ] {
+        if let Some(time) = time {
+            number_line(out, name, time.as_millis() as u64);
+        }
+    }
+    out.extend_from_slice(b"\r\n");
+    head
+}

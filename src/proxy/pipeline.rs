@@ -1,0 +1,71 @@
+//! The path of a request, cached or not:
+//!
+//! ```text
+//! identify → read and scan → cache → reserve → queue → place → attempt → relay → settle
+//!                                                ↑ retry or fall back ↲
+//! ```
+//!
+//! Whatever a step takes is a guard, so leaving at any `?` gives everything back.
+
+use std::sync::Arc;
+
+use http::Method;
+
+use super::abort::Abort;
+use super::forward::{Call, failover};
+use super::reply::Reply;
+use super::request::{PreparedRequest, RequestOptions, body};
+use super::responder::Responder;
+use super::single_flight::{self, Cached};
+use super::{metadata_routes, relay};
+use crate::api::{ApiError, Endpoint};
+use crate::tenant::Permit;
+
+/// Serves one request and publishes its record, however it ends.
+pub async fn handle(mut responder: Responder<'_>) {
+    // Boxed, so that what it takes to get an answer is freed while the answer streams.
+    let last_write = match Box::pin(answer(&mut responder)).await {
+        Ok(reply) => relay::relay(&mut responder, reply).await,
+        Err(abort) => Err(abort),
+    };
+    Box::pin(responder.settle(last_write)).await;
+}
+
+/// Everything up to the first token.
+async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
+    responder.check_room()?;
+    let head = responder.downstream.request()?;
+    let Some((path, endpoint)) = Endpoint::at(head.uri.path()).filter(|_| head.method == Method::POST) else {
+        return Box::pin(metadata_routes::answer(responder)).await;
+    };
+    responder.note_endpoint(endpoint);
+
+    // Identify.
+    let tenant = responder.identify()?;
+    let options = RequestOptions::read(responder.downstream.request()?, &tenant, &responder.config)?;
+    responder.note_targets(&options);
+
+    // Read and scan.
+    let body = body::read(responder.downstream, responder.gateway, &responder.config.server).await?;
+    let request = PreparedRequest::prepare(responder.arrival(path, tenant, options, body)).await?;
+    responder.note_request(&request);
+
+    // Cache.
+    let miss = match single_flight::look_up(responder, &request).await? {
+        Cached::Answer(reply) => return Ok(reply),
+        Cached::Miss(miss) => miss,
+    };
+
+    // Reserve.
+    let permit = responder.admit(&request.tenant, miss.quota(&request)).await?;
+
+    let reply = miss.share(&responder.record, forward(request, permit));
+    responder.await_first_token(reply).await?
+}
+
+/// Queue, place and attempt, and again for as long as the retry loop allows.
+async fn forward(request: Arc<PreparedRequest>, permit: Permit) -> Result<Reply, ApiError> {
+    let mut call = Call::new(request, Some(permit));
+    let response = failover::first_output(&mut call).await?;
+    Ok(Reply::from_replica(call, response))
+}

@@ -1,0 +1,63 @@
+//! An answer that has begun, wherever it comes from.
+
+use bytes::Bytes;
+
+use super::abort::Abort;
+use super::forward::{Call, StartedResponse, UpstreamStream};
+use crate::api::{Code, ReplyEnd, ReplyHead};
+use crate::cache::Follower;
+
+pub struct Reply {
+    pub head: ReplyHead,
+    /// What has come so far: the first token, or all of it.
+    pub first: Bytes,
+    pub body: ReplyBody,
+    pub source: Source,
+}
+
+/// The rest of a reply.
+pub enum ReplyBody {
+    Ended(ReplyEnd),
+    Upstream(Box<UpstreamStream>),
+    Shared(Follower),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    /// The cache, another request's call, or the gateway's own knowledge.
+    Gateway,
+    Replica,
+    /// A replica of the class's fallback.
+    Fallback,
+}
+
+impl Reply {
+    pub fn from_replica(call: Call, response: StartedResponse) -> Self {
+        let (head, first, mut stream) = UpstreamStream::begin(&call.request, response);
+        let body = match stream.end_if_over() {
+            Some(end) => ReplyBody::Ended(end),
+            None => ReplyBody::Upstream(Box::new(stream)),
+        };
+        let source = if call.retries.has_fallen_back() { Source::Fallback } else { Source::Replica };
+        Self { head, first: first.into(), body, source }
+    }
+
+    /// One that the gateway has whole.
+    pub fn whole(head: ReplyHead, body: Bytes, end: ReplyEnd) -> Self {
+        Self { head, first: body, body: ReplyBody::Ended(end), source: Source::Gateway }
+    }
+}
+
+impl ReplyBody {
+    /// Waits for more and appends it to `out`. Returns the end with the last of it.
+    pub async fn next(&mut self, out: &mut Vec<u8>) -> Result<Option<ReplyEnd>, Abort> {
+        match self {
+            Self::Ended(end) => Ok(Some(std::mem::take(end))),
+            Self::Upstream(stream) => Ok(stream.next(out).await),
+            Self::Shared(follower) => Box::pin(follower.read(out)).await.map_err(|_| {
+                let message = "This answer was shared with other requests, and this one fell more than max_entry behind them.";
+                Code::Timeout.because(message).into()
+            }),
+        }
+    }
+}

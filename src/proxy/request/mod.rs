@@ -1,0 +1,10 @@
+//! From a request's bytes to what the fleet needs to serve it.
+
+pub mod body;
+mod cache_key;
+mod headers;
+mod prepare;
+pub mod routing;
+
+pub use headers::RequestOptions;
+pub use prepare::{Arrival, PreparedRequest};

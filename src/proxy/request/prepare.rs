@@ -1,0 +1,183 @@
+//! A request made ready for the fleet: scanned, routed, hashed, and with its edits decided.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::body::Body;
+use super::cache_key::KeyParts;
+use super::headers::RequestOptions;
+use super::routing;
+use crate::api::{ApiError, Edits, Endpoint, Field, PromptSink, Scan};
+use crate::cache::{self, SharedStage};
+use crate::engine::{Dialect, Engine};
+use crate::fleet::{self, Destination};
+use crate::process::Held;
+use crate::proxy::abort::Abort;
+use crate::proxy::auth;
+use crate::proxy::gateway::Gateway;
+use crate::proxy::record_guard::SharedRecord;
+use crate::schedule::{Prompt, PromptHasher};
+use crate::tenant::{QuotaRequest, Tenant};
+
+/// A request as it came.
+pub struct Arrival {
+    pub gateway: Arc<Gateway>,
+    pub record: SharedRecord,
+    pub arrived: Instant,
+    pub path: &'static str,
+    pub endpoint: Endpoint,
+    pub tenant: Arc<Tenant>,
+    pub options: RequestOptions,
+    pub body: Body,
+}
+
+pub struct PreparedRequest {
+    pub gateway: Arc<Gateway>,
+    pub record: SharedRecord,
+    pub tenant: Arc<Tenant>,
+    pub options: RequestOptions,
+    pub arrived: Instant,
+    pub path: &'static str,
+    pub scan: Scan,
+    pub streamed: bool,
+    pub choices: u32,
+    /// As the request spells it. `quota` has its canonical name.
+    pub model: Arc<str>,
+    pub destination: Destination,
+    pub quota: QuotaRequest,
+    /// `None` if the answer is not to be cached.
+    pub cache_key: Option<cache::Key>,
+    pub stage: SharedStage,
+    pub prompt: Prompt,
+    scope: [u8; 32],
+    /// Those that do not depend on the replica.
+    edits: Edits,
+    _memory: Held,
+}
+
+/// A longer body is scanned on another thread, so that it holds up no stream.
+const INLINE_BYTES: usize = 256 << 10;
+
+impl PreparedRequest {
+    pub async fn prepare(arrival: Arrival) -> Result<Arc<Self>, Abort> {
+        let prepared = if arrival.body.bytes.len() <= INLINE_BYTES {
+            Self::new(arrival)
+        } else {
+            tokio::task::spawn_blocking(|| Self::new(arrival)).await.map_err(|_| Abort::Internal)?
+        };
+        Ok(prepared?)
+    }
+
+    pub fn new(arrival: Arrival) -> Result<Arc<Self>, ApiError> {
+        let Arrival { gateway, record, arrived, path, endpoint, tenant, mut options, body } = arrival;
+        let config = gateway.config.load();
+        let scan = Scan::new(endpoint, body.bytes)?;
+        let model = auth::authorize_model(&scan, &tenant, &gateway.fleet)?;
+        let destination = match options.pinned_to.take() {
+            Some(destination) => destination,
+            None => routing::destination(&scan, &model, &tenant, &gateway.fleet)?,
+        };
+        let scope = tenant.prefix_scope(scan.get(Field::CacheSalt).map(|salt| salt.0));
+        let served = fleet::model_key(&gateway.fleet.names_of(&destination.model)[0]);
+        let mut hasher = PromptHasher::new(xxh3_64_with_seed(&scope, served));
+        scan.prompt(&mut hasher);
+        let prompt = hasher.finish();
+
+        let mut edits = Edits::default();
+        for name in scan.controls() {
+            if !config.server.allow_fields.iter().any(|allowed| allowed == name) {
+                edits.remove(Field::Control(name));
+                options.removed.push(name.to_owned());
+            }
+        }
+        let cap = tenant.config.max_output_tokens.map(u32::from);
+        if let Some(cap) = cap {
+            edits.cap_output(&scan, cap);
+        }
+        let quota = QuotaRequest {
+            price: gateway.fleet.price_of(&model),
+            unlisted: !destination.pool.catalog().lists(&destination.model),
+            counts: true,
+            spends_tokens: true,
+            background: scan.background(),
+            prompt_bytes: prompt.bytes(),
+            max_output: scan.max_output().into_iter().chain(cap).min(),
+            sequences: scan.sequences(),
+            model: gateway.fleet.names_of(&model)[0].clone(),
+        };
+        let parts = KeyParts {
+            tenant: &tenant,
+            options: &options,
+            path,
+            scan: &scan,
+            destination: &destination,
+            quota: &quota,
+        };
+        Ok(Arc::new(Self {
+            cache_key: parts.key(&config),
+            streamed: scan.streamed(),
+            choices: scan.choices(),
+            stage: SharedStage::default(),
+            _memory: body.memory,
+            gateway,
+            record,
+            tenant,
+            options,
+            arrived,
+            path,
+            scan,
+            model,
+            destination,
+            quota,
+            prompt,
+            scope,
+            edits,
+        }))
+    }
+
+    /// How long its client says that it will wait.
+    pub fn patience(&self) -> Option<Duration> {
+        self.options.read_patience.filter(|_| !self.streamed).into_iter().chain(self.options.patience).min()
+    }
+
+    /// The edits for a replica that speaks `dialect` and knows the model as `model`.
+    pub fn edits_for(&self, model: &str, dialect: &Dialect) -> Edits {
+        let mut edits = self.edits.clone();
+        if *model != *self.model {
+            edits.set_text(Field::Model, model);
+        }
+        if !self.tenant.anonymous {
+            // An unknown engine may reject a salt, but a caller that sends one knows better.
+            let is_vouched_for =
+                dialect.engine == Engine::Generic && self.scan.get(Field::CacheSalt).is_some();
+            if is_vouched_for || dialect.salted.contains(&self.scan.endpoint) {
+                edits.set_text(Field::CacheSalt, &hex::encode(&self.scope[..16]));
+            } else {
+                edits.remove(Field::CacheSalt);
+            }
+        }
+        if self.adds_usage(dialect) {
+            edits.include_usage(&self.scan);
+        }
+        edits
+    }
+
+    /// Whether the gateway asks for a usage event that the client did not.
+    pub fn adds_usage(&self, dialect: &Dialect) -> bool {
+        // Tenants are charged by usage, which is worth asking even an unknown engine for: the option is OpenAI's own.
+        let may_ask = dialect.streams_usage || !self.tenant.anonymous;
+        self.streamed && self.scan.endpoint.has_choices() && may_ask && !self.scan.wants_usage()
+    }
+}
+
+impl PromptSink for PromptHasher {
+    fn text(&mut self, text: &[u8]) {
+        self.feed(text);
+    }
+
+    fn media(&mut self, data: &[u8]) {
+        self.feed_opaque(data);
+    }
+}

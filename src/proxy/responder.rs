@@ -1,0 +1,309 @@
+//! One request and its client: the head of the answer, and the one way in which the request ends.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::abort::Abort;
+use super::auth;
+use super::downstream::Downstream;
+use super::downstream::response_head::{self, HeadWriter};
+use super::forward::refusal;
+use super::gateway::Gateway;
+use super::header_lines::{line, text};
+use super::record_guard::SharedRecord;
+use super::request::body::Body;
+use super::request::{Arrival, PreparedRequest, RequestOptions};
+use crate::api::{ApiError, Code, Endpoint};
+use crate::cache::{SharedStage, Stage};
+use crate::config::Config;
+use crate::observe::{self, CacheResult, EndedBy, Outcome, Phase, Record, Timeline, TraceContext};
+use crate::process::Held;
+use crate::tenant::{Permit, QuotaRequest, Tenant};
+
+pub struct Responder<'a> {
+    pub gateway: &'a Arc<Gateway>,
+    pub downstream: &'a mut Downstream,
+    pub config: Arc<Config>,
+    pub record: SharedRecord,
+    pub cors_allowed: bool,
+    pub hide_timing: bool,
+    /// For a request that makes no call of its own.
+    pub permit: Option<Permit>,
+    /// The stage of its own call, or of the one that it has joined.
+    pub awaited: Option<SharedStage>,
+    pub arrived: Instant,
+    pub streamed: bool,
+    /// Once the answer has begun as events: whether the last write ended in the middle of one.
+    pub inside_event: Option<bool>,
+    endpoint: Endpoint,
+    /// The status that has been sent.
+    status: Option<u16>,
+    /// Header lines that go on the answer, whatever it turns out to be.
+    lines: Vec<u8>,
+    limit_lines: Vec<u8>,
+    in_flight: Held,
+}
+
+/// What is left to do for the client once the request is settled.
+pub enum LastWrite {
+    Send(Option<HeadWriter>, Bytes),
+    /// Break the transfer off, so that the client cannot take it for whole.
+    Break,
+}
+
+const MAX_REQUEST_ID: usize = 128;
+const MAX_REMOVED_NAMES: usize = 16;
+
+impl<'a> Responder<'a> {
+    pub fn begin(
+        gateway: &'a Arc<Gateway>,
+        downstream: &'a mut Downstream,
+        arrived: Instant,
+        first: bool,
+    ) -> Self {
+        let config = gateway.config.load_full();
+        downstream.write_timeout = config.server.write_timeout.0;
+        let request = downstream.request().ok();
+        let header = |name: &str| request.and_then(|request| request.headers.get(name)).map(text);
+        let is_plain = |id: &&str| (1..=MAX_REQUEST_ID).contains(&id.len()) && !id.contains(char::is_control);
+        let id = header("x-request-id").filter(is_plain).map_or_else(new_id, str::to_owned);
+        let mut lines = Vec::with_capacity(64);
+        line(&mut lines, "x-request-id", &id);
+        let sample = config.tracing.as_ref().map_or(0.0, |tracing| tracing.sample.unwrap_or(1.0));
+        let mut record = Record {
+            id,
+            trace: TraceContext::new(header("traceparent"), sample),
+            timeline: Timeline::starting(arrived),
+            client_start: header("x-request-start").and_then(observe::parse_request_start),
+            address: downstream.address(),
+            ..Record::default()
+        };
+        record.client_link.handshake = downstream.handshake.filter(|_| first);
+        let cors_allowed =
+            request.is_some_and(|request| response_head::cors_lines(request, &config, &mut lines));
+        Self {
+            record: SharedRecord::new(record, Some(&gateway.observer)),
+            gateway,
+            downstream,
+            config,
+            cors_allowed,
+            hide_timing: false,
+            permit: None,
+            awaited: None,
+            arrived,
+            streamed: false,
+            inside_event: None,
+            endpoint: Endpoint::default(),
+            status: None,
+            lines,
+            limit_lines: Vec::new(),
+            in_flight: gateway.observer.status.requests.hold(1),
+        }
+    }
+
+    pub fn check_room(&self) -> Result<(), ApiError> {
+        if self.downstream.turned_away { Err(no_room()) } else { Ok(()) }
+    }
+
+    pub fn note_endpoint(&mut self, endpoint: Endpoint) {
+        self.endpoint = endpoint;
+        self.record.lock().endpoint = Some(endpoint);
+    }
+
+    pub fn identify(&mut self) -> Result<Arc<Tenant>, Abort> {
+        let tenant = auth::identify(&self.downstream.request()?.headers, &self.gateway.tenants)?;
+        self.hide_timing = tenant.config.hide_timing;
+        self.record.lock().tenant = Some(tenant.name.clone());
+        Ok(tenant)
+    }
+
+    pub fn note_targets(&mut self, options: &RequestOptions) {
+        self.downstream.deadline = options.timeout.map(|timeout| self.arrived + timeout);
+        let mut record = self.record.lock();
+        record.class = options.class.clone();
+        record.ttft_target = options.ttft;
+        record.tpot_target = options.tpot;
+    }
+
+    /// Ends the upload.
+    pub fn arrival(
+        &self,
+        path: &'static str,
+        tenant: Arc<Tenant>,
+        options: RequestOptions,
+        body: Body,
+    ) -> Arrival {
+        self.record.lock().timeline.enter(Phase::Gateway);
+        Arrival {
+            gateway: self.gateway.clone(),
+            record: self.record.clone(),
+            arrived: self.arrived,
+            endpoint: self.endpoint,
+            path,
+            tenant,
+            options,
+            body,
+        }
+    }
+
+    pub fn note_request(&mut self, request: &PreparedRequest) {
+        self.awaited = Some(request.stage.clone());
+        self.streamed = request.streamed;
+        let removed = &request.options.removed;
+        if !removed.is_empty() {
+            line(
+                &mut self.lines,
+                "x-hopwise-removed",
+                removed[..removed.len().min(MAX_REMOVED_NAMES)].join(", "),
+            );
+        }
+        if let Some(side) = &request.destination.side {
+            self.record.score_for(side.clone());
+        }
+        let mut record = self.record.lock();
+        record.model = Some(request.quota.model.clone());
+        record.pool = Some(request.destination.pool.name.clone());
+        record.streamed = request.streamed;
+        record.cache = self.config.cache.as_ref().map(|_| CacheResult::Bypass);
+    }
+
+    /// Passes the tenant's limits, and notes what is left of them.
+    pub async fn admit(&mut self, tenant: &Arc<Tenant>, quota: QuotaRequest) -> Result<Permit, ApiError> {
+        let (permit, status) = tenant.admit(quota).await;
+        self.limit_lines.clear();
+        response_head::limit_lines(status, &mut self.limit_lines);
+        permit
+    }
+
+    /// Where the call that it waits for stands.
+    pub fn stage(&self) -> Stage {
+        self.awaited.as_ref().map_or(Stage::Queued, SharedStage::get)
+    }
+
+    /// The head of the answer, with the `passed` lines of a replica's.
+    pub fn head(
+        &mut self,
+        status: u16,
+        length: Option<usize>,
+        passed: &[u8],
+        events: bool,
+        stored: bool,
+    ) -> HeadWriter {
+        self.status = Some(status);
+        self.downstream.keep_alive &= !self.gateway.observer.status.draining.load(Relaxed);
+        let mut head = HeadWriter::new(status, length);
+        let mut record = self.record.lock();
+        self.downstream.measure(&mut record.client_link);
+        let out = head.lines();
+        if self.limit_lines.is_empty() {
+            out.extend_from_slice(passed);
+        } else {
+            // The tenant's limits replace any that the replica states.
+            let lines = passed.split_inclusive(|byte| *byte == b'\n');
+            out.extend(lines.filter(|line| !line.starts_with(b"x-ratelimit-")).flatten());
+        }
+        out.extend_from_slice(&std::mem::take(&mut self.lines));
+        out.extend_from_slice(&std::mem::take(&mut self.limit_lines));
+        if self.endpoint == Endpoint::Messages {
+            line(out, "request-id", &record.id);
+        }
+        if events {
+            line(out, "x-accel-buffering", "no");
+            self.inside_event = Some(false);
+        }
+        head.add_sources(&record, stored, &self.config);
+        if !self.hide_timing {
+            head.add_timing(&record, &self.config.server.name);
+            head.add_route(&record, self.stage());
+        }
+        head
+    }
+
+    /// Stops the clock. `status` counts only if none has been sent.
+    pub fn conclude(&mut self, status: u16, code: &'static str, by: EndedBy) {
+        self.permit = None;
+        let mut record = self.record.lock();
+        record.timeline.end();
+        record.outcome = Outcome { status: self.status.unwrap_or(status), code, by };
+        if self.downstream.begun {
+            record.blocked = Some(self.downstream.blocked);
+            self.downstream.measure(&mut record.client_link);
+        }
+    }
+
+    /// Ends the request. Its record goes before the last write, so that a client that has its answer finds
+    /// it in the metrics.
+    pub async fn settle(mut self, last_write: Result<LastWrite, Abort>) {
+        let last_write = last_write.unwrap_or_else(|abort| self.fail(abort));
+        drop(self.record);
+        drop(self.in_flight);
+        match last_write {
+            LastWrite::Send(head, body) => drop(self.downstream.send(head, &body, true).await),
+            LastWrite::Break => self.downstream.abort(),
+        }
+    }
+
+    fn fail(&mut self, abort: Abort) -> LastWrite {
+        let Outcome { status, code, by } = match abort {
+            Abort::Error(error) => return self.explain(&error),
+            Abort::TimedOut => return self.explain(&self.timed_out()),
+            Abort::ClientLeft => Outcome::default(),
+            Abort::ClientStalled => Outcome { code: "client_stalled", ..Outcome::default() },
+            Abort::Internal => Outcome::INTERNAL_ERROR,
+        };
+        self.conclude(status, code, by);
+        LastWrite::Break
+    }
+
+    fn timed_out(&self) -> ApiError {
+        match self.stage() {
+            Stage::Held => Code::DeadlineUnreachable
+                .because(format!("The request's timeout passed while it was queued. {}", refusal::HELD)),
+            Stage::Queued if !self.downstream.begun => Code::DeadlineUnreachable
+                .because("The request's timeout passed before a replica had room for it."),
+            _ => Code::Timeout
+                .because("The request's own timeout passed (x-hopwise-timeout-ms, or its class's timeout)."),
+        }
+    }
+
+    /// Tells the client why its request ends: by a status if it has had none, or else by an event.
+    fn explain(&mut self, error: &ApiError) -> LastWrite {
+        let by = if error.code == Code::ReplicaFailed { EndedBy::Replica } else { EndedBy::Gateway };
+        self.conclude(error.code.status(), error.code.name(), by);
+        if !self.downstream.begun {
+            let body = error.body(self.endpoint);
+            if by == EndedBy::Replica {
+                self.record.lock().cache = None;
+            }
+            let mut head = self.head(error.code.status(), Some(body.len()), b"", false, false);
+            head.add_error(error, &self.config.server.name);
+            return LastWrite::Send(Some(head), body.into());
+        }
+        let Some(inside_event) = self.inside_event else { return LastWrite::Break };
+        let mut body = Vec::new();
+        if inside_event {
+            body.extend_from_slice(b"\n\n");
+        } else if self.stage() == Stage::Held && !self.hide_timing {
+            // Its head went out with only the start of the hold in it.
+            body.extend_from_slice(b": server-timing ");
+            self.record.lock().write_timing(&mut body);
+            body.push(b'\n');
+        }
+        body.extend(error.event(self.endpoint));
+        LastWrite::Send(None, body.into())
+    }
+}
+
+pub fn no_room() -> ApiError {
+    Code::QueueFull
+        .because("The gateway has all the connections that max_connections allows. Try again shortly.")
+}
+
+fn new_id() -> String {
+    let mut id = *b"req-000000000000000000000000";
+    let _ = hex::encode_to_slice(&fastrand::u128(..).to_le_bytes()[..12], &mut id[4..]);
+    String::from_utf8_lossy(&id).into_owned()
+}
