@@ -50,7 +50,12 @@ impl Scheduler {
             return Err(refusal(RefusalKind::Expired, None, 0.0));
         }
         let session = self.sessions.arrive(now, &job.prompt);
-        let candidates = self.choose(now, &job, &self.applicant(now, &job, session, None));
+        let mut candidates = self.choose(now, &job, &self.applicant(now, &job, session, None));
+        if candidates.as_ref().is_some_and(|candidates| self.is_unoffered(&candidates.best)) {
+            self.review_at = Duration::ZERO;
+            self.catch_up();
+            candidates = self.choose(now, &job, &self.applicant(now, &job, session, None));
+        }
         let Some(candidates) = candidates else { return self.await_replica(job, session) };
         let id = JobId(self.next_id());
         let ticket = self.ticket(id, &job, session, &candidates.best.held);
@@ -89,6 +94,11 @@ impl Scheduler {
         let due = self.last_start(&waiter, &candidates);
         self.enqueue(waiter, due);
         Ok(id)
+    }
+
+    /// Whether a worker has room that the waiters have not seen. A block may lapse by time alone, with no event.
+    fn is_unoffered(&self, offer: &Offer) -> bool {
+        offer.open && self.queue.len > 0 && self.workers[offer.at].open_since.is_none()
     }
 
     /// Queues a job that no replica serves, if one is expected.

@@ -123,3 +123,18 @@ fn the_last_free_replica_is_kept_from_a_long_prompt_while_short_ones_are_refused
     rig.pass(ms(1000));
     assert!(rig.replica_of(long).is_some());
 }
+
+#[test]
+fn room_that_appears_by_time_alone_goes_to_a_waiter_before_a_newcomer() {
+    let mut rig = Rig::new(1);
+    rig.submit_fresh(K);
+    let load = EngineLoad { kv_usage: Some(0.99), ..EngineLoad::default() };
+    rig.scheduler.report_load(rig.now, rig.replicas[0], &[load]);
+    rig.pass(duration(tuning::REPORT_LIFE) - ms(10));
+    let job = Job { priority: 1, ..rig.fresh(K) };
+    let waiter = rig.submit(job);
+    rig.pass(ms(20));
+    assert_eq!(rig.replica_of(waiter), None);
+    let newcomer = rig.submit_fresh(K);
+    assert_eq!([rig.sent[1].0, rig.sent[2].0], [waiter, newcomer]);
+}
