@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::capacity::Counts;
-use super::pace::Stretch;
-use super::prefill::{Sample, Span};
+use super::estimate::capacity::Counts;
+use super::estimate::pace::Stretch;
+use super::estimate::prefill::{Sample, Span};
 use super::residency::MoveIn;
 use super::tuning::*;
 use super::worker::{ROUTES, WorkerId};

@@ -7,27 +7,16 @@
 //! Inside, times are seconds as `f64` and sizes are bytes of prompt text. Tokens appear only where
 //! an engine or a user speaks of them, so that learning bytes per token disturbs nothing else.
 
-mod admit;
-mod averages;
-mod backlog;
-mod capacity;
-mod dispatch;
+mod estimate;
 mod feedback;
-mod hold;
-mod index;
 mod mechanism;
-mod pace;
 mod peers;
 mod place;
-mod prefill;
 mod price;
 mod prompt;
 mod queue;
-mod recency;
-mod reserve;
 mod residency;
 mod scheduler;
-mod sequence_cap;
 mod session;
 mod snapshot;
 #[cfg(test)]

@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::admit::Waiter;
-use super::backlog::Sight;
-use super::prefill::Span;
+use super::estimate::backlog::Sight;
+use super::estimate::prefill::Span;
+use super::queue::admit::Waiter;
 use super::residency::Applicant;
 use super::session::{Owner, SessionId};
 use super::{Job, JobId, Mechanism, Prompt, Scheduler, Stage};

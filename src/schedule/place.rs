@@ -2,8 +2,8 @@
 
 use std::cmp::Ordering;
 
-use super::index::Match;
-use super::prefill::Span;
+use super::estimate::prefill::Span;
+use super::estimate::prefix_index::Match;
 use super::residency::Applicant;
 use super::tuning::*;
 use super::{Estimate, Job, Mechanism, Placement, Reason, Scheduler, Stage, duration};

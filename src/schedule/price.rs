@@ -3,9 +3,9 @@
 //! Every consideration is priced in seconds. Those that are not times by nature are priced as so
 //! much prefill at the pool's usual speed, so the policy is the same on fast and slow hardware.
 
-use super::index::Match;
+use super::estimate::prefill::{Span, UNIT_BYTES};
+use super::estimate::prefix_index::Match;
 use super::place::Offer;
-use super::prefill::{Span, UNIT_BYTES};
 use super::tuning::*;
 use super::worker::Worker;
 use super::{Job, Mechanism, Scheduler, Stage};

@@ -6,8 +6,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::index::{Belief, Match, Replaced};
-use super::prefill::Span;
+use super::estimate::prefill::Span;
+use super::estimate::prefix_index::{Belief, Match, Replaced};
 use super::session::{Owner, Session, SessionId, Sessions};
 use super::tuning::*;
 use super::worker::Worker;

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::admit::{RefusalStreak, Waiter};
-use super::averages::Averages;
+use super::estimate::averages::Averages;
 use super::feedback::Running;
-use super::hold::Held;
 use super::peers::PeerState;
-use super::queue::Queue;
-use super::reserve::Reserve;
+use super::queue::admit::{RefusalStreak, Waiter};
+use super::queue::fair::Queue;
+use super::queue::hold::Held;
+use super::queue::reserve::Reserve;
 use super::session::Sessions;
 use super::worker::{Worker, WorkerId};
 use super::{Decision, EngineLoad, JobId, Limits, Mechanism, Prompt, ReplicaFacts, ReplicaId, Shunned};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::prefill::UNIT_BYTES;
+use super::estimate::prefill::UNIT_BYTES;
 use super::worker::Worker;
 use super::{ReplicaSnapshot, Scheduler, Snapshot, duration};
 

@@ -1,15 +1,15 @@
 //! A worker is one cache and one queue: a replica, or one of its data-parallel ranks. This is
 //! everything known about one, and whether it has room.
 
-use super::averages::Averages;
-use super::backlog::{Backlog, Sight};
-use super::capacity::{Capacity, Counts};
-use super::index::Index;
-use super::pace::Pace;
+use super::estimate::averages::Averages;
+use super::estimate::backlog::{Backlog, Sight};
+use super::estimate::capacity::{Capacity, Counts};
+use super::estimate::pace::Pace;
+use super::estimate::prefill::{Curve, PrefillModel, Sample, Span};
+use super::estimate::prefix_index::Index;
+use super::estimate::sequence_cap::SequenceCap;
 use super::peers::PeerLoads;
-use super::prefill::{Curve, PrefillModel, Sample, Span};
 use super::residency::Residents;
-use super::sequence_cap::SequenceCap;
 use super::tuning::*;
 use super::{EngineLoad, Job, Limits, Mechanism, Mechanisms, ReplicaFacts, ReplicaId, Shunned, Stage};
 

@@ -6,10 +6,10 @@
 
 use std::collections::VecDeque;
 
-use super::tuning::*;
+use crate::schedule::tuning::*;
 
 #[derive(Debug)]
-pub(super) struct Capacity {
+pub(in crate::schedule) struct Capacity {
     /// What the engine's metrics say, in bytes of text.
     reported: Option<f64>,
     /// Where hits and misses have moved the estimate to, if they have.
@@ -25,7 +25,7 @@ pub(super) struct Capacity {
 
 /// The stretch of a prompt that was last used as one and lay deepest. It is what a first token tests.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Trial {
+pub(in crate::schedule) struct Trial {
     pub start: f64,
     pub end: f64,
     /// Of its end, which is evicted first.
@@ -40,7 +40,7 @@ struct Lookup {
 
 /// Whether one of a worker's routes gives counts of cached tokens that mean anything.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) enum Counts {
+pub(in crate::schedule) enum Counts {
     #[default]
     Unproven,
     /// It has claimed a miss that nothing explains.

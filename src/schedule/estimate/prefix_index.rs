@@ -6,12 +6,12 @@
 use rustc_hash::FxHashMap;
 
 use super::capacity::{Capacity, Trial};
-use super::prompt::{Prompt, covered};
 use super::recency::{PINNED, Recency};
-use super::tuning::*;
+use crate::schedule::prompt::{Prompt, covered};
+use crate::schedule::tuning::*;
 
 #[derive(Debug, Default)]
-pub(super) struct Index {
+pub(in crate::schedule) struct Index {
     /// At most `max_blocks`. When it fills, the older half goes.
     blocks: FxHashMap<u64, Block>,
     max_blocks: usize,
@@ -25,7 +25,7 @@ pub(super) struct Index {
 
 /// The part of a prompt that a worker holds.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Match {
+pub(in crate::schedule) struct Match {
     pub blocks: usize,
     pub bytes: f64,
     /// Those of the bytes that lie past the capacity that the engine reports, and so in a slower tier.
@@ -38,7 +38,7 @@ pub(super) struct Match {
 
 /// What the index believed at dispatch, to be checked against what the engine does.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Belief {
+pub(in crate::schedule) struct Belief {
     pub held: Match,
     pub trial: Trial,
 }
@@ -63,7 +63,7 @@ struct Block {
 
 /// The blocks of a prompt as they were before it was pinned, as far as the index had them.
 #[derive(Debug, Default)]
-pub(super) struct Replaced(Vec<ReplacedBlock>);
+pub(in crate::schedule) struct Replaced(Vec<ReplacedBlock>);
 
 #[derive(Clone, Copy, Debug)]
 struct ReplacedBlock {

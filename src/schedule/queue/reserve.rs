@@ -6,13 +6,13 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Job;
-use super::tuning::*;
+use crate::schedule::Job;
+use crate::schedule::tuning::*;
 
 /// For each class and tenant, so that nobody yields to another's excess: when a job was last refused
 /// for want of room, and the usual seconds of prefill in such jobs. Emptied at [`MAX_FLOWS`].
 #[derive(Debug, Default)]
-pub(super) struct Reserve(FxHashMap<(i32, u64), (f64, f64)>);
+pub(in crate::schedule) struct Reserve(FxHashMap<(i32, u64), (f64, f64)>);
 
 const MAX_FLOWS: usize = 1024;
 

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 
 use super::prefill::{Curve, Sample, Span};
-use super::tuning::*;
+use crate::schedule::tuning::*;
 
 #[derive(Debug, Default)]
-pub(super) struct Backlog {
+pub(in crate::schedule) struct Backlog {
     /// One for each job in flight at most, and up to [`MAX_UNSEEN`] whose end will not be seen.
     entries: VecDeque<Entry>,
     /// The sum of the entries' work, in seconds.
@@ -31,7 +31,7 @@ struct Entry {
 
 /// Whether a job's first token will be reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Sight {
+pub(in crate::schedule) enum Sight {
     Watched,
     /// By another gateway, unless the news is lost. It is taken to be over once well overdue.
     Hearsay,

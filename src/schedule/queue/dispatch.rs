@@ -3,19 +3,19 @@
 use std::time::Duration;
 
 use super::admit::{RefusalStreak, Waiter};
-use super::backlog::Sight;
-use super::feedback::Running;
-use super::place::{Candidates, Offer};
-use super::queue::Ticket;
-use super::residency::MoveIn;
-use super::tuning::*;
-use super::worker::WorkerId;
-use super::{Decision, JobId, Mechanism, Scheduler, Stage, duration};
+use super::fair::Ticket;
+use crate::schedule::estimate::backlog::Sight;
+use crate::schedule::feedback::Running;
+use crate::schedule::place::{Candidates, Offer};
+use crate::schedule::residency::MoveIn;
+use crate::schedule::tuning::*;
+use crate::schedule::worker::WorkerId;
+use crate::schedule::{Decision, JobId, Mechanism, Scheduler, Stage, duration};
 
 /// A waiter's choice to wait for a busy worker while others have room. It stands for a while, so
 /// that each pass does not weigh every waiter against every worker again.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Preference {
+pub(in crate::schedule) struct Preference {
     /// None if it wants a worker that has room, but must leave that to shorter prompts.
     worker: Option<WorkerId>,
     until: f64,
@@ -62,7 +62,7 @@ impl Scheduler {
     }
 
     /// Makes every decision that is due.
-    pub(super) fn catch_up(&mut self) {
+    pub(in crate::schedule) fn catch_up(&mut self) {
         let now = self.now.as_secs_f64();
         self.expire(now);
         self.review_held(now);
@@ -74,7 +74,7 @@ impl Scheduler {
     }
 
     /// Sends a job, which counts towards its tenant but is in no queue, to the best of `candidates`.
-    pub(super) fn dispatch(&mut self, now: f64, waiter: Waiter, candidates: &Candidates) {
+    pub(in crate::schedule) fn dispatch(&mut self, now: f64, waiter: Waiter, candidates: &Candidates) {
         let Waiter { job, ticket: Ticket { id, .. }, session, hold, .. } = waiter;
         let (offer, stage) = (&candidates.best, self.limits.stage);
         let mut placement = self.placement(&job, candidates);

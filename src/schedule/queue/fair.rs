@@ -9,13 +9,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
-use super::session::Owner;
-use super::tuning::*;
-use super::{Job, JobId, Mechanism, Mechanisms, ReplicaId, blend, count_down};
+use crate::schedule::session::Owner;
+use crate::schedule::tuning::*;
+use crate::schedule::{Job, JobId, Mechanism, Mechanisms, ReplicaId, blend, count_down};
 
 /// Holds a class or a flow only while it has a job waiting or running.
 #[derive(Debug, Default)]
-pub(super) struct Queue {
+pub(in crate::schedule) struct Queue {
     classes: BTreeMap<Reverse<i32>, Class>,
     /// How many waiters want each model, or each particular replica.
     wanted: FxHashMap<Want, usize>,
@@ -26,7 +26,7 @@ pub(super) struct Queue {
 
 /// A job's place among its tenant's jobs.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Ticket {
+pub(in crate::schedule) struct Ticket {
     pub id: JobId,
     /// Lowest first; never negative.
     pub rank: f64,
@@ -36,14 +36,14 @@ pub(super) struct Ticket {
 
 /// What would be served before some job.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Ahead {
+pub(in crate::schedule) struct Ahead {
     pub jobs: f64,
     pub work: f64,
 }
 
 /// Whose jobs fill the queue, as one job sees it.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Crowd {
+pub(in crate::schedule) struct Crowd {
     /// Several wait, and its tenant has half or more of an equal share of its class's waiters.
     pub own: bool,
     /// Room that it left would go to another tenant or to a lower class.

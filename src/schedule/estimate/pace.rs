@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::tuning::*;
+use crate::schedule::tuning::*;
 
 #[derive(Debug, Default)]
-pub(super) struct Pace {
+pub(in crate::schedule) struct Pace {
     seconds: f64,
     tokens: f64,
     sampled_at: f64,
@@ -26,7 +26,7 @@ pub(super) struct Pace {
 
 /// One stream's recent progress.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Stretch {
+pub(in crate::schedule) struct Stretch {
     pub seconds: f64,
     pub events: f64,
     pub tokens_per_event: f64,
@@ -109,7 +109,7 @@ impl Pace {
     }
 
     fn choose_target(&mut self) {
-        let reachable = super::duration(self.per_token(self.rested) * REACHABLE);
+        let reachable = crate::schedule::duration(self.per_token(self.rested) * REACHABLE);
         self.target = self.targets.range(reachable..).next().map(|(target, _)| target.as_secs_f64());
     }
 }

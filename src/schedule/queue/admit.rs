@@ -3,17 +3,19 @@
 use std::time::Duration;
 
 use super::dispatch::Preference;
+use super::fair::Ticket;
 use super::hold::{Contest, Hold, HoldState};
-use super::index::Match;
-use super::place::{Candidates, Offer, Space};
-use super::queue::Ticket;
-use super::session::SessionId;
-use super::tuning::*;
-use super::{Decision, Job, JobId, Limits, Mechanism, Refusal, RefusalKind, Scheduler, count_down, duration};
+use crate::schedule::estimate::prefix_index::Match;
+use crate::schedule::place::{Candidates, Offer, Space};
+use crate::schedule::session::SessionId;
+use crate::schedule::tuning::*;
+use crate::schedule::{
+    Decision, Job, JobId, Limits, Mechanism, Refusal, RefusalKind, Scheduler, count_down, duration,
+};
 
 /// A job that has no worker yet.
 #[derive(Debug)]
-pub(super) struct Waiter {
+pub(in crate::schedule) struct Waiter {
     pub job: Job,
     pub ticket: Ticket,
     pub session: Option<SessionId>,
@@ -25,7 +27,7 @@ pub(super) struct Waiter {
 
 /// Refusals on a prediction since the last dispatch.
 #[derive(Debug, Default)]
-pub(super) struct RefusalStreak {
+pub(in crate::schedule) struct RefusalStreak {
     pub count: u32,
     pub since: f64,
 }
@@ -122,14 +124,20 @@ impl Scheduler {
     }
 
     /// `held` is the part of the prompt that is expected to be cached.
-    pub(super) fn ticket(&self, id: JobId, job: &Job, session: Option<SessionId>, held: &Match) -> Ticket {
+    pub(in crate::schedule) fn ticket(
+        &self,
+        id: JobId,
+        job: &Job,
+        session: Option<SessionId>,
+        held: &Match,
+    ) -> Ticket {
         let work = self.usual.model.curve.work(self.span(job, held));
         let seniority = job.arrived.as_secs_f64() - self.first_try(job, session);
         Ticket { id, rank: (self.rank(job, work) - seniority).max(0.0), work }
     }
 
     /// The time at which a job with this much work has aged enough to go before any newcomer.
-    pub(super) fn rank(&self, job: &Job, work: f64) -> f64 {
+    pub(in crate::schedule) fn rank(&self, job: &Job, work: f64) -> f64 {
         let longest = self.limits.max_wait.unwrap_or(Limits::WAIT).as_secs_f64() * AGEING_LIMIT;
         let longest = longest.min(AGEING_UNITS * self.usual.model.curve.unit());
         let ageing = self.limits.mechanisms.weigh(Mechanism::CheapFirst, AGEING);
@@ -137,7 +145,7 @@ impl Scheduler {
     }
 
     /// Puts a job in the queue that it waits in, until `due`.
-    pub(super) fn enqueue(&mut self, waiter: Waiter, due: Duration) {
+    pub(in crate::schedule) fn enqueue(&mut self, waiter: Waiter, due: Duration) {
         let queue = if waiter.is_held() { &mut self.held.queue } else { &mut self.queue };
         queue.enter(&waiter.job);
         queue.push(&waiter.job, waiter.ticket);
@@ -150,7 +158,7 @@ impl Scheduler {
         self.review_at = Duration::ZERO;
     }
 
-    pub(super) fn dequeue(&mut self, id: JobId) -> Option<Waiter> {
+    pub(in crate::schedule) fn dequeue(&mut self, id: JobId) -> Option<Waiter> {
         let waiter = self.waiters.remove(&id)?;
         self.timers.remove(&(waiter.due, id));
         if waiter.is_released() {
@@ -163,14 +171,14 @@ impl Scheduler {
         Some(waiter)
     }
 
-    pub(super) fn refuse(&mut self, id: JobId, refusal: Refusal) {
+    pub(in crate::schedule) fn refuse(&mut self, id: JobId, refusal: Refusal) {
         if self.dequeue(id).is_some() {
             self.decisions.push_back(Decision::Refuse(id, refusal));
         }
     }
 
     /// Deals with the waiters that have run out of time.
-    pub(super) fn expire(&mut self, now: f64) {
+    pub(in crate::schedule) fn expire(&mut self, now: f64) {
         if self.expecting_until.take_if(|until| *until <= self.now).is_some() {
             self.refuse_stranded();
         }
@@ -233,7 +241,7 @@ impl Scheduler {
     }
 
     /// Refuses the waiters that no available replica serves, unless one is expected.
-    pub(super) fn refuse_stranded(&mut self) {
+    pub(in crate::schedule) fn refuse_stranded(&mut self) {
         let served =
             |job: &Job| self.may_await_replica(job) || self.workers.iter().any(|worker| worker.serves(job));
         let stranded = |id: &JobId| self.waiters.get(id).is_some_and(|waiter| !served(&waiter.job));
@@ -243,7 +251,7 @@ impl Scheduler {
     }
 
     /// The refusal for a job whose offers all come too late.
-    pub(super) fn unreachable(
+    pub(in crate::schedule) fn unreachable(
         &mut self,
         now: f64,
         job: &Job,
@@ -267,7 +275,7 @@ impl Scheduler {
     }
 
     /// The last moment at which a dispatch could be of use.
-    pub(super) fn last_start(&self, waiter: &Waiter, candidates: &Candidates) -> Duration {
+    pub(in crate::schedule) fn last_start(&self, waiter: &Waiter, candidates: &Candidates) -> Duration {
         let prefill = duration(candidates.least(|offer| offer.least_prefill));
         let by_deadline = waiter.job.first_token_by.map_or(Duration::MAX, |by| by.saturating_sub(prefill));
         by_deadline.min(self.wait_limit(waiter))

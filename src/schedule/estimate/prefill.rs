@@ -4,12 +4,12 @@
 //! that they do one after another. The work grows with the uncached text and, because of attention,
 //! with how deep in the prompt that text lies.
 
-use super::tuning::*;
-use super::{Mechanism, Mechanisms};
+use crate::schedule::tuning::*;
+use crate::schedule::{Mechanism, Mechanisms};
 
 /// The part of a prompt that has to be computed, in the units of a [`Curve`].
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Span {
+pub(in crate::schedule) struct Span {
     length: f64,
     /// The length times how deep in the prompt it lies.
     area: f64,
@@ -18,7 +18,7 @@ pub(super) struct Span {
 }
 
 /// About a thousand tokens.
-pub(super) const UNIT_BYTES: f64 = 4096.0;
+pub(in crate::schedule) const UNIT_BYTES: f64 = 4096.0;
 
 impl Span {
     pub fn new(cached_bytes: f64, prompt_bytes: f64) -> Self {
@@ -45,7 +45,7 @@ impl Span {
 
 /// Seconds to a first token.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Curve {
+pub(in crate::schedule) struct Curve {
     pub latency: f64,
     /// The part of the latency that passes while earlier jobs are still being worked on.
     pub overlap: f64,
@@ -73,7 +73,7 @@ impl Curve {
 
 /// One first token, or one whole response.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Sample {
+pub(in crate::schedule) struct Sample {
     pub span: Span,
     pub seconds: f64,
     /// Timed from dispatch, so it includes the latency. Otherwise timed from the first token before.
@@ -87,7 +87,7 @@ pub(super) struct Sample {
 /// Least squares with a long memory finds the curve's shape. A ratio with a short memory scales it,
 /// and so follows a replica that slows down or recovers.
 #[derive(Debug, Default)]
-pub(super) struct PrefillModel {
+pub(in crate::schedule) struct PrefillModel {
     pub curve: Curve,
     pub samples: u64,
     pub sampled_at: f64,

@@ -3,10 +3,10 @@
 //! Work past that cap waits in the engine, where it cannot be reordered. The sign of one is a request
 //! that starts only when another ends, again and again with the same number running.
 
-use super::tuning::*;
+use crate::schedule::tuning::*;
 
 #[derive(Debug, Default)]
-pub(super) struct SequenceCap {
+pub(in crate::schedule) struct SequenceCap {
     /// The most that it has run at once, and the signs that this is its cap.
     peak: u32,
     signs: u32,

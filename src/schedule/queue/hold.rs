@@ -5,17 +5,17 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::admit::Waiter;
-use super::place::Candidates;
-use super::prefill::Span;
-use super::queue::Queue;
-use super::residency::Applicant;
-use super::session::{Owner, SessionId};
-use super::tuning::*;
-use super::{Decision, Job, JobId, Limits, Scheduler, duration};
+use super::fair::Queue;
+use crate::schedule::estimate::prefill::Span;
+use crate::schedule::place::Candidates;
+use crate::schedule::residency::Applicant;
+use crate::schedule::session::{Owner, SessionId};
+use crate::schedule::tuning::*;
+use crate::schedule::{Decision, Job, JobId, Limits, Scheduler, duration};
 
 /// The jobs that are held. They are apart from those that wait for time, which pass them.
 #[derive(Debug, Default)]
-pub(super) struct Held {
+pub(in crate::schedule) struct Held {
     pub queue: Queue,
     /// When to look again whether one of them fits.
     pub review_at: Duration,
@@ -25,7 +25,7 @@ pub(super) struct Held {
 
 /// The jobs that compete as equals for the same space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Contest {
+pub(in crate::schedule) struct Contest {
     model: u64,
     priority: i32,
     tenant: u64,
@@ -33,7 +33,7 @@ pub(super) struct Contest {
 
 /// A job's dealings with cache space, once it has been held.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Hold {
+pub(in crate::schedule) struct Hold {
     /// When this job was first held, and when the turn that it is a retry of was.
     pub began: f64,
     since: f64,
@@ -43,7 +43,7 @@ pub(super) struct Hold {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum HoldState {
+pub(in crate::schedule) enum HoldState {
     Held,
     /// It waits for time like any other job, and is held again if its space is taken meanwhile.
     Released,
@@ -61,7 +61,7 @@ impl Contest {
 
 impl Scheduler {
     /// A job's claim on cache space, which grows with the time that its turn has waited.
-    pub(super) fn applicant<'a>(
+    pub(in crate::schedule) fn applicant<'a>(
         &self,
         now: f64,
         job: &'a Job,
@@ -82,13 +82,13 @@ impl Scheduler {
     }
 
     /// When a job's turn first arrived, if that was refused or given up.
-    pub(super) fn first_try(&self, job: &Job, session: Option<SessionId>) -> f64 {
+    pub(in crate::schedule) fn first_try(&self, job: &Job, session: Option<SessionId>) -> f64 {
         let earlier = session.and_then(|id| self.sessions.get(id)?.waiting_since);
         earlier.unwrap_or(f64::MAX).min(job.arrived.as_secs_f64())
     }
 
     /// Makes a job that is in no queue wait for cache space. `candidates` are the workers that lack it.
-    pub(super) fn hold(&mut self, now: f64, mut waiter: Waiter, candidates: &Candidates) {
+    pub(in crate::schedule) fn hold(&mut self, now: f64, mut waiter: Waiter, candidates: &Candidates) {
         let (id, job) = (waiter.ticket.id, &waiter.job);
         waiter.session = self.keep_seniority(now, job, waiter.session, candidates);
         if waiter.hold.is_none() {
@@ -108,7 +108,7 @@ impl Scheduler {
     }
 
     /// Notes since when a turn has waited, for a later try to go by. Returns its session.
-    pub(super) fn keep_seniority(
+    pub(in crate::schedule) fn keep_seniority(
         &mut self,
         now: f64,
         job: &Job,
@@ -129,7 +129,7 @@ impl Scheduler {
     }
 
     /// Moves a held job to the queue for time.
-    pub(super) fn release_hold(&mut self, id: JobId, candidates: &Candidates) {
+    pub(in crate::schedule) fn release_hold(&mut self, id: JobId, candidates: &Candidates) {
         let Some(waiter) = self.waiters.get(&id) else { return };
         self.held.queue.serve(&waiter.job, waiter.job.prompt.bytes() as f64);
         let Some(mut waiter) = self.dequeue(id) else { return };
@@ -140,7 +140,7 @@ impl Scheduler {
     }
 
     /// Releases the first held job that fits somewhere, if it is time to look.
-    pub(super) fn review_held(&mut self, now: f64) {
+    pub(in crate::schedule) fn review_held(&mut self, now: f64) {
         if self.held.queue.len == 0 || self.held.review_at > self.now {
             return;
         }

@@ -1,11 +1,11 @@
 //! Running means over the whole pool.
 
 use super::prefill::{PrefillModel, Span, UNIT_BYTES};
-use super::tuning::*;
-use super::{Finish, Job, Outcome, Stage, blend};
+use crate::schedule::tuning::*;
+use crate::schedule::{Finish, Job, Outcome, Stage, blend};
 
 #[derive(Debug)]
-pub(super) struct Averages {
+pub(in crate::schedule) struct Averages {
     pub model: PrefillModel,
     /// The prefill in a job.
     pub span: Span,

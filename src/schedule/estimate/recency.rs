@@ -5,7 +5,7 @@
 //! grouped into layers that grow with their depth, so there are a few hundred at most.
 
 #[derive(Debug, Default)]
-pub(super) struct Recency {
+pub(in crate::schedule) struct Recency {
     /// Oldest first.
     layers: Vec<Layer>,
     /// Bytes that running jobs hold.
@@ -23,7 +23,7 @@ struct Layer {
 }
 
 /// The stamp of what a running job holds.
-pub(super) const PINNED: u64 = u64::MAX;
+pub(in crate::schedule) const PINNED: u64 = u64::MAX;
 
 /// A layer holds up to this share of the capacity, or of its own depth if that is more.
 const GRAIN_OF_CAPACITY: f64 = 1.0 / 128.0;

@@ -1,0 +1,10 @@
+//! What is learned of each worker: its speed, its backlog, its cache and its limits.
+
+pub mod averages;
+pub mod backlog;
+pub mod capacity;
+pub mod pace;
+pub mod prefill;
+pub mod prefix_index;
+pub mod recency;
+pub mod sequence_cap;

@@ -1,0 +1,7 @@
+//! Jobs that wait: who is admitted, in which order, and when each is dispatched, held or refused.
+
+pub mod admit;
+pub mod dispatch;
+pub mod fair;
+pub mod hold;
+pub mod reserve;
