@@ -233,7 +233,7 @@ async fn listen_to_others(gateway: Arc<Gateway>, mut messages: mpsc::Receiver<Me
                 let cache = gateway.cache.clone();
                 let _ = tokio::task::spawn_blocking(move || cache.purge(&purge)).await;
             }
-            notice => gateway.fleet.hear(from, notice),
+            notice => gateway.fleet.apply_notice(from, notice),
         }
     }
 }

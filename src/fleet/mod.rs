@@ -52,7 +52,7 @@ struct Layout {
 }
 
 /// How often other gateways hear of this one's placements.
-const NEWS_INTERVAL: Duration = Duration::from_millis(10);
+const PEER_EVENT_INTERVAL: Duration = Duration::from_millis(10);
 
 static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 
@@ -87,10 +87,10 @@ impl Fleet {
             let fleet = Arc::downgrade(&fleet);
             tokio::spawn(async move {
                 while let Some(pools) = fleet.upgrade().map(|fleet| fleet.pools()) {
-                    for notice in pools.into_iter().flat_map(|pool| pool.news()) {
+                    for notice in pools.into_iter().flat_map(|pool| pool.take_notices()) {
                         store.publish(notice);
                     }
-                    tokio::time::sleep(NEWS_INTERVAL).await;
+                    tokio::time::sleep(PEER_EVENT_INTERVAL).await;
                 }
             });
         }
@@ -157,12 +157,12 @@ impl Fleet {
     }
 
     /// Acts on what another gateway says.
-    pub fn hear(&self, gateway: u64, notice: Notice) {
+    pub fn apply_notice(&self, gateway: u64, notice: Notice) {
         match notice {
-            Notice::Scheduled { pool, prefill, news } => {
+            Notice::Scheduled { pool, prefill, events } => {
                 let role = if prefill { Role::Prefill } else { Role::Main };
                 if let Some(pool) = self.pool(&pool) {
-                    pool.scheduler(role).hear(gateway, news);
+                    pool.scheduler(role).apply_peer_events(gateway, events);
                 }
             }
             Notice::Stored { key, pool, replica, model } => {

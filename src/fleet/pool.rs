@@ -214,11 +214,11 @@ impl Pool {
         }
     }
 
-    pub(super) fn news(&self) -> Vec<Notice> {
+    pub(super) fn take_notices(&self) -> Vec<Notice> {
         let notices = [Role::Main, Role::Prefill].into_iter().filter_map(|role| {
-            let news = Some(self.scheduler(role).with(|state, _| state.scheduler.take_news()))
-                .filter(|news| !news.is_empty())?;
-            Some(Notice::Scheduled { pool: self.name.to_string(), prefill: role == Role::Prefill, news })
+            let events = Some(self.scheduler(role).with(|state, _| state.scheduler.take_peer_events()))
+                .filter(|events| !events.is_empty())?;
+            Some(Notice::Scheduled { pool: self.name.to_string(), prefill: role == Role::Prefill, events })
         });
         notices.collect()
     }

@@ -11,7 +11,7 @@ use tokio::sync::{Notify, oneshot};
 use super::replica::InUse;
 use super::{Pool, Replica, Role, clock};
 use crate::observe::{Alternative, CacheSpace, PlacementRecord};
-use crate::schedule::{Decision, Estimate, Finish, Job, JobId, Limits, News, Outcome, Placement};
+use crate::schedule::{Decision, Estimate, Finish, Job, JobId, Limits, Outcome, PeerEvent, Placement};
 use crate::schedule::{Reason, Refusal, RefusalKind, ReplicaId, Scheduler, Shunned, Snapshot};
 
 pub struct SchedulerDriver {
@@ -130,10 +130,10 @@ impl SchedulerDriver {
         });
     }
 
-    pub(super) fn hear(&self, gateway: u64, news: Vec<News>) {
+    pub(super) fn apply_peer_events(&self, gateway: u64, events: Vec<PeerEvent>) {
         self.with(|state, now| {
-            for news in news {
-                state.scheduler.hear(now, gateway, news);
+            for event in events {
+                state.scheduler.apply_peer_event(now, gateway, event);
             }
         });
     }

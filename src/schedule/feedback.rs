@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::estimate::capacity::Counts;
-use super::estimate::pace::Stretch;
-use super::estimate::prefill::{Sample, Span};
+use super::estimate::pace::PaceSample;
+use super::estimate::prefill::{PrefillSample, Span};
 use super::residency::MoveIn;
 use super::tuning::*;
 use super::worker::{ROUTES, WorkerId};
@@ -69,13 +69,13 @@ impl Scheduler {
         let Some(at) = self.position(id) else { return };
         let worker = &mut self.workers[at];
         let strained = worker.strained(now);
-        let stretch = Stretch {
+        let sample = PaceSample {
             seconds: now - before.at,
             events: f64::from(events - before.events),
-            tokens_per_event: self.usual.tokens_per_event,
+            tokens_per_event: self.averages.tokens_per_event,
             quiet: worker.backlog.quiet_since(before.at, now, &worker.curve),
         };
-        worker.pace.observe(now, stretch, worker.streams, worker.curve.unit());
+        worker.pace.observe(now, sample, worker.streams, worker.curve.unit());
         if strained && !worker.strained(now) {
             self.review_at = Duration::ZERO;
         }
@@ -89,11 +89,11 @@ impl Scheduler {
         );
         self.dequeue(job);
         let Some(mut running) = self.running.remove(&job) else { return };
-        let output = self.usual.learn_output(&running.job, &finish);
+        let output = self.averages.learn_output(&running.job, &finish);
         let bytes = running.job.prompt.bytes() as f64;
-        let fresh = bytes - running.moved.belief.held.bytes;
+        let fresh = bytes - running.moved.predicted_hit.held.bytes;
         let was_accepted = finish.outcome.was_accepted();
-        let work = self.usual.charge(self.limits.stage, if was_accepted { fresh } else { 0.0 }, output);
+        let work = self.averages.charge(self.limits.stage, if was_accepted { fresh } else { 0.0 }, output);
         self.queue.charge(&running.job, work - running.charged);
         self.queue.leave(&running.job);
         let at = self.position(running.worker);
@@ -106,7 +106,9 @@ impl Scheduler {
             }
             if let Some(at) = at {
                 if self.limits.stage != Stage::Decode {
-                    self.workers[at].index.release(&running.job.prompt, output * self.usual.bytes_per_token);
+                    self.workers[at]
+                        .index
+                        .release(&running.job.prompt, output * self.averages.bytes_per_token);
                 }
                 self.learn_usage(now, at, &running, &finish, output);
             }
@@ -120,9 +122,9 @@ impl Scheduler {
         self.review_at = Duration::ZERO;
     }
 
-    pub(super) fn learn(&mut self, now: f64, at: usize, sample: Sample) {
+    pub(super) fn learn(&mut self, now: f64, at: usize, sample: PrefillSample) {
         self.workers[at].learn(now, sample);
-        let pool = &mut self.usual.model;
+        let pool = &mut self.averages.model;
         pool.learn(now, sample);
         // Until a worker has samples enough of its own, it is presumed to be like the rest.
         let all = pool.samples < 32 || pool.samples.is_multiple_of(16);
@@ -158,7 +160,7 @@ impl Scheduler {
             worker.backlog.remove(now, running.id.0, &worker.curve);
         }
         self.count_replica_jobs(at);
-        self.tell_ended(at, running.id);
+        self.emit_ended(at, running.id);
     }
 
     /// A first token that comes soon after another stream's end, and long after its own turn, had waited for that end.
@@ -180,10 +182,10 @@ impl Scheduler {
         if self.limits.stage == Stage::Decode {
             return;
         }
-        self.tell_started(at, running.id);
+        self.emit_started(at, running.id);
         let worker = &mut self.workers[at];
         let curve = worker.curve;
-        let (trial, bytes) = (running.moved.belief.trial, running.job.prompt.bytes() as f64);
+        let (trial, bytes) = (running.moved.predicted_hit.trial, running.job.prompt.bytes() as f64);
         let elapsed = now - running.sent_at;
         if bytes - trial.end >= TELLING_BYTES.max(trial.end - trial.start) {
             let rate = elapsed / (bytes - trial.end);
@@ -198,7 +200,7 @@ impl Scheduler {
             && curve.work(cold) > TIMED_CONTRAST * warm_time
             && worker.mechanisms.has(Mechanism::TimedHits)
         {
-            let believed = running.moved.belief.held.bytes > trial.start.midpoint(trial.end);
+            let believed = running.moved.predicted_hit.held.bytes > trial.start.midpoint(trial.end);
             if sample.seconds > TIMED_MISS * curve.work(cold) {
                 running.timed_hit = Some(false);
                 if believed {
@@ -219,9 +221,9 @@ impl Scheduler {
     }
 
     fn learn_usage(&mut self, now: f64, at: usize, running: &Running, finish: &Finish, output: f64) {
-        let tokens = self.usual.learn_text(&running.job, finish);
-        self.usual.learn_context(&running.job);
-        self.workers[at].size_index(&self.usual);
+        let tokens = self.averages.learn_text(&running.job, finish);
+        self.averages.learn_context(&running.job);
+        self.workers[at].size_index(&self.averages);
         self.learn_capacity(at, running, tokens, finish.cached_tokens);
         if finish.outcome != Outcome::Completed {
             return;
@@ -243,7 +245,7 @@ impl Scheduler {
     }
 
     fn learn_capacity(&mut self, at: usize, running: &Running, tokens: Option<f64>, cached: Option<u32>) {
-        let (worker, trial) = (&mut self.workers[at], running.moved.belief.trial);
+        let (worker, trial) = (&mut self.workers[at], running.moved.predicted_hit.trial);
         let counts = &mut worker.counts[usize::from(running.job.route) % ROUTES];
         // Several engines leave a count of zero out.
         let cached = cached.or((*counts == Counts::Trusted).then_some(0));
@@ -285,11 +287,11 @@ impl Scheduler {
         let span = worker.backlog.since(running.mark, now, &worker.curve);
         if output > 1.0 {
             let (seconds, tokens_per_event) =
-                ((held - running.predicted).max(0.0), self.usual.tokens_per_event);
+                ((held - running.predicted).max(0.0), self.averages.tokens_per_event);
             let quiet = worker.curve.work(span) < running.predicted + QUIET_SHARE * seconds;
-            let stretch = Stretch { seconds, events: output / tokens_per_event, tokens_per_event, quiet };
-            worker.pace.observe(now, stretch, worker.in_flight, worker.curve.unit());
+            let sample = PaceSample { seconds, events: output / tokens_per_event, tokens_per_event, quiet };
+            worker.pace.observe(now, sample, worker.in_flight, worker.curve.unit());
         }
-        self.learn(now, at, Sample { span, seconds: held, from_dispatch: true, alone: false, output });
+        self.learn(now, at, PrefillSample { span, seconds: held, from_dispatch: true, alone: false, output });
     }
 }

@@ -31,7 +31,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 pub use mechanism::{Mechanism, Mechanisms};
-pub use peers::News;
+pub use peers::PeerEvent;
 pub use prompt::{Prompt, PromptHasher};
 pub use scheduler::Scheduler;
 pub use types::*;

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::estimate::backlog::Sight;
+use super::estimate::backlog::FirstToken;
 use super::estimate::prefill::Span;
 use super::queue::admit::Waiter;
 use super::residency::Applicant;
@@ -20,12 +20,12 @@ use super::{Job, JobId, Mechanism, Prompt, Scheduler, Stage};
 
 /// One item for other gateways. It holds keyed hashes and counts, never text.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct News(Event);
+pub struct PeerEvent(EventKind);
 
 /// A worker is named by its identity.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Event {
+enum EventKind {
     Placed {
         replica: u64,
         job: u64,
@@ -70,22 +70,22 @@ struct Load {
 /// This gateway's side of the exchange.
 #[derive(Debug, Default)]
 pub(super) struct PeerState {
-    /// Items beyond [`MAX_NEWS`] between two collections are dropped.
-    unsent: Vec<News>,
+    /// Items beyond [`MAX_UNSENT`] between two collections are dropped.
+    unsent: Vec<PeerEvent>,
     /// Each gateway's next waiter.
-    claims: Vec<Heard<Claim>>,
-    told: Option<Claim>,
-    told_at: f64,
+    claims: Vec<PeerValue<Claim>>,
+    emitted: Option<Claim>,
+    emitted_at: f64,
 }
 
 /// Other gateways' jobs on one worker, and what they were last told of ours.
 #[derive(Debug, Default)]
 pub(super) struct PeerLoads {
-    loads: Vec<Heard<Load>>,
+    loads: Vec<PeerValue<Load>>,
     /// Oldest first. Beyond [`MAX_TURNS`], the oldest is taken to have ended.
     turns: VecDeque<PeerTurn>,
-    told: Load,
-    told_at: f64,
+    emitted: Load,
+    emitted_at: f64,
     /// Our jobs that have ended since, up to [`MAX_TURNS`].
     ended: Vec<u64>,
 }
@@ -102,51 +102,55 @@ pub(super) struct PeerTurn {
 
 /// The latest word from one gateway. A list has [`MAX_PEERS`] at most; further gateways are ignored.
 #[derive(Debug)]
-struct Heard<T> {
+struct PeerValue<T> {
     gateway: u64,
     at: f64,
-    said: T,
+    value: T,
 }
 
 const MAX_PEERS: usize = 64;
 const MAX_TURNS: usize = 1024;
 /// At most 5 MiB.
-const MAX_NEWS: usize = 4096;
+const MAX_UNSENT: usize = 4096;
 /// Seconds after which a load is told again, and after which one that was not is forgotten.
 const REPEAT: f64 = 1.0;
 const SILENCE: f64 = 5.0;
 
 impl PeerLoads {
     pub fn in_flight(&self, now: f64) -> f64 {
-        self.current(now).map(|heard| f64::from(heard.said.in_flight)).sum()
+        self.current(now).map(|peer| f64::from(peer.value.in_flight)).sum()
     }
 
     pub fn context_bytes(&self, now: f64) -> f64 {
-        self.current(now).map(|heard| heard.said.context_bytes as f64).sum()
+        self.current(now).map(|peer| peer.value.context_bytes as f64).sum()
     }
 
-    fn current(&self, now: f64) -> impl Iterator<Item = &Heard<Load>> {
-        self.loads.iter().filter(move |heard| now - heard.at < SILENCE)
+    fn current(&self, now: f64) -> impl Iterator<Item = &PeerValue<Load>> {
+        self.loads.iter().filter(move |peer| now - peer.at < SILENCE)
     }
 }
 
 impl Scheduler {
     /// Empty unless [`Limits::share`](super::Limits::share) is set.
-    pub fn take_news(&mut self) -> Vec<News> {
-        let (now, mut news) = (self.now.as_secs_f64(), std::mem::take(&mut self.peers.unsent));
+    pub fn take_peer_events(&mut self) -> Vec<PeerEvent> {
+        let (now, mut events) = (self.now.as_secs_f64(), std::mem::take(&mut self.peers.unsent));
         if !self.limits.share {
-            return news;
+            return events;
         }
         for worker in &mut self.workers {
             let load = Load { in_flight: worker.in_flight, context_bytes: worker.context_bytes };
             let (replica, peers) = (worker.identity(), &mut worker.peers);
-            if load != peers.told
+            if load != peers.emitted
                 || !peers.ended.is_empty()
-                || load.in_flight > 0 && now - peers.told_at >= REPEAT
+                || load.in_flight > 0 && now - peers.emitted_at >= REPEAT
             {
-                peers.told = load;
-                peers.told_at = now;
-                news.push(News(Event::Load { replica, load, ended: std::mem::take(&mut peers.ended) }));
+                peers.emitted = load;
+                peers.emitted_at = now;
+                events.push(PeerEvent(EventKind::Load {
+                    replica,
+                    load,
+                    ended: std::mem::take(&mut peers.ended),
+                }));
             }
         }
         // One that waits for a particular worker has no claim on the others.
@@ -158,24 +162,26 @@ impl Scheduler {
             tenant: job.tenant,
             rank: ticket.rank,
         });
-        if claim != self.peers.told || claim.is_some() && now - self.peers.told_at >= REPEAT {
-            self.peers.told = claim;
-            self.peers.told_at = now;
-            news.push(News(Event::Next(claim.map(|claim| Claim { rank: claim.rank - now, ..claim }))));
+        if claim != self.peers.emitted || claim.is_some() && now - self.peers.emitted_at >= REPEAT {
+            self.peers.emitted = claim;
+            self.peers.emitted_at = now;
+            events.push(PeerEvent(EventKind::Next(
+                claim.map(|claim| Claim { rank: claim.rank - now, ..claim }),
+            )));
         }
-        news
+        events
     }
 
-    /// Takes in another gateway's news. A gateway that falls silent is forgotten.
-    pub fn hear(&mut self, now: Duration, gateway: u64, news: News) {
+    /// Takes in another gateway's event. A gateway that falls silent is forgotten.
+    pub fn apply_peer_event(&mut self, now: Duration, gateway: u64, event: PeerEvent) {
         let now = self.advance(now);
         // The rest of the batch may take the room that this item seems to leave.
         self.review_at = self.review_at.min(self.now + Duration::from_millis(1));
         // The top bit keeps a peer's jobs apart from ours.
         let key = |job: u64| (gateway.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ job) | 1 << 63;
         let named = |identity| self.workers.iter().position(|worker| worker.identity() == identity);
-        match news.0 {
-            Event::Placed { replica, job, watched, blocks, bytes, owner, held } => {
+        match event.0 {
+            EventKind::Placed { replica, job, watched, blocks, bytes, owner, held } => {
                 let Some((at, prompt)) = named(replica).zip(Prompt::from_parts(blocks, bytes)) else {
                     return;
                 };
@@ -187,25 +193,25 @@ impl Scheduler {
 
                 let worker = &mut self.workers[at];
                 worker.write(now, bytes as f64 - found.bytes);
-                let sight = if watched { Sight::Hearsay } else { Sight::Unseen };
+                let first_token = if watched { FirstToken::PeerReported } else { FirstToken::Inferred };
                 worker.send(
                     now,
                     key(job),
                     Span::new(found.bytes, bytes as f64).with_reload(found.slow_bytes),
-                    sight,
+                    first_token,
                 );
                 worker.peers.turns.push_back(PeerTurn { gateway, job, placed_at: now, prompt, session });
                 let excess = worker.peers.turns.len().saturating_sub(MAX_TURNS);
                 self.end_oldest_peer_turns(at, excess, |_| true);
             }
-            Event::Started { replica, job } => {
+            EventKind::Started { replica, job } => {
                 let Some(at) = named(replica) else { return };
                 let worker = &mut self.workers[at];
                 if let Some(sample) = worker.backlog.first_token(now, key(job), &worker.curve) {
                     self.learn(now, at, sample);
                 }
             }
-            Event::Load { replica, load, ended } => {
+            EventKind::Load { replica, load, ended } => {
                 let Some(at) = named(replica) else { return };
                 replace(&mut self.workers[at].peers.loads, now, gateway, Some(load));
                 let ended = &ended[..ended.len().min(MAX_TURNS)];
@@ -216,7 +222,7 @@ impl Scheduler {
                 let excess = known.saturating_sub(load.in_flight as usize);
                 self.end_oldest_peer_turns(at, excess, |turn| turn.gateway == gateway);
             }
-            Event::Next(claim) => {
+            EventKind::Next(claim) => {
                 let claim = claim.map(|claim| Claim { rank: now + claim.rank, ..claim });
                 replace(&mut self.peers.claims, now, gateway, claim);
             }
@@ -225,16 +231,16 @@ impl Scheduler {
 
     /// Whether another gateway has a waiter that one queue would serve before `job`.
     pub(super) fn outranked(&self, now: f64, job: &Job, rank: f64) -> bool {
-        let mut claims = self.peers.claims.iter().filter(|heard| now - heard.at < 2.0 * REPEAT);
+        let mut claims = self.peers.claims.iter().filter(|peer| now - peer.at < 2.0 * REPEAT);
         self.uses(Mechanism::PeerYield)
-            && claims.any(|Heard { said: claim, .. }| {
+            && claims.any(|PeerValue { value: claim, .. }| {
                 claim.priority > job.priority
                     || claim.priority == job.priority && claim.tenant == job.tenant && claim.rank < rank
             })
     }
 
     pub(super) fn forget_silent_peers(&mut self, now: f64, at: usize) {
-        let alive: Vec<_> = self.workers[at].peers.current(now).map(|heard| heard.gateway).collect();
+        let alive: Vec<_> = self.workers[at].peers.current(now).map(|peer| peer.gateway).collect();
         self.end_peer_turns(at, |turn| now - turn.placed_at >= SILENCE && !alive.contains(&turn.gateway));
     }
 
@@ -242,8 +248,8 @@ impl Scheduler {
         self.end_oldest_peer_turns(at, usize::MAX, has_ended);
     }
 
-    pub(super) fn tell_placed(&mut self, at: usize, id: JobId, job: &Job, watched: bool, held: bool) {
-        self.tell(at, |replica| Event::Placed {
+    pub(super) fn emit_placed(&mut self, at: usize, id: JobId, job: &Job, watched: bool, held: bool) {
+        self.emit(at, |replica| EventKind::Placed {
             replica,
             job: id.0,
             watched,
@@ -254,20 +260,20 @@ impl Scheduler {
         });
     }
 
-    pub(super) fn tell_started(&mut self, at: usize, job: JobId) {
-        self.tell(at, |replica| Event::Started { replica, job: job.0 });
+    pub(super) fn emit_started(&mut self, at: usize, job: JobId) {
+        self.emit(at, |replica| EventKind::Started { replica, job: job.0 });
     }
 
-    pub(super) fn tell_ended(&mut self, at: usize, job: JobId) {
+    pub(super) fn emit_ended(&mut self, at: usize, job: JobId) {
         let ended = &mut self.workers[at].peers.ended;
         if self.limits.share && ended.len() < MAX_TURNS {
             ended.push(job.0);
         }
     }
 
-    fn tell(&mut self, at: usize, event: impl FnOnce(u64) -> Event) {
-        if self.limits.share && self.limits.stage != Stage::Decode && self.peers.unsent.len() < MAX_NEWS {
-            self.peers.unsent.push(News(event(self.workers[at].identity())));
+    fn emit(&mut self, at: usize, event: impl FnOnce(u64) -> EventKind) {
+        if self.limits.share && self.limits.stage != Stage::Decode && self.peers.unsent.len() < MAX_UNSENT {
+            self.peers.unsent.push(PeerEvent(event(self.workers[at].identity())));
         }
     }
 
@@ -278,7 +284,7 @@ impl Scheduler {
             let Some(offset) = worker.peers.turns.iter().skip(from).position(&matches) else { return };
             from += offset;
             let Some(turn) = worker.peers.turns.remove(from) else { return };
-            worker.index.release(&turn.prompt, self.usual.output_bytes());
+            worker.index.release(&turn.prompt, self.averages.output_bytes());
             if let Some(session) = turn.session {
                 self.sessions.end_turn(self.now.as_secs_f64(), session);
             }
@@ -287,9 +293,9 @@ impl Scheduler {
 }
 
 /// Replaces what `gateway` last said, and drops the gateways that have fallen silent.
-fn replace<T>(heard: &mut Vec<Heard<T>>, now: f64, gateway: u64, latest: Option<T>) {
-    heard.retain(|other| other.gateway != gateway && now - other.at < SILENCE);
-    if heard.len() < MAX_PEERS {
-        heard.extend(latest.map(|said| Heard { gateway, at: now, said }));
+fn replace<T>(peers: &mut Vec<PeerValue<T>>, now: f64, gateway: u64, latest: Option<T>) {
+    peers.retain(|other| other.gateway != gateway && now - other.at < SILENCE);
+    if peers.len() < MAX_PEERS {
+        peers.extend(latest.map(|value| PeerValue { gateway, at: now, value }));
     }
 }

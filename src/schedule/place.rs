@@ -11,8 +11,8 @@ use super::{Estimate, Job, Mechanism, Placement, Reason, Scheduler, Stage, durat
 /// The workers that may serve one job. Never empty.
 #[derive(Debug)]
 pub(super) struct Candidates {
-    pub offers: Vec<Offer>,
-    pub best: Offer,
+    pub all: Vec<Candidate>,
+    pub best: Candidate,
     pub space: Space,
 }
 
@@ -26,7 +26,7 @@ pub(super) enum Space {
 
 /// One worker's prospects for one job.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Offer {
+pub(super) struct Candidate {
     /// The worker's position in the pool.
     pub at: usize,
     pub held: Match,
@@ -40,7 +40,7 @@ pub(super) struct Offer {
     /// The least that the prefill and the whole first token can be trusted to take.
     pub least_prefill: f64,
     pub least: f64,
-    /// Offers are compared by these three in turn.
+    /// Candidates are compared by these three in turn.
     risk: Risk,
     pub last_resort: bool,
     pub cost: f64,
@@ -61,12 +61,12 @@ impl Candidates {
         self.space != Space::Nowhere
     }
 
-    pub fn least(&self, measure: impl Fn(&Offer) -> f64) -> f64 {
-        self.offers.iter().map(measure).fold(f64::INFINITY, f64::min)
+    pub fn least(&self, measure: impl Fn(&Candidate) -> f64) -> f64 {
+        self.all.iter().map(measure).fold(f64::INFINITY, f64::min)
     }
 }
 
-impl Offer {
+impl Candidate {
     pub fn first_token(&self) -> f64 {
         self.wait + self.prefill
     }
@@ -88,17 +88,18 @@ impl Scheduler {
         let crowd = self.queue.crowd(job);
         let mut candidates =
             self.candidates(now, job, applicant, crowd.own && self.uses(Mechanism::Caution))?;
-        let Candidates { offers, best, .. } = &mut candidates;
-        let open = || offers.iter().filter(|offer| offer.open);
+        let Candidates { all, best, .. } = &mut candidates;
+        let open = || all.iter().filter(|candidate| candidate.open);
         if best.open && !crowd.others && now < self.rank(job, best.prefill) && self.uses(Mechanism::Reserve) {
-            let needed = self.reserve.needed(now, job, best.prefill, offers.len());
+            let needed = self.reserve.needed(now, job, best.prefill, all.len());
             best.open = needed <= open().count() as f64;
         } else if self.workers[best.at].has_no_slot(&self.limits)
             && !self.is_next_turn(applicant)
             && self.uses(Mechanism::FreeSlot)
         {
             // A slot frees at no known time, so only a session's context is worth leaving another idle for.
-            *best = *open().filter(|offer| !offer.too_late()).min_by(|a, b| a.compare(b)).unwrap_or(best);
+            *best =
+                *open().filter(|candidate| !candidate.too_late()).min_by(|a, b| a.compare(b)).unwrap_or(best);
         }
         Some(candidates)
     }
@@ -111,7 +112,7 @@ impl Scheduler {
         applicant: &Applicant,
         cautious: bool,
     ) -> Option<Candidates> {
-        let mut offers = Vec::with_capacity(self.workers.len());
+        let mut all = Vec::with_capacity(self.workers.len());
         let tokens = self.estimate_tokens(&job.prompt).saturating_add(job.max_output.unwrap_or(0));
         let (mut fittest, mut guess) = ((u32::MAX, true, true), 0);
         for (at, worker) in self.workers.iter().enumerate().filter(|(_, worker)| worker.serves(job)) {
@@ -120,25 +121,25 @@ impl Scheduler {
             let unfit = (overflow, job.avoid.contains(&worker.replica), worker.shunned.covers(job));
             match unfit.cmp(&fittest) {
                 Ordering::Greater => continue,
-                Ordering::Less => offers.clear(),
+                Ordering::Less => all.clear(),
                 Ordering::Equal => {}
             }
             fittest = unfit;
             let held = worker.index.find(&job.prompt, guess);
             guess = held.blocks;
-            offers.push(self.offer(now, job, at, held, cautious));
+            all.push(self.candidate(now, job, at, held, cautious));
         }
-        let space = self.keep_those_with_space(now, applicant, &mut offers);
-        self.price(now, job, self.is_next_turn(applicant), &mut offers);
-        let best = *offers.iter().min_by(|a, b| a.compare(b))?;
-        Some(Candidates { offers, best, space })
+        let space = self.keep_those_with_space(now, applicant, &mut all);
+        self.price(now, job, self.is_next_turn(applicant), &mut all);
+        let best = *all.iter().min_by(|a, b| a.compare(b))?;
+        Some(Candidates { all, best, space })
     }
 
     /// Explains a choice.
     pub(super) fn placement(&self, job: &Job, candidates: &Candidates) -> Placement {
         let chosen = &candidates.best;
-        let coldest = candidates.least(|offer| offer.held.bytes);
-        let warmest = -candidates.least(|offer| -offer.held.bytes);
+        let coldest = candidates.least(|candidate| candidate.held.bytes);
+        let warmest = -candidates.least(|candidate| -candidate.held.bytes);
         let (own, notable) = (chosen.held.bytes, job.prompt.bytes() as f64 / 4.0);
         let reason = if warmest - own > notable {
             Reason::Spill
@@ -148,19 +149,19 @@ impl Scheduler {
             Reason::LeastQueue
         };
 
-        let mut others: Vec<&Offer> = Vec::with_capacity(OTHERS + 1);
-        for offer in candidates.offers.iter().filter(|offer| offer.at != chosen.at) {
-            if others.get(OTHERS - 1).is_none_or(|last| offer.compare(last).is_lt()) {
-                others.insert(others.partition_point(|other| other.compare(offer).is_le()), offer);
+        let mut others: Vec<&Candidate> = Vec::with_capacity(OTHERS + 1);
+        for candidate in candidates.all.iter().filter(|candidate| candidate.at != chosen.at) {
+            if others.get(OTHERS - 1).is_none_or(|last| candidate.compare(last).is_lt()) {
+                others.insert(others.partition_point(|other| other.compare(candidate).is_le()), candidate);
                 others.truncate(OTHERS);
             }
         }
-        let estimate = |offer: &Offer| Estimate {
-            replica: self.workers[offer.at].replica,
-            rank: self.workers[offer.at].addressed_rank(),
-            cached_tokens: (offer.held.bytes / self.usual.bytes_per_token) as u32,
-            backlog: duration(offer.backlog),
-            prefill: duration(offer.prefill),
+        let estimate = |candidate: &Candidate| Estimate {
+            replica: self.workers[candidate.at].replica,
+            rank: self.workers[candidate.at].addressed_rank(),
+            cached_tokens: (candidate.held.bytes / self.averages.bytes_per_token) as u32,
+            backlog: duration(candidate.backlog),
+            prefill: duration(candidate.prefill),
         };
         Placement {
             chosen: estimate(chosen),
@@ -188,28 +189,30 @@ impl Scheduler {
         session.is_some_and(|session| session.turns == 0 && self.sessions.is_live(session))
     }
 
-    fn keep_those_with_space(&self, now: f64, applicant: &Applicant, offers: &mut Vec<Offer>) -> Space {
-        let is_crowded = offers.iter().any(|offer| self.workers[offer.at].is_crowded());
+    fn keep_those_with_space(&self, now: f64, applicant: &Applicant, all: &mut Vec<Candidate>) -> Space {
+        let is_crowded = all.iter().any(|candidate| self.workers[candidate.at].is_crowded());
         if !is_crowded || !self.uses(Mechanism::Hold) {
             return Space::Everywhere;
         }
         let mut shares = None;
-        let has_space = |offer: &&Offer| {
+        let has_space = |candidate: &&Candidate| {
             applicant.overdue
-                || self.victims(now, &self.workers[offer.at], &offer.held, applicant, &mut shares).is_some()
+                || self
+                    .victims(now, &self.workers[candidate.at], &candidate.held, applicant, &mut shares)
+                    .is_some()
         };
-        let roomy: Vec<_> = offers.iter().filter(has_space).copied().collect();
-        if roomy.len() == offers.len() {
+        let roomy: Vec<_> = all.iter().filter(has_space).copied().collect();
+        if roomy.len() == all.len() {
             return Space::Everywhere;
         }
         if roomy.is_empty() {
             return Space::Nowhere;
         }
-        *offers = roomy;
+        *all = roomy;
         Space::Somewhere
     }
 
-    fn offer(&self, now: f64, job: &Job, at: usize, held: Match, cautious: bool) -> Offer {
+    fn candidate(&self, now: f64, job: &Job, at: usize, held: Match, cautious: bool) -> Candidate {
         let worker = &self.workers[at];
         let span = self.span(job, &held);
         let curve = &worker.curve;
@@ -221,7 +224,7 @@ impl Scheduler {
             && now - worker.model.sampled_at > DOUBT_AFTER
             && self.uses(Mechanism::IdleDoubt)
         {
-            prefill = prefill.min(self.usual.model.curve.latency + self.usual.model.curve.work(span));
+            prefill = prefill.min(self.averages.model.curve.latency + self.averages.model.curve.work(span));
         }
         let trusted = worker.model.calibrated();
         let least_prefill = prefill * worker.model.support(span);
@@ -229,7 +232,7 @@ impl Scheduler {
         let (caution, slack) = if cautious { (CAUTION, SLACK * curve.unit()) } else { (1.0, 0.0) };
         let least = if trusted { caution * (queued + least_prefill) + slack } else { 0.0 };
 
-        let mut backlog = queued + worker.unknown_waiting(now) * curve.work(self.usual.span);
+        let mut backlog = queued + worker.unknown_waiting(now) * curve.work(self.averages.span);
         if self.uses(Mechanism::Overdue) {
             backlog +=
                 worker.backlog.overdue(now, curve).min(STALL_PRICE * (worker.window() + curve.latency));
@@ -248,7 +251,7 @@ impl Scheduler {
             Risk::OnTime
         };
         let open = !blocked && worker.opens_in(now) == 0.0;
-        Offer {
+        Candidate {
             at,
             held,
             open,

@@ -5,17 +5,17 @@
 
 use super::estimate::prefill::{Span, UNIT_BYTES};
 use super::estimate::prefix_index::Match;
-use super::place::Offer;
+use super::place::Candidate;
 use super::tuning::*;
 use super::worker::Worker;
 use super::{Job, Mechanism, Scheduler, Stage};
 
 impl Scheduler {
     /// `is_next_turn` says that the job goes on with a live session.
-    pub(super) fn price(&self, now: f64, job: &Job, is_next_turn: bool, offers: &mut [Offer]) {
-        let (mechanisms, usual) = (self.limits.mechanisms, &self.usual.model.curve);
-        let field = Field::new(now, offers, &self.workers);
-        let (warmest, bytes) = (field.warmest, (job.prompt.bytes() as f64).max(1.0));
+    pub(super) fn price(&self, now: f64, job: &Job, is_next_turn: bool, candidates: &mut [Candidate]) {
+        let (mechanisms, usual) = (self.limits.mechanisms, &self.averages.model.curve);
+        let stats = CandidateStats::new(now, candidates, &self.workers);
+        let (warmest, bytes) = (stats.warmest, (job.prompt.bytes() as f64).max(1.0));
         // On an engine whose time is all latency, prefixes and load still have to count.
         let unit = usual.unit().max(usual.latency).max(FIRST_UNIT);
         let fresh =
@@ -30,7 +30,7 @@ impl Scheduler {
         // together. An idle worker can take its copy of that prompt at no cost to anyone else.
         let begins = !has_home
             && warmest.forks
-            && field.uses > SHARED_USES
+            && stats.uses > SHARED_USES
             && fresh * UNIT_BYTES >= TELLING_BYTES.max(OWN_HISTORY * warmest.bytes)
             && self.uses(Mechanism::NewConversations);
         let is_popular = !has_home && warmest.uses >= POPULAR_USES && self.uses(Mechanism::HotPrefix);
@@ -39,32 +39,32 @@ impl Scheduler {
         } else {
             0.0
         };
-        let written_range = (field.most_written - field.least_written).max(fresh * UNIT_BYTES).max(1.0);
-        let target = job.tpot.map_or(PACE_SPREAD * field.gap, |tpot| tpot.as_secs_f64());
+        let written_range = (stats.most_written - stats.least_written).max(fresh * UNIT_BYTES).max(1.0);
+        let target = job.tpot.map_or(PACE_SPREAD * stats.gap, |tpot| tpot.as_secs_f64());
 
-        for offer in offers {
-            let worker = &self.workers[offer.at];
+        for candidate in candidates {
+            let worker = &self.workers[candidate.at];
             let load = worker.load(now);
             let context = (worker.context_bytes as f64 + worker.peers.context_bytes(now)) / UNIT_BYTES;
-            let written = (worker.written(now) - field.least_written) / written_range;
+            let written = (worker.written(now) - stats.least_written) / written_range;
             let mut units = mechanisms.weigh(Mechanism::Spread, SPREAD) * fresh * written
                 + mechanisms.weigh(Mechanism::PerJob, PER_JOB) * load
                 + mechanisms.weigh(Mechanism::PerContext, PER_CONTEXT) * context;
-            let mut time =
-                offer.first_token() + balance * offer.prefill * (load - field.load) / field.load.max(1.0);
+            let mut time = candidate.first_token()
+                + balance * candidate.prefill * (load - stats.load) / stats.load.max(1.0);
             if begins && load == 0.0 {
-                time -= worker.curve.work(Span::new(offer.held.bytes, warmest.bytes));
+                time -= worker.curve.work(Span::new(candidate.held.bytes, warmest.bytes));
             } else {
-                units += recompute * (warmest.bytes - offer.held.bytes) / UNIT_BYTES;
+                units += recompute * (warmest.bytes - candidate.held.bytes) / UNIT_BYTES;
             }
             if worker.pace.too_slow_for(now, target) {
                 units += mechanisms.weigh(Mechanism::SlowPace, 1.0 + fresh);
             }
-            offer.cost = time + unit * units;
+            candidate.cost = time + unit * units;
 
             let warmth = worker.warmth(now);
-            offer.last_resort = is_popular && load + 1.0 > CROWD_JOBS.max(CROWD_RATIO * field.load)
-                || warmth < 1.0 && load > warmth * field.load && self.uses(Mechanism::WarmUp)
+            candidate.last_resort = is_popular && load + 1.0 > CROWD_JOBS.max(CROWD_RATIO * stats.load)
+                || warmth < 1.0 && load > warmth * stats.load && self.uses(Mechanism::WarmUp)
                 || !has_home && worker.facts.slots.is_some_and(|slots| load >= f64::from(slots))
                 || worker.is_avoided(now) && self.uses(Mechanism::Backoff)
                 // With jobs of ours it is blocked instead, which a warm prefix may be worth waiting out.
@@ -75,7 +75,7 @@ impl Scheduler {
 
 /// The workers on offer, taken together.
 #[derive(Default)]
-struct Field {
+struct CandidateStats {
     warmest: Match,
     /// How many recent prompts shared that much, on all the workers that hold it.
     uses: f64,
@@ -87,28 +87,28 @@ struct Field {
     most_written: f64,
 }
 
-impl Field {
-    fn new(now: f64, offers: &[Offer], workers: &[Worker]) -> Self {
-        let mut field = Self { load: 1.0, least_written: f64::MAX, ..Self::default() };
+impl CandidateStats {
+    fn new(now: f64, candidates: &[Candidate], workers: &[Worker]) -> Self {
+        let mut stats = Self { load: 1.0, least_written: f64::MAX, ..Self::default() };
         let mut gaps = 0_u32;
-        for offer in offers {
-            let worker = &workers[offer.at];
-            if offer.held.bytes > field.warmest.bytes {
-                field.warmest = offer.held;
-                field.uses = offer.held.uses;
-            } else if offer.held.blocks == field.warmest.blocks {
-                field.uses += offer.held.uses;
+        for candidate in candidates {
+            let worker = &workers[candidate.at];
+            if candidate.held.bytes > stats.warmest.bytes {
+                stats.warmest = candidate.held;
+                stats.uses = candidate.held.uses;
+            } else if candidate.held.blocks == stats.warmest.blocks {
+                stats.uses += candidate.held.uses;
             }
-            field.load += worker.load(now);
-            field.least_written = field.least_written.min(worker.written(now));
-            field.most_written = field.most_written.max(worker.written(now));
+            stats.load += worker.load(now);
+            stats.least_written = stats.least_written.min(worker.written(now));
+            stats.most_written = stats.most_written.max(worker.written(now));
             if let Some(gap) = worker.pace.gap(now) {
-                field.gap += gap;
+                stats.gap += gap;
                 gaps += 1;
             }
         }
-        field.load /= offers.len().max(1) as f64;
-        field.gap /= f64::from(gaps.max(1));
-        field
+        stats.load /= candidates.len().max(1) as f64;
+        stats.gap /= f64::from(gaps.max(1));
+        stats
     }
 }

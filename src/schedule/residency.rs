@@ -7,7 +7,7 @@
 use rustc_hash::FxHashMap;
 
 use super::estimate::prefill::Span;
-use super::estimate::prefix_index::{Belief, Match, Replaced};
+use super::estimate::prefix_index::{Match, PredictedHit, Replaced};
 use super::session::{Owner, Session, SessionId, Sessions};
 use super::tuning::*;
 use super::worker::Worker;
@@ -43,7 +43,7 @@ pub(super) struct Applicant<'a> {
 /// What a turn changed as it moved in, so that one which never runs can be taken back.
 #[derive(Debug, Default)]
 pub(super) struct MoveIn {
-    pub belief: Belief,
+    pub predicted_hit: PredictedHit,
     pub session: Option<SessionId>,
     session_before: Option<Session>,
     /// The sessions that had to give way, and those whose context it was taken to push out.
@@ -122,10 +122,10 @@ impl Scheduler {
         let victims = self.victims(now, &self.workers[at], held, applicant, &mut None).unwrap_or_default();
         self.set_displaced(&victims, true);
         let session_before = applicant.session.and_then(|id| self.sessions.get(id)).cloned();
-        let (belief, replaced) = self.workers[at].index.pin(applicant.prompt, held.blocks);
-        let session = self.begin_turn(now, at, applicant, &belief);
+        let (predicted_hit, replaced) = self.workers[at].index.pin(applicant.prompt, held.blocks);
+        let session = self.begin_turn(now, at, applicant, &predicted_hit);
         let evicted = self.workers[at].survey(&self.sessions);
-        MoveIn { belief, session, session_before, victims, evicted, replaced }
+        MoveIn { predicted_hit, session, session_before, victims, evicted, replaced }
     }
 
     /// Takes back a turn that its worker never ran. That worker is at `at`, unless it has gone.
@@ -162,7 +162,7 @@ impl Scheduler {
         now: f64,
         at: usize,
         applicant: &Applicant,
-        belief: &Belief,
+        predicted_hit: &PredictedHit,
     ) -> Option<SessionId> {
         let Applicant { prompt, owner, .. } = *applicant;
         let worker = &self.workers[at];
@@ -177,11 +177,11 @@ impl Scheduler {
         let worker = &mut self.workers[at];
         let old_home = session.home.replace(worker.id);
         if old_home.is_none() {
-            session.shared = belief.held.bytes;
-        } else if session.turns == 0 && belief.trial.start > 0.0 {
-            session.shared = belief.trial.start;
+            session.shared = predicted_hit.held.bytes;
+        } else if session.turns == 0 && predicted_hit.trial.start > 0.0 {
+            session.shared = predicted_hit.trial.start;
         }
-        session.shared = session.shared.min(belief.held.bytes);
+        session.shared = session.shared.min(predicted_hit.held.bytes);
         session.waiting_since = None;
         session.owner = owner;
         session.displaced = false;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::estimate::averages::Averages;
+use super::estimate::averages::PoolAverages;
 use super::feedback::Running;
 use super::peers::PeerState;
 use super::queue::admit::{RefusalStreak, Waiter};
@@ -38,7 +38,7 @@ pub struct Scheduler {
     pub(super) decisions: VecDeque<Decision>,
     /// When the queue next needs a pass; zero after a change that may let a waiter go.
     pub(super) review_at: Duration,
-    pub(super) usual: Averages,
+    pub(super) averages: PoolAverages,
     pub(super) refusals: RefusalStreak,
     pub(super) reserve: Reserve,
     pub(super) peers: PeerState,
@@ -156,7 +156,7 @@ impl Scheduler {
             let worker = &mut self.workers[at];
             if worker.replica == id {
                 let load = loads.get(worker.rank as usize).copied().unwrap_or_default();
-                worker.take_report(now, load, self.usual.span);
+                worker.take_report(now, load, self.averages.span);
                 self.forget_silent_peers(now, at);
                 self.review_at = Duration::ZERO;
             }
@@ -164,7 +164,7 @@ impl Scheduler {
     }
 
     pub fn estimate_tokens(&self, prompt: &Prompt) -> u32 {
-        (prompt.bytes() as f64 / self.usual.bytes_per_token).ceil() as u32
+        (prompt.bytes() as f64 / self.averages.bytes_per_token).ceil() as u32
     }
 
     pub(super) fn uses(&self, mechanism: Mechanism) -> bool {
@@ -229,13 +229,13 @@ impl Scheduler {
     fn fleet_changed(&mut self) {
         let budget = self.limits.index_bytes / self.workers.len().max(1) as u64;
         self.queue.mechanisms = self.limits.mechanisms;
-        self.usual.model.mechanisms = self.limits.mechanisms;
+        self.averages.model.mechanisms = self.limits.mechanisms;
         for worker in &mut self.workers {
             worker.mechanisms = self.limits.mechanisms;
             worker.model.mechanisms = self.limits.mechanisms;
-            worker.presume(&self.usual.model);
+            worker.presume(&self.averages.model);
             worker.index.set_budget(budget);
-            worker.size_index(&self.usual);
+            worker.size_index(&self.averages);
         }
         self.refuse_stranded();
         self.review_at = Duration::ZERO;

@@ -12,7 +12,7 @@ impl Scheduler {
         let mut workers: Vec<_> = self.workers.iter().collect();
         workers.sort_by_key(|worker| worker.replica);
         let replicas = workers.chunk_by(|a, b| a.replica == b.replica);
-        let bytes_per_token = self.usual.bytes_per_token;
+        let bytes_per_token = self.averages.bytes_per_token;
         Snapshot {
             queued: self.waiters.len(),
             queued_bytes: self.queue.bytes + self.held.queue.bytes,

@@ -113,7 +113,7 @@ pub const RESERVE_BASE: f64 = 2.0;
 pub const RESERVE_PER_DOUBLING: f64 = 3.0;
 /// It never needs more than this share of them, or it would never run.
 pub const RESERVE_MOST: f64 = 0.75;
-/// Seconds for which new room is left to another gateway's better waiter: time for its news to come.
+/// Seconds for which new room is left to another gateway's better waiter: time for its event to come.
 pub const PEER_YIELD: f64 = 0.08;
 
 // Refusal

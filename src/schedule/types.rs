@@ -40,7 +40,7 @@ pub struct Limits {
     /// [`Limits::HOLD`] for a job that is held for cache space.
     pub max_wait: Option<Duration>,
     pub stage: Stage,
-    /// Collect [`News`](super::News) for other gateways.
+    /// Collect [`PeerEvent`](super::PeerEvent) for other gateways.
     pub share: bool,
     pub mechanisms: Mechanisms,
 }

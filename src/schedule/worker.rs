@@ -1,12 +1,12 @@
 //! A worker is one cache and one queue: a replica, or one of its data-parallel ranks. This is
 //! everything known about one, and whether it has room.
 
-use super::estimate::averages::Averages;
-use super::estimate::backlog::{Backlog, Sight};
+use super::estimate::averages::PoolAverages;
+use super::estimate::backlog::{Backlog, FirstToken};
 use super::estimate::capacity::{Capacity, Counts};
 use super::estimate::pace::Pace;
-use super::estimate::prefill::{Curve, PrefillModel, Sample, Span};
-use super::estimate::prefix_index::Index;
+use super::estimate::prefill::{Curve, PrefillModel, PrefillSample, Span};
+use super::estimate::prefix_index::PrefixIndex;
 use super::estimate::sequence_cap::SequenceCap;
 use super::peers::PeerLoads;
 use super::residency::Residents;
@@ -26,7 +26,7 @@ pub(super) struct Worker {
     pub available: bool,
     pub shunned: Shunned,
     pub mechanisms: Mechanisms,
-    pub index: Index,
+    pub index: PrefixIndex,
     pub residents: Residents,
     /// By [`Job::route`].
     pub counts: [Counts; ROUTES],
@@ -63,7 +63,7 @@ pub(super) struct Worker {
     /// Until when it is avoided for turning work away, and how long that lasts.
     avoided_until: f64,
     pub backoff: f64,
-    report: Report,
+    report: LoadReport,
     rest_until: f64,
     /// Since when passes over the queue have found it with room.
     pub open_since: Option<f64>,
@@ -80,7 +80,7 @@ pub(super) struct Hits {
 
 /// What the last scrape showed that this gateway's own counts do not.
 #[derive(Clone, Copy, Debug, Default)]
-struct Report {
+struct LoadReport {
     valid_until: f64,
     waiting: f64,
     running: f64,
@@ -139,8 +139,8 @@ impl Worker {
         }
     }
 
-    pub fn send(&mut self, now: f64, key: u64, span: Span, sight: Sight) {
-        self.backlog.push(now, key, span, sight, &self.curve);
+    pub fn send(&mut self, now: f64, key: u64, span: Span, first_token: FirstToken) {
+        self.backlog.push(now, key, span, first_token, &self.curve);
         self.open_since = self.open_since.filter(|_| self.opens_in(now) == 0.0);
         let work = self.curve.work(span);
         let limit = now + self.backlog.left(now, &self.curve) + REST_LIMIT * self.curve.unit();
@@ -153,7 +153,7 @@ impl Worker {
         self.rest_until -= (1.0 + REST) * self.curve.work(span);
     }
 
-    pub fn learn(&mut self, now: f64, sample: Sample) {
+    pub fn learn(&mut self, now: f64, sample: PrefillSample) {
         self.model.learn(now, sample);
         if self.model.calibrated() {
             self.curve = self.model.curve;
@@ -186,7 +186,7 @@ impl Worker {
         now < self.avoided_until
     }
 
-    pub fn size_index(&mut self, usual: &Averages) {
+    pub fn size_index(&mut self, usual: &PoolAverages) {
         let bytes = |tokens: u64| tokens as f64 * usual.bytes_per_token;
         // A slot keeps one conversation, however short.
         let slot = self.facts.context_tokens.map_or(f64::MAX, |tokens| bytes(tokens.into()));
@@ -322,7 +322,7 @@ impl Worker {
                 self.note_engine_wait(running);
             }
         }
-        self.report = Report {
+        self.report = LoadReport {
             valid_until: now + REPORT_LIFE,
             waiting,
             running: (unknown - waiting).max(0.0),
@@ -356,7 +356,7 @@ impl Worker {
         self.facts.slots.filter(|&slots| slots > 0).or_else(learned)
     }
 
-    fn report(&self, now: f64) -> Option<&Report> {
+    fn report(&self, now: f64) -> Option<&LoadReport> {
         (now < self.report.valid_until).then_some(&self.report)
     }
 }

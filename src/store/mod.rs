@@ -102,7 +102,8 @@ pub enum Notice {
     Scheduled {
         pool: String,
         prefill: bool,
-        news: Vec<schedule::News>,
+        #[serde(rename = "news")]
+        events: Vec<schedule::PeerEvent>,
     },
     /// The replica that holds a stored response. `key` is a hash of its id and its owner.
     Stored {

@@ -23,7 +23,7 @@ pub(super) struct Router {
     requests: BTreeMap<JobId, usize>,
 }
 
-pub(super) enum Verdict {
+pub(super) enum Routing {
     Queued(JobId),
     Held,
     /// To this engine, with the predicted time to the first token if the scheduler trusts it.
@@ -75,25 +75,25 @@ impl Router {
         request: &Request,
         job: Job,
         engines: &[Engine],
-    ) -> Verdict {
+    ) -> Routing {
         if let Some(baseline) = &mut self.baseline {
             let at = baseline.choose(index, request, &engines[self.engines.clone()]);
-            return Verdict::Send(self.engines.start + at, None);
+            return Routing::Send(self.engines.start + at, None);
         }
         match self.scheduler.submit(now, job) {
             Ok(id) => {
                 self.requests.insert(id, index);
-                Verdict::Queued(id)
+                Routing::Queued(id)
             }
-            Err(refusal) => Verdict::Refused(refusal.retry_after),
+            Err(refusal) => Routing::Refused(refusal.retry_after),
         }
     }
 
     /// The next request that something has been decided about.
-    pub fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<(usize, Verdict)> {
-        let (id, verdict) = match self.scheduler.poll(now)? {
-            Decision::Hold(id) => (id, Verdict::Held),
-            Decision::Refuse(id, refusal) => (id, Verdict::Refused(refusal.retry_after)),
+    pub fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<(usize, Routing)> {
+        let (id, routing) = match self.scheduler.poll(now)? {
+            Decision::Hold(id) => (id, Routing::Held),
+            Decision::Refuse(id, refusal) => (id, Routing::Refused(refusal.retry_after)),
             Decision::Dispatch(id, placement) => {
                 let chosen = placement.chosen;
                 let first =
@@ -102,10 +102,10 @@ impl Router {
                 let jobs = |&at: &usize| engines[at].load().running + engines[at].load().waiting;
                 let least_loaded = || (first..first + self.ranks).min_by_key(jobs);
                 let engine = chosen.rank.map(|rank| first + rank as usize).or_else(least_loaded)?;
-                (id, Verdict::Send(engine, placement.calibrated.then_some(chosen.backlog + chosen.prefill)))
+                (id, Routing::Send(engine, placement.calibrated.then_some(chosen.backlog + chosen.prefill)))
             }
         };
-        Some((*self.requests.get(&id)?, verdict))
+        Some((*self.requests.get(&id)?, routing))
     }
 
     pub fn first_token(&mut self, now: Duration, index: usize, job: Option<JobId>) {

@@ -9,7 +9,7 @@ use crate::lab::workload::Yardstick;
 
 /// Times count from `arrival`, which is a turn's first try.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Outcome {
+pub(super) struct RequestResult {
     pub arrival: Duration,
     pub tenant: u32,
     /// The agent whose turn it is.
@@ -55,7 +55,7 @@ pub(super) struct AgentScore {
     pub longest_wait: f64,
 }
 
-impl Outcome {
+impl RequestResult {
     fn is_on_time(&self, yardstick: &Yardstick) -> bool {
         let times = self.first_token.zip(self.token_gap());
         times.is_some_and(|(first, gap)| yardstick.on_time(self.prompt_tokens, first, gap))
@@ -68,7 +68,7 @@ impl Outcome {
 
 impl Score {
     /// Scores one tenant's requests.
-    pub fn new(yardstick: &Yardstick, outcomes: &[Outcome], tenant: u32) -> Self {
+    pub fn new(yardstick: &Yardstick, outcomes: &[RequestResult], tenant: u32) -> Self {
         let mut counted: Vec<_> = outcomes.iter().filter(|outcome| outcome.user.is_none()).collect();
         counted.drain(..yardstick.warm_up_count(counted.len()));
         counted.retain(|outcome| outcome.tenant == tenant);
@@ -93,14 +93,15 @@ impl Score {
 }
 
 impl AgentScore {
-    pub fn new(yardstick: &Yardstick, agents: &Agents, outcomes: &[Outcome]) -> Self {
+    pub fn new(yardstick: &Yardstick, agents: &Agents, outcomes: &[RequestResult]) -> Self {
         let turns = || outcomes.iter().filter(|outcome| outcome.user.is_some());
         let window = agents.stretch(agents.rules.warm_up)..=agents.end();
-        let counts =
-            |turn: &&Outcome| turn.last_token.is_some_and(|last| window.contains(&(turn.arrival + last)));
+        let counts = |turn: &&RequestResult| {
+            turn.last_token.is_some_and(|last| window.contains(&(turn.arrival + last)))
+        };
         let counted: Vec<_> = turns().filter(counts).collect();
         let minutes = agents.rules.counted().as_secs_f64() / 60.0;
-        let wait = |turn: &Outcome| {
+        let wait = |turn: &RequestResult| {
             turn.first_token.unwrap_or(agents.end().saturating_sub(turn.arrival)).as_secs_f64()
                 / agents.slowdown
         };
@@ -116,17 +117,17 @@ impl AgentScore {
     }
 }
 
-fn prompt_tokens(outcomes: &[&Outcome]) -> f64 {
+fn prompt_tokens(outcomes: &[&RequestResult]) -> f64 {
     outcomes.iter().map(|outcome| u64::from(outcome.prompt_tokens)).sum::<u64>() as f64
 }
 
-fn hit_rate(outcomes: &[&Outcome]) -> f64 {
+fn hit_rate(outcomes: &[&RequestResult]) -> f64 {
     let answered: Vec<_> = outcomes.iter().copied().filter(|outcome| outcome.first_token.is_some()).collect();
     answered.iter().map(|outcome| u64::from(outcome.cached_tokens)).sum::<u64>() as f64
         / prompt_tokens(&answered).max(1.0)
 }
 
-fn median(outcomes: &[&Outcome], value: impl Fn(&Outcome) -> Option<f64>) -> Option<f64> {
+fn median(outcomes: &[&RequestResult], value: impl Fn(&RequestResult) -> Option<f64>) -> Option<f64> {
     let mut values: Vec<f64> = outcomes.iter().filter_map(|outcome| value(outcome)).collect();
     values.sort_by(f64::total_cmp);
     values.get(values.len() / 2).copied()

@@ -1,6 +1,6 @@
 //! Regression tests for the scheduler's policy. They assert shares, never wall time.
 
-use super::score::{AgentScore, Outcome, Score};
+use super::score::{AgentScore, RequestResult, Score};
 use super::traffic::{Agents, Traffic};
 use super::*;
 use crate::lab::sim::engine::Profile;
@@ -24,7 +24,7 @@ fn load(workload: Builtin, rate: f64, seconds: f64) -> Vec<Request> {
     requests
 }
 
-fn play(setup: &Setup, requests: &[Request]) -> Vec<Outcome> {
+fn play(setup: &Setup, requests: &[Request]) -> Vec<RequestResult> {
     world::play(setup, &Traffic { requests: requests.to_vec(), agents: None })
 }
 

@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::router::{Router, Verdict};
-use super::score::Outcome;
+use super::router::{Router, Routing};
+use super::score::RequestResult;
 use super::traffic::{Agents, Traffic};
 use super::{Setup, text};
 use crate::lab::sim::HoldBack;
 use crate::lab::sim::engine::{self, Engine, Role, Token};
 use crate::lab::workload::Request;
 use crate::lab::workload::sessions::User;
-use crate::schedule::{self, Finish, Job, JobId, Prompt, Stage};
+use crate::schedule::{Finish, Job, JobId, Outcome, Prompt, Stage};
 
 /// Runs the traffic until every request has ended and the agents' time is up.
-pub(super) fn play(setup: &Setup, traffic: &Traffic) -> Vec<Outcome> {
+pub(super) fn play(setup: &Setup, traffic: &Traffic) -> Vec<RequestResult> {
     let mut world = World::new(setup, traffic);
     let end = traffic.agents.as_ref().map_or(Duration::ZERO, Agents::end);
     while (world.unfinished > 0 || world.now < end) && world.step() {}
@@ -74,7 +74,7 @@ struct Flight {
     engine: Option<usize>,
     stream: Stream,
     ended: bool,
-    outcome: Outcome,
+    outcome: RequestResult,
 }
 
 #[derive(Default)]
@@ -148,21 +148,21 @@ impl<'a> World<'a> {
             self.handle(event);
         }
         for router in 0..self.routers.len() {
-            while let Some((index, verdict)) = self.routers[router].poll(now, &self.engines) {
-                self.obey(index, verdict);
+            while let Some((index, routing)) = self.routers[router].poll(now, &self.engines) {
+                self.obey(index, routing);
             }
         }
         true
     }
 
     fn add(&mut self, request: Request, user: Option<usize>) {
-        let outcome = Outcome {
+        let outcome = RequestResult {
             arrival: request.arrival,
             tenant: request.tenant,
             user,
             prompt_tokens: request.prompt_tokens(),
             output_tokens: request.output_tokens,
-            ..Outcome::default()
+            ..RequestResult::default()
         };
         self.plan(request.arrival, Event::Arrive(self.flights.len()));
         let (prompt, stream) = Default::default();
@@ -232,23 +232,23 @@ impl<'a> World<'a> {
             body_bytes: flight.prompt.bytes(),
             ..Job::default()
         };
-        let verdict = self.routers[flight.router].submit(self.now, index, request, job, &self.engines);
-        self.obey(index, verdict);
+        let routing = self.routers[flight.router].submit(self.now, index, request, job, &self.engines);
+        self.obey(index, routing);
     }
 
-    fn obey(&mut self, index: usize, verdict: Verdict) {
+    fn obey(&mut self, index: usize, routing: Routing) {
         let flight = &mut self.flights[index];
-        match verdict {
-            Verdict::Queued(job) => flight.job = Some(job),
-            Verdict::Held => flight.outcome.held = true,
-            Verdict::Send(engine, predicted) => {
+        match routing {
+            Routing::Queued(job) => flight.job = Some(job),
+            Routing::Held => flight.outcome.held = true,
+            Routing::Send(engine, predicted) => {
                 flight.engine = Some(engine);
                 flight.outcome.sent = Some(self.now - flight.outcome.arrival);
                 flight.outcome.predicted = predicted.filter(|_| self.stages == 1);
                 let at = self.now + self.delay();
                 self.plan(at, Event::ReachEngine(index));
             }
-            Verdict::Refused(retry_after) => match self.agents.filter(|_| flight.outcome.user.is_some()) {
+            Routing::Refused(retry_after) => match self.agents.filter(|_| flight.outcome.user.is_some()) {
                 Some(agents) => {
                     self.leave_router(index, Finish::default());
                     self.plan(self.now + retry_after.max(agents.stretch(RETRY)), Event::Arrive(index));
@@ -323,7 +323,7 @@ impl<'a> World<'a> {
             return;
         }
         let finish = Finish {
-            outcome: schedule::Outcome::Completed,
+            outcome: Outcome::Completed,
             prompt_tokens: Some(outcome.prompt_tokens),
             cached_tokens: self.setup.cached_counts.report(outcome.cached_tokens, outcome.prompt_tokens),
             output_tokens: Some(flight.stream.tokens),
@@ -350,7 +350,7 @@ impl<'a> World<'a> {
             self.engines[engine].abort(self.now, index as u64);
         }
         flight.request.prompt = Vec::new();
-        let Outcome { user, last_token, .. } = flight.outcome;
+        let RequestResult { user, last_token, .. } = flight.outcome;
         self.leave_router(index, Finish::default());
         match user {
             Some(user) => self.next_turn(user, if last_token.is_some() { Duration::ZERO } else { RETRY }),
@@ -366,11 +366,11 @@ impl<'a> World<'a> {
 
     fn gossip(&mut self) {
         for from in 0..self.routers.len() {
-            for news in self.routers[from].scheduler.take_news() {
+            for event in self.routers[from].scheduler.take_peer_events() {
                 for to in
                     (from % self.stages..self.routers.len()).step_by(self.stages).filter(|&to| to != from)
                 {
-                    self.routers[to].scheduler.hear(self.now, from as u64, news.clone());
+                    self.routers[to].scheduler.apply_peer_event(self.now, from as u64, event.clone());
                 }
             }
         }

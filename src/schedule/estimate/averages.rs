@@ -5,7 +5,7 @@ use crate::schedule::tuning::*;
 use crate::schedule::{Finish, Job, Outcome, Stage, blend};
 
 #[derive(Debug)]
-pub(in crate::schedule) struct Averages {
+pub(in crate::schedule) struct PoolAverages {
     pub model: PrefillModel,
     /// The prefill in a job.
     pub span: Span,
@@ -31,7 +31,7 @@ const BYTES_PER_TOKEN: std::ops::RangeInclusive<f64> = 0.5..=16.0;
 const MAX_TOKENS_PER_EVENT: u32 = 256;
 const MAX_OUTPUT_TOKENS: u32 = 1 << 18;
 
-impl Default for Averages {
+impl Default for PoolAverages {
     fn default() -> Self {
         Self {
             model: PrefillModel::default(),
@@ -46,7 +46,7 @@ impl Default for Averages {
     }
 }
 
-impl Averages {
+impl PoolAverages {
     pub fn expected_output(&self, job: &Job) -> f64 {
         job.max_output.map_or(self.output_tokens, |most| self.output_tokens.min(f64::from(most)))
     }

@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use super::prefill::{Curve, Sample, Span};
+use super::prefill::{Curve, PrefillSample, Span};
 use crate::schedule::tuning::*;
 
 #[derive(Debug, Default)]
 pub(in crate::schedule) struct Backlog {
-    /// One for each job in flight at most, and up to [`MAX_UNSEEN`] whose end will not be seen.
+    /// One for each job in flight at most, and up to [`MAX_INFERRED`] whose end will not be seen.
     entries: VecDeque<Entry>,
     /// The sum of the entries' work, in seconds.
     work: f64,
@@ -24,23 +24,23 @@ struct Entry {
     key: u64,
     sent_at: f64,
     span: Span,
-    sight: Sight,
+    first_token: FirstToken,
     /// Nothing was ahead of it.
     alone: bool,
 }
 
 /// Whether a job's first token will be reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::schedule) enum Sight {
-    Watched,
-    /// By another gateway, unless the news is lost. It is taken to be over once well overdue.
-    Hearsay,
+pub(in crate::schedule) enum FirstToken {
+    Observed,
+    /// By another gateway, unless its event is lost. It is taken to be over once well overdue.
+    PeerReported,
     /// It is taken to end when predicted.
-    Unseen,
+    Inferred,
 }
 
 /// Unwatched work beyond this many entries goes uncounted.
-const MAX_UNSEEN: usize = 1024;
+const MAX_INFERRED: usize = 1024;
 
 /// No job has this key.
 const RESUMED: u64 = 0;
@@ -78,7 +78,7 @@ impl Backlog {
 
     /// How long the next first token has been overdue. A stalled engine must not look idle.
     pub fn overdue(&self, now: f64, curve: &Curve) -> f64 {
-        let head = self.entries.front().filter(|head| head.sight == Sight::Watched);
+        let head = self.entries.front().filter(|head| head.first_token == FirstToken::Observed);
         head.map_or(0.0, |head| (now - self.head_start(head, curve) - patience(head, curve)).max(0.0))
     }
 
@@ -89,11 +89,17 @@ impl Backlog {
             .map_or(0.0, |head| self.head_start(head, curve) + self.work - now - curve.overlap)
     }
 
-    pub fn push(&mut self, now: f64, key: u64, span: Span, sight: Sight, curve: &Curve) {
+    pub fn push(&mut self, now: f64, key: u64, span: Span, first_token: FirstToken, curve: &Curve) {
         self.settle(now, curve);
         self.sent = self.sent.plus(span);
-        if sight == Sight::Watched || self.entries.len() < MAX_UNSEEN {
-            self.entries.push_back(Entry { key, sent_at: now, span, sight, alone: self.entries.is_empty() });
+        if first_token == FirstToken::Observed || self.entries.len() < MAX_INFERRED {
+            self.entries.push_back(Entry {
+                key,
+                sent_at: now,
+                span,
+                first_token,
+                alone: self.entries.is_empty(),
+            });
             self.work += curve.work(span);
         }
     }
@@ -110,7 +116,7 @@ impl Backlog {
             key: RESUMED,
             sent_at: now,
             span,
-            sight: Sight::Unseen,
+            first_token: FirstToken::Inferred,
             alone: false,
         });
         self.work += curve.work(span);
@@ -131,7 +137,7 @@ impl Backlog {
     }
 
     /// Notes a first token, and returns how long it took unless unseen work muddled the timing.
-    pub fn first_token(&mut self, now: f64, key: u64, curve: &Curve) -> Option<Sample> {
+    pub fn first_token(&mut self, now: f64, key: u64, curve: &Curve) -> Option<PrefillSample> {
         let (at, head) = (self.position(key)?, *self.entries.front()?);
         let ready = head.sent_at + curve.overlap;
         let from_dispatch = head.alone || ready >= self.seen_at;
@@ -141,13 +147,19 @@ impl Backlog {
         let mut span = Span::default();
         for done in self.entries.drain(..=at) {
             span = span.plus(done.span);
-            clear &= done.sight != Sight::Unseen;
+            clear &= done.first_token != FirstToken::Inferred;
         }
         self.work -= curve.work(span);
         (self.seen_at, self.freed_at) = (now, now);
         // Unless that would have been impossibly quick, in which case the engine reorders its work.
         clear &= at == 0 || seconds > IMPOSSIBLY_QUICK * curve.work(span);
-        clear.then_some(Sample { span, seconds, from_dispatch, alone: head.alone && at == 0, output: 0.0 })
+        clear.then_some(PrefillSample {
+            span,
+            seconds,
+            from_dispatch,
+            alone: head.alone && at == 0,
+            output: 0.0,
+        })
     }
 
     /// Drops a job that ended with no first token seen.
@@ -167,10 +179,11 @@ impl Backlog {
 
     /// Drops the unwatched work that should be over by now.
     pub fn settle(&mut self, now: f64, curve: &Curve) {
-        while let Some(head) = self.entries.front().filter(|head| head.sight != Sight::Watched) {
+        while let Some(head) = self.entries.front().filter(|head| head.first_token != FirstToken::Observed) {
             let work = curve.work(head.span);
             let end = self.head_start(head, curve) + work;
-            let grace = if head.sight == Sight::Hearsay { patience(head, curve) } else { 0.0 };
+            let grace =
+                if head.first_token == FirstToken::PeerReported { patience(head, curve) } else { 0.0 };
             if end + grace > now {
                 break;
             }

@@ -26,7 +26,7 @@ pub(in crate::schedule) struct Pace {
 
 /// One stream's recent progress.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::schedule) struct Stretch {
+pub(in crate::schedule) struct PaceSample {
     pub seconds: f64,
     pub events: f64,
     pub tokens_per_event: f64,
@@ -36,8 +36,8 @@ pub(in crate::schedule) struct Stretch {
 
 impl Pace {
     /// Takes in the progress of one of `streams` streams. A thousand tokens of prefill take `unit`.
-    pub fn observe(&mut self, now: f64, stretch: Stretch, streams: u32, unit: f64) {
-        let Stretch { seconds, events, tokens_per_event, quiet } = stretch;
+    pub fn observe(&mut self, now: f64, sample: PaceSample, streams: u32, unit: f64) {
+        let PaceSample { seconds, events, tokens_per_event, quiet } = sample;
         let (tokens, streams) = (events * tokens_per_event, f64::from(streams.max(1)));
         if self.gap(now).is_none() {
             (self.seconds, self.tokens, self.debt) = (0.0, 0.0, f64::MIN);

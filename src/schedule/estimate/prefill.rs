@@ -73,7 +73,7 @@ impl Curve {
 
 /// One first token, or one whole response.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::schedule) struct Sample {
+pub(in crate::schedule) struct PrefillSample {
     pub span: Span,
     pub seconds: f64,
     /// Timed from dispatch, so it includes the latency. Otherwise timed from the first token before.
@@ -130,8 +130,8 @@ impl PrefillModel {
         self.recent_fitted /= 4.0 * SCALE_MEMORY;
     }
 
-    pub fn learn(&mut self, now: f64, sample: Sample) {
-        let Sample { mut span, mut seconds, from_dispatch, alone, output } = sample;
+    pub fn learn(&mut self, now: f64, sample: PrefillSample) {
+        let PrefillSample { mut span, mut seconds, from_dispatch, alone, output } = sample;
         span = Span { length: span.length.max(0.0), area: span.area.max(0.0), reload: span.reload.max(0.0) };
         let output = output / OUTPUT_UNIT;
         let expected = self.curve.latency + self.curve.work(span) + self.decode * output;

@@ -11,7 +11,7 @@ use crate::schedule::prompt::{Prompt, covered};
 use crate::schedule::tuning::*;
 
 #[derive(Debug, Default)]
-pub(in crate::schedule) struct Index {
+pub(in crate::schedule) struct PrefixIndex {
     /// At most `max_blocks`. When it fills, the older half goes.
     blocks: FxHashMap<u64, Block>,
     max_blocks: usize,
@@ -38,7 +38,7 @@ pub(in crate::schedule) struct Match {
 
 /// What the index believed at dispatch, to be checked against what the engine does.
 #[derive(Clone, Copy, Debug, Default)]
-pub(in crate::schedule) struct Belief {
+pub(in crate::schedule) struct PredictedHit {
     pub held: Match,
     pub trial: Trial,
 }
@@ -77,7 +77,7 @@ const BLOCK_BYTES: u64 = 80;
 /// Keeps a sweep to a millisecond or two, whatever the budget.
 const MAX_BLOCKS: usize = 1 << 16;
 
-impl Index {
+impl PrefixIndex {
     pub fn set_budget(&mut self, bytes: u64) {
         self.max_blocks = ((bytes / BLOCK_BYTES) as usize).min(MAX_BLOCKS);
         if self.sweep_at > self.max_blocks {
@@ -136,18 +136,18 @@ impl Index {
         Match { blocks, bytes, slow_bytes, uses: f64::from(block.uses), forks: !block.last }
     }
 
-    /// Records a placement until [`Index::release`] or [`Index::unpin`], and returns what was believed before it.
-    pub fn pin(&mut self, prompt: &Prompt, guess: usize) -> (Belief, Replaced) {
+    /// Records a placement until [`PrefixIndex::release`] or [`PrefixIndex::unpin`], and returns what was believed before it.
+    pub fn pin(&mut self, prompt: &Prompt, guess: usize) -> (PredictedHit, Replaced) {
         let hashes = &prompt.blocks()[..prompt.blocks().len().min(self.max_blocks / 2)];
         if self.blocks.len() + hashes.len() > self.sweep_at {
             self.sweep();
         }
-        let mut belief = Belief { held: self.find(prompt, guess), ..Belief::default() };
-        let continues = self.deepest(prompt, belief.held.blocks, 0).is_some_and(|(blocks, block)| {
+        let mut predicted_hit = PredictedHit { held: self.find(prompt, guess), ..PredictedHit::default() };
+        let continues = self.deepest(prompt, predicted_hit.held.blocks, 0).is_some_and(|(blocks, block)| {
             block.last && prompt.bytes() > covered(blocks) + u64::from(block.beyond)
         });
         let capacity = self.capacity.bytes();
-        let mut replaced = Vec::with_capacity(belief.held.blocks);
+        let mut replaced = Vec::with_capacity(predicted_hit.held.blocks);
         let mut stamp_before = PINNED;
         for (at, &hash) in hashes.iter().enumerate() {
             // A prompt that ends here is likely to be continued. One that goes on may be left anywhere.
@@ -187,13 +187,13 @@ impl Index {
                     replaced.push(ReplacedBlock { block: *old, moved });
                 }
                 if depth.is_finite() {
-                    belief.trial.end = extent(prompt, at + 1, old);
-                    belief.trial.depth = depth;
+                    predicted_hit.trial.end = extent(prompt, at + 1, old);
+                    predicted_hit.trial.depth = depth;
                     // Blocks that were released together have stamps that count down.
                     if old.stamp == PINNED {
-                        belief.trial.start = belief.trial.end;
+                        predicted_hit.trial.start = predicted_hit.trial.end;
                     } else if old.stamp + 1 != stamp_before {
-                        belief.trial.start = start as f64;
+                        predicted_hit.trial.start = start as f64;
                     }
                 }
                 stamp_before = old.stamp;
@@ -202,7 +202,7 @@ impl Index {
             self.blocks.insert(hash, block);
         }
         self.settle();
-        (belief, Replaced(replaced))
+        (predicted_hit, Replaced(replaced))
     }
 
     /// Ends a placement. The engine has kept the prompt, and `output` bytes after it.

@@ -6,7 +6,7 @@ use super::dispatch::Preference;
 use super::fair::Ticket;
 use super::hold::{Contest, Hold, HoldState};
 use crate::schedule::estimate::prefix_index::Match;
-use crate::schedule::place::{Candidates, Offer, Space};
+use crate::schedule::place::{Candidate, Candidates, Space};
 use crate::schedule::session::SessionId;
 use crate::schedule::tuning::*;
 use crate::schedule::{
@@ -78,15 +78,15 @@ impl Scheduler {
         } else {
             Some(best).filter(|_| best.open && is_mine)
         };
-        if let Some(offer) = at_once {
+        if let Some(candidate) = at_once {
             self.queue.enter(job);
-            self.dispatch(now, waiter, &Candidates { best: offer, ..candidates });
+            self.dispatch(now, waiter, &Candidates { best: candidate, ..candidates });
             return Ok(id);
         }
 
         let wait = self.queue_wait(job, ticket.rank, &candidates);
         let trust = self.limits.mechanisms.weigh(Mechanism::QueueForecast, QUEUE_TRUST);
-        let least = candidates.least(|offer| offer.least) + trust * wait;
+        let least = candidates.least(|candidate| candidate.least) + trust * wait;
         if job.first_token_by.is_some_and(|by| now + least > by.as_secs_f64()) {
             return Err(self.unreachable(now, job, wait, &candidates));
         }
@@ -99,8 +99,8 @@ impl Scheduler {
     }
 
     /// Whether a worker has room that the waiters have not seen. A block may lapse by time alone, with no event.
-    fn is_unoffered(&self, offer: &Offer) -> bool {
-        offer.open && self.queue.len > 0 && self.workers[offer.at].open_since.is_none()
+    fn is_unoffered(&self, candidate: &Candidate) -> bool {
+        candidate.open && self.queue.len > 0 && self.workers[candidate.at].open_since.is_none()
     }
 
     /// Queues a job that no replica serves, if one is expected.
@@ -131,7 +131,7 @@ impl Scheduler {
         session: Option<SessionId>,
         held: &Match,
     ) -> Ticket {
-        let work = self.usual.model.curve.work(self.span(job, held));
+        let work = self.averages.model.curve.work(self.span(job, held));
         let seniority = job.arrived.as_secs_f64() - self.first_try(job, session);
         Ticket { id, rank: (self.rank(job, work) - seniority).max(0.0), work }
     }
@@ -139,7 +139,7 @@ impl Scheduler {
     /// The time at which a job with this much work has aged enough to go before any newcomer.
     pub(in crate::schedule) fn rank(&self, job: &Job, work: f64) -> f64 {
         let longest = self.limits.max_wait.unwrap_or(Limits::WAIT).as_secs_f64() * AGEING_LIMIT;
-        let longest = longest.min(AGEING_UNITS * self.usual.model.curve.unit());
+        let longest = longest.min(AGEING_UNITS * self.averages.model.curve.unit());
         let ageing = self.limits.mechanisms.weigh(Mechanism::CheapFirst, AGEING);
         job.arrived.as_secs_f64() + (ageing * work).min(longest)
     }
@@ -250,7 +250,7 @@ impl Scheduler {
         }
     }
 
-    /// The refusal for a job whose offers all come too late.
+    /// The refusal for a job whose candidates all come too late.
     pub(in crate::schedule) fn unreachable(
         &mut self,
         now: f64,
@@ -259,12 +259,12 @@ impl Scheduler {
         candidates: &Candidates,
     ) -> Refusal {
         let allowed = job.first_token_by.unwrap_or_default().saturating_sub(job.arrived).as_secs_f64();
-        let predicted = queue_wait + candidates.least(Offer::first_token);
-        let hopeless = candidates.least(|offer| offer.least_prefill) > allowed;
+        let predicted = queue_wait + candidates.least(Candidate::first_token);
+        let hopeless = candidates.least(|candidate| candidate.least_prefill) > allowed;
         if candidates.have_space() {
             self.refusals.count = self.refusals.count.saturating_add(1);
             if !hopeless {
-                self.reserve.refused(now, job, candidates.least(|offer| offer.prefill));
+                self.reserve.refused(now, job, candidates.least(|candidate| candidate.prefill));
             }
         }
         let waited = now - job.arrived.as_secs_f64();
@@ -276,39 +276,41 @@ impl Scheduler {
 
     /// The last moment at which a dispatch could be of use.
     pub(in crate::schedule) fn last_start(&self, waiter: &Waiter, candidates: &Candidates) -> Duration {
-        let prefill = duration(candidates.least(|offer| offer.least_prefill));
+        let prefill = duration(candidates.least(|candidate| candidate.least_prefill));
         let by_deadline = waiter.job.first_token_by.map_or(Duration::MAX, |by| by.saturating_sub(prefill));
         by_deadline.min(self.wait_limit(waiter))
     }
 
     /// Refused jobs teach nothing, so a pessimistic model would never learn better without this.
-    fn probe(&mut self, now: f64, candidates: &Candidates) -> Option<Offer> {
+    fn probe(&mut self, now: f64, candidates: &Candidates) -> Option<Candidate> {
         let dry = now - self.refusals.since;
         if !self.uses(Mechanism::Probe) || dry < 1.0 || f64::from(self.refusals.count) * dry < PROBE_AFTER {
             return None;
         }
-        let idle =
-            candidates.offers.iter().filter(|offer| offer.open && self.workers[offer.at].in_flight == 0);
-        let offer = *idle.min_by(|a, b| a.prefill.total_cmp(&b.prefill))?;
-        self.workers[offer.at].model.doubt();
-        Some(offer)
+        let idle = candidates
+            .all
+            .iter()
+            .filter(|candidate| candidate.open && self.workers[candidate.at].in_flight == 0);
+        let candidate = *idle.min_by(|a, b| a.prefill.total_cmp(&b.prefill))?;
+        self.workers[candidate.at].model.doubt();
+        Some(candidate)
     }
 
     /// Seconds until the workers on offer have taken the waiters ahead of `job`.
     fn queue_wait(&self, job: &Job, rank: f64, candidates: &Candidates) -> f64 {
         let ahead = self.queue.ahead(job, rank);
         let (mut speed, mut turnover, mut all_full) = (0.0, 0.0, true);
-        for worker in candidates.offers.iter().map(|offer| &self.workers[offer.at]) {
+        for worker in candidates.all.iter().map(|candidate| &self.workers[candidate.at]) {
             let trusted = worker.model.calibrated();
             speed +=
-                if trusted { self.usual.model.curve.unit() / worker.curve.unit() } else { f64::INFINITY };
+                if trusted { self.averages.model.curve.unit() / worker.curve.unit() } else { f64::INFINITY };
             let cap = worker.cap(&self.limits).filter(|_| trusted && worker.hold_time > 0.0);
             turnover += cap.map_or(f64::INFINITY, |cap| f64::from(cap) / worker.hold_time);
             all_full &= worker.is_full(&self.limits);
         }
         // The queue is the whole pool's, and only part of it competes for these workers.
         let available = self.workers.iter().filter(|worker| worker.available).count();
-        let share = candidates.offers.len() as f64 / available.max(1) as f64;
+        let share = candidates.all.len() as f64 / available.max(1) as f64;
         let for_slot = (share * ahead.jobs + if all_full { 0.5 } else { 0.0 }) / turnover.max(1e-9);
         for_slot.max(share * ahead.work / speed.max(1e-9))
     }

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::admit::{RefusalStreak, Waiter};
 use super::fair::Ticket;
-use crate::schedule::estimate::backlog::Sight;
+use crate::schedule::estimate::backlog::FirstToken;
 use crate::schedule::feedback::Running;
-use crate::schedule::place::{Candidates, Offer};
+use crate::schedule::place::{Candidate, Candidates};
 use crate::schedule::residency::MoveIn;
 use crate::schedule::tuning::*;
 use crate::schedule::worker::WorkerId;
@@ -76,29 +76,29 @@ impl Scheduler {
     /// Sends a job, which counts towards its tenant but is in no queue, to the best of `candidates`.
     pub(in crate::schedule) fn dispatch(&mut self, now: f64, waiter: Waiter, candidates: &Candidates) {
         let Waiter { job, ticket: Ticket { id, .. }, session, hold, .. } = waiter;
-        let (offer, stage) = (&candidates.best, self.limits.stage);
+        let (candidate, stage) = (&candidates.best, self.limits.stage);
         let mut placement = self.placement(&job, candidates);
         placement.held = hold.map(|hold| duration(now - hold.began));
-        let span = self.span(&job, &offer.held);
+        let span = self.span(&job, &candidate.held);
         // A call with next to no output ends with its first token.
         let watched = job.streamed || stage == Stage::Prefill || job.max_output.is_some_and(|most| most <= 1);
 
-        let fresh = job.prompt.bytes() as f64 - offer.held.bytes;
-        let charged = self.usual.charge(stage, fresh, self.usual.expected_output(&job));
+        let fresh = job.prompt.bytes() as f64 - candidate.held.bytes;
+        let charged = self.averages.charge(stage, fresh, self.averages.expected_output(&job));
         self.queue.serve(&job, charged);
-        self.usual.span =
-            self.usual.span.times(1.0 - 1.0 / USUAL_MEMORY).plus(span.times(1.0 / USUAL_MEMORY));
+        self.averages.span =
+            self.averages.span.times(1.0 - 1.0 / USUAL_MEMORY).plus(span.times(1.0 / USUAL_MEMORY));
 
-        let worker = &self.workers[offer.at];
+        let worker = &self.workers[candidate.at];
         let mark = if watched { Default::default() } else { worker.backlog.mark(now, &worker.curve) };
         let mut moved = MoveIn::default();
         if stage != Stage::Decode {
             let applicant = self.applicant(now, &job, session, hold);
-            moved = self.move_in(now, offer.at, &offer.held, &applicant);
-            let sight = if watched { Sight::Watched } else { Sight::Unseen };
-            self.workers[offer.at].send(now, id.0, span, sight);
+            moved = self.move_in(now, candidate.at, &candidate.held, &applicant);
+            let first_token = if watched { FirstToken::Observed } else { FirstToken::Inferred };
+            self.workers[candidate.at].send(now, id.0, span, first_token);
         }
-        let worker = &mut self.workers[offer.at];
+        let worker = &mut self.workers[candidate.at];
         worker.write(now, fresh);
         worker.in_flight += 1;
         let tests_cap = worker.sequence_cap.sent(worker.in_flight);
@@ -107,8 +107,8 @@ impl Scheduler {
             worker.pace.add_target(target);
         }
         let worker = worker.id;
-        self.count_replica_jobs(offer.at);
-        self.tell_placed(offer.at, id, &job, watched, hold.is_some());
+        self.count_replica_jobs(candidate.at);
+        self.emit_placed(candidate.at, id, &job, watched, hold.is_some());
         self.refusals = RefusalStreak { count: 0, since: now };
         let running = Running {
             id,
@@ -118,7 +118,7 @@ impl Scheduler {
             span,
             tests_cap,
             sent_at: now,
-            predicted: offer.first_token(),
+            predicted: candidate.first_token(),
             mark,
             watched,
             timed_hit: None,
@@ -210,8 +210,9 @@ impl Scheduler {
                 break;
             }
             let busy = open.binary_search(&best.at).is_err();
-            let colder = |offer: &Offer| offer.at == best.at || offer.held.bytes < best.held.bytes;
-            let passed_over = (!busy || !candidates.offers.iter().all(colder)).then_some(open_bits);
+            let colder =
+                |candidate: &Candidate| candidate.at == best.at || candidate.held.bytes < best.held.bytes;
+            let passed_over = (!busy || !candidates.all.iter().all(colder)).then_some(open_bits);
             let worker = &mut self.workers[best.at];
             worker.claimed += if busy { work } else { 0.0 };
             let stands = (PREFERENCE_WINDOWS * worker.window()).min(LATEST_REVIEW);

@@ -121,7 +121,7 @@ impl Scheduler {
         let id = known.or_else(|| self.sessions.begin(arrived, &job.prompt, Owner::of(job)))?;
         let session = self.sessions.get_mut(id)?;
         if known.is_none() {
-            session.shared = candidates.least(|offer| offer.held.bytes);
+            session.shared = candidates.least(|candidate| candidate.held.bytes);
         }
         session.waiting_since.get_or_insert(arrived);
         self.sessions.wait_until(Some(id), now);
@@ -172,7 +172,7 @@ impl Scheduler {
         let limits = [max_wait, job.patience, timeout].into_iter().flatten().map(|limit| limit.as_secs_f64());
         let end = since + limits.filter(|&limit| limit >= SHORTEST_HOLD * cold).fold(longest, f64::min);
         // The first token is due by then, behind the prefill of others.
-        let own = self.usual.model.curve.work(Span::new(0.0, job.prompt.bytes() as f64));
+        let own = self.averages.model.curve.work(Span::new(0.0, job.prompt.bytes() as f64));
         let overdue_at = (end - own - PREFILLS_AHEAD * cold).max(since.midpoint(end));
         Hold { began: now, since, overdue_at, state: HoldState::Held }
     }
