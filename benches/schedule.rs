@@ -42,7 +42,9 @@ fn hashing(piece: usize) -> f64 {
     let start = Instant::now();
     for scope in 0..ROUNDS as u64 {
         let mut hasher = PromptHasher::new(scope);
-        black_box(&text).chunks(black_box(piece)).for_each(|piece| hasher.feed(piece));
+        for piece in black_box(&text).chunks(black_box(piece)) {
+            hasher.feed(piece);
+        }
         black_box(hasher.finish());
     }
     (ROUNDS * text.len()) as f64 / start.elapsed().as_secs_f64() / 1e9

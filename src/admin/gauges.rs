@@ -20,7 +20,9 @@ pub(super) async fn metrics(
         let mut sheet = Sheet::default();
         admin.observer.metrics.expect(admin.config.load().classes.keys());
         process(&admin, &mut sheet)?;
-        replicas::view(&admin).iter().try_for_each(|pool| self::pool(pool, &mut sheet))?;
+        for view in replicas::view(&admin) {
+            pool(&view, &mut sheet)?;
+        }
         tenants(&admin, &mut sheet)?;
         TextEncoder
             .encode_to_string(&[admin.observer.metrics.registry.gather(), sheet.registry.gather()].concat())
@@ -256,9 +258,10 @@ impl Sheet {
         let (keys, values): (Vec<_>, Vec<_>) = labels.iter().copied().unzip();
         if !self.families.contains_key(name) {
             let options = Opts::new(name, help).namespace("hopwise");
-            let family = match name.ends_with("_total") {
-                true => Family::Counter(CounterVec::new(options, &keys)?),
-                false => Family::Gauge(GaugeVec::new(options, &keys)?),
+            let family = if name.ends_with("_total") {
+                Family::Counter(CounterVec::new(options, &keys)?)
+            } else {
+                Family::Gauge(GaugeVec::new(options, &keys)?)
             };
             self.registry.register(match &family {
                 Family::Counter(counter) => Box::new(counter.clone()),

@@ -48,12 +48,13 @@ fn check(request: &Request, token: Option<&Secret>) -> Result<(), Problem> {
         };
     };
     let offered = header(AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer ")).unwrap_or("");
-    match Secret::digest(offered.as_bytes()).ct_eq(&Secret::digest(token.expose().as_bytes())).into() {
-        true => Ok(()),
-        false => Err(Problem(
+    if Secret::digest(offered.as_bytes()).ct_eq(&Secret::digest(token.expose().as_bytes())).into() {
+        Ok(())
+    } else {
+        Err(Problem(
             StatusCode::UNAUTHORIZED,
             "Send server.admin_token as `Authorization: Bearer TOKEN`.".into(),
-        )),
+        ))
     }
 }
 

@@ -148,7 +148,8 @@ type Answer = Result<Json<Value>, Problem>;
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        (self.0, Json(json!({"error": {"message": self.1}}))).into_response()
+        let Self(status, message) = self;
+        (status, Json(json!({"error": {"message": message}}))).into_response()
     }
 }
 

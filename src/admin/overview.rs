@@ -83,7 +83,9 @@ fn tenants(admin: &Admin) -> Vec<Value> {
     let recent = admin.observer.history.recent();
     let mut by_name = BTreeMap::<_, Vec<_>>::new();
     for record in &recent {
-        record.tenant.as_deref().inspect(|name| by_name.entry(*name).or_default().push(&**record));
+        if let Some(name) = record.tenant.as_deref() {
+            by_name.entry(name).or_default().push(&**record);
+        }
     }
     let mut busiest: Vec<_> = by_name.into_iter().collect();
     busiest.sort_by_key(|(_, records)| std::cmp::Reverse(records.len()));

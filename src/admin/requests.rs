@@ -173,16 +173,19 @@ fn compare(mut records: Vec<Arc<Record>>) -> Value {
                     phases.insert(next, (part.clone(), [0.0; 2]));
                     next
                 });
-                phases[at].0.estimate |= part.estimate;
-                phases[at].1[side] += part.ms / band.len() as f64;
+                let (phase, means) = &mut phases[at];
+                phase.estimate |= part.estimate;
+                means[side] += part.ms / band.len() as f64;
                 next = at + 1;
             }
         }
     }
     let [median, p99] = [0, 1].map(|side| phases.iter().map(|(_, ms)| ms[side]).sum::<f64>());
     let growth = phases.iter().map(|(part, [median, p99])| (&part.name, p99 - median));
-    let sentence =
-        growth.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, more)| *more > 0.0).map(|(name, more)| {
+    let sentence = growth
+        .max_by(|(_, one), (_, other)| one.total_cmp(other))
+        .filter(|(_, more)| *more > 0.0)
+        .map(|(name, more)| {
             let [median, p99, more] = [median, p99, more].map(spoken);
             format!("The p99 waits {p99} and the median {median}. They differ most in {name}, by {more}.")
         });
@@ -229,6 +232,8 @@ mod tests {
             "The p99 waits 850 ms and the median 51 ms. They differ most in queue, by 799 ms."
         );
         assert_eq!(compared["requests"], 999);
-        (0..4).for_each(|count| assert_eq!(compare((0..count).map(request).collect())["requests"], count));
+        for count in 0..4 {
+            assert_eq!(compare((0..count).map(request).collect())["requests"], count);
+        }
     }
 }

@@ -94,7 +94,7 @@ impl Catalog {
         }
         if self.former.len() > MAX_FORMER {
             let mut all: Vec<_> = self.former.drain().collect();
-            all.select_nth_unstable_by(MAX_FORMER, |a, b| b.1.since.cmp(&a.1.since));
+            all.select_nth_unstable_by_key(MAX_FORMER, |(_, former)| std::cmp::Reverse(former.since));
             self.former = all.into_iter().take(MAX_FORMER).collect();
         }
         self

@@ -67,7 +67,7 @@ pub(super) async fn compare_speeds(pool: Weak<Pool>) {
             }
         }
         for mut family in families.into_values() {
-            family.sort_by(|a, b| a.0.total_cmp(&b.0));
+            family.sort_by(|(one, _), (other, _)| one.total_cmp(other));
             let middle = (family.len() - 1) / 2;
             for (place, (speed, replica)) in family.iter().enumerate() {
                 let others = family.get(middle + usize::from(place <= middle));

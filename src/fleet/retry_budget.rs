@@ -47,7 +47,9 @@ mod tests {
         let spend_all =
             |budget: &mut RetryBudget, at| std::iter::from_fn(|| budget.spend(at).then_some(())).count();
         assert_eq!(spend_all(&mut budget, now), 200);
-        (0..101).for_each(|_| budget.earn());
+        for _ in 0..101 {
+            budget.earn();
+        }
         assert_eq!(spend_all(&mut budget, now), 20);
         assert_eq!(spend_all(&mut budget, now + Duration::from_secs(1)), 10);
     }

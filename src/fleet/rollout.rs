@@ -158,7 +158,8 @@ impl Side {
             state.unjudged = 0;
             if let Some(breach) = rollout.breach(&state.samples) {
                 tracing::warn!("the canary of {} is rolled back: {breach}", rollout.model);
-                (state.weight, state.rolled_back) = (0.0, Some(breach));
+                state.weight = 0.0;
+                state.rolled_back = Some(breach);
             }
         }
     }
@@ -197,7 +198,9 @@ mod tests {
 
     fn feed(rollout: &Arc<Rollout>, candidate: bool, count: usize, ms: u64, failed: bool) {
         let sample = Sample { failed, times: [Some(Duration::from_millis(ms)); 3] };
-        (0..count).for_each(|_| rollout.side(candidate).score(sample));
+        for _ in 0..count {
+            rollout.side(candidate).score(sample);
+        }
     }
 
     #[test]

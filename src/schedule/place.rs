@@ -53,6 +53,15 @@ enum Risk {
     TooLate,
 }
 
+/// Only the workers that are least unfit for a job are candidates. The fields are compared in order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Unfitness {
+    /// The tokens by which the job exceeds its context.
+    overflow: u32,
+    is_avoided: bool,
+    is_shunned: bool,
+}
+
 /// Alternatives shown beside a placement.
 const OTHERS: usize = 4;
 
@@ -114,11 +123,16 @@ impl Scheduler {
     ) -> Option<Candidates> {
         let mut all = Vec::with_capacity(self.workers.len());
         let tokens = self.estimate_tokens(&job.prompt).saturating_add(job.max_output.unwrap_or(0));
-        let (mut fittest, mut guess) = ((u32::MAX, true, true), 0);
+        let mut fittest = Unfitness { overflow: u32::MAX, is_avoided: true, is_shunned: true };
+        let mut guess = 0;
         for (at, worker) in self.workers.iter().enumerate().filter(|(_, worker)| worker.serves(job)) {
             // If the prompt seems to fit nowhere, the largest context is the one to judge it.
             let overflow = worker.facts.context_tokens.map_or(0, |context| tokens.saturating_sub(context));
-            let unfit = (overflow, job.avoid.contains(&worker.replica), worker.shunned.covers(job));
+            let unfit = Unfitness {
+                overflow,
+                is_avoided: job.avoid.contains(&worker.replica),
+                is_shunned: worker.shunned.covers(job),
+            };
             match unfit.cmp(&fittest) {
                 Ordering::Greater => continue,
                 Ordering::Less => all.clear(),

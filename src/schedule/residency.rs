@@ -52,6 +52,13 @@ pub(super) struct MoveIn {
     replaced: Replaced,
 }
 
+/// A session in one worker's cache, and how deep its end lies.
+struct Resident<'a> {
+    depth: f64,
+    id: SessionId,
+    session: &'a Session,
+}
+
 /// Each tenant's resident bytes, in one class.
 pub(super) struct Shares(FxHashMap<u64, f64>);
 
@@ -216,9 +223,9 @@ impl Scheduler {
         let residents = worker.residents.sessions.iter().filter(|&&id| Some(id) != applicant.session);
         let mut residents: Vec<_> = residents
             .filter_map(|&id| self.sessions.get(id).map(|session| (id, session)))
-            .map(|(id, session)| (worker.index.depth(session.tail), id, session))
+            .map(|(id, session)| Resident { depth: worker.index.depth(session.tail), id, session })
             .collect();
-        residents.sort_by(|a, b| b.0.total_cmp(&a.0));
+        residents.sort_by(|a, b| b.depth.total_cmp(&a.depth));
         let is_idle = |session: &Session| {
             let other = session.owner;
             let has_better_claim = other.priority > owner.priority
@@ -228,18 +235,19 @@ impl Scheduler {
             let courtesy = if has_better_claim { 1.0 } else { applicant.courtesy };
             session.displaced || !self.sessions.is_live(session) || session.idle(now) > courtesy * long_idle
         };
-        let Some(first) = residents.iter().position(|(_, _, session)| !is_idle(session)) else {
+        let Some(first) = residents.iter().position(|Resident { session, .. }| !is_idle(session)) else {
             return Some(victims);
         };
         let residents = &residents[first..];
-        let leaving = residents.iter().filter(|(_, _, session)| session.displaced);
-        let leaving: f64 = leaving.map(|(_, _, session)| session.own_bytes()).sum();
-        let mut excess = residents[0].0 - leaving + needed - worker.index.capacity().bytes();
+        let leaving = residents.iter().filter(|Resident { session, .. }| session.displaced);
+        let leaving: f64 = leaving.map(|Resident { session, .. }| session.own_bytes()).sum();
+        let mut excess = residents[0].depth - leaving + needed - worker.index.capacity().bytes();
 
-        let mut candidates: Vec<_> = residents.iter().filter(|(_, _, session)| !is_idle(session)).collect();
-        candidates.sort_by_key(|(_, _, session)| session.owner.priority);
+        let mut candidates: Vec<_> =
+            residents.iter().filter(|Resident { session, .. }| !is_idle(session)).collect();
+        candidates.sort_by_key(|Resident { session, .. }| session.owner.priority);
         let mut taken = Shares(FxHashMap::default());
-        for &&(_, id, session) in &candidates {
+        for &&Resident { id, session, .. } in &candidates {
             if excess <= 0.0 {
                 break;
             }

@@ -227,7 +227,9 @@ impl Sessions {
 
     fn forget_idlest(&mut self, now: f64) {
         let mut ages: Vec<_> = self.by_id.iter().map(|(id, session)| (session.idle(now), *id)).collect();
-        ages.select_nth_unstable_by(MAX_SESSIONS / 2, |a, b| a.0.total_cmp(&b.0).then(b.1.cmp(&a.1)));
+        ages.select_nth_unstable_by(MAX_SESSIONS / 2, |(idle, id), (other_idle, other_id)| {
+            idle.total_cmp(other_idle).then(other_id.cmp(id))
+        });
         for (_, id) in &ages[MAX_SESSIONS / 2..] {
             if let Some(session) = self.by_id.remove(id) {
                 self.by_block.remove(&session.key);

@@ -328,7 +328,6 @@ impl<'a> World<'a> {
             cached_tokens: self.setup.cached_counts.report(outcome.cached_tokens, outcome.prompt_tokens),
             output_tokens: Some(flight.stream.tokens),
             events: if streamed { events } else { 0 },
-            ..Finish::default()
         };
         self.leave_router(index, finish);
         let flight = &mut self.flights[index];

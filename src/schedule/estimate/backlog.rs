@@ -150,7 +150,8 @@ impl Backlog {
             clear &= done.first_token != FirstToken::Inferred;
         }
         self.work -= curve.work(span);
-        (self.seen_at, self.freed_at) = (now, now);
+        self.seen_at = now;
+        self.freed_at = now;
         // Unless that would have been impossibly quick, in which case the engine reorders its work.
         clear &= at == 0 || seconds > IMPOSSIBLY_QUICK * curve.work(span);
         clear.then_some(PrefillSample {

@@ -40,7 +40,9 @@ impl Pace {
         let PaceSample { seconds, events, tokens_per_event, quiet } = sample;
         let (tokens, streams) = (events * tokens_per_event, f64::from(streams.max(1)));
         if self.gap(now).is_none() {
-            (self.seconds, self.tokens, self.debt) = (0.0, 0.0, f64::MIN);
+            self.seconds = 0.0;
+            self.tokens = 0.0;
+            self.debt = f64::MIN;
         }
         let share = tokens / (PACE_MEMORY * streams + tokens);
         self.seconds = self.seconds * (1.0 - share) + seconds;
@@ -63,7 +65,9 @@ impl Pace {
         // Slow with no prefill to blame, and with few streams or for long: the engine or its readers
         // are just that slow, and holding other work back will not help.
         if quiet && seconds > guarded * tokens && (streams <= FEW_STREAMS || self.debt == most) {
-            (self.best, self.rested, self.debt) = (Some(seconds / events), Some(seconds / events), least);
+            self.best = Some(seconds / events);
+            self.rested = self.best;
+            self.debt = least;
             self.choose_target();
         }
     }

@@ -264,7 +264,10 @@ impl PrefixIndex {
         let mut first = true;
         while low < high {
             match self.blocks.get(&hashes[probe - 1]).filter(|block| block.stamp >= oldest) {
-                Some(block) => (low, deepest) = (probe, Some(block)),
+                Some(block) => {
+                    low = probe;
+                    deepest = Some(block);
+                }
                 None => high = probe - 1,
             }
             probe = if first && deepest.is_some() { low + 1 } else { (low + high).div_ceil(2) };
@@ -278,7 +281,7 @@ impl PrefixIndex {
         let mut kept: Vec<_> = self.blocks.drain().filter(|(_, block)| block.stamp >= oldest).collect();
         let room = self.max_blocks / 2;
         if kept.len() > room {
-            kept.select_nth_unstable_by(room, |a, b| b.1.stamp.cmp(&a.1.stamp));
+            kept.select_nth_unstable_by(room, |(_, one), (_, other)| other.stamp.cmp(&one.stamp));
             for (_, block) in kept.drain(room..).filter(|(_, block)| block.stamp == PINNED) {
                 self.recency.remove(PINNED, f64::from(block.bytes));
             }

@@ -128,7 +128,10 @@ fn a_pessimistic_model_is_probed_until_it_learns_better() {
         let job = rig.fresh_within(ms(500), 2 * K);
         let answer = rig.offer(job);
         rig.pass(ms(50));
-        served.push(answer.inspect(|&job| rig.finish(job, DONE)).is_ok());
+        if let Ok(job) = answer {
+            rig.finish(job, DONE);
+        }
+        served.push(answer.is_ok());
     }
     assert!(!served[0] && served[100..].iter().all(|&served| served), "{served:?}");
 }
@@ -141,7 +144,7 @@ fn noise_in_short_prompts_does_not_refuse_a_long_one() {
         rig.serve(job, ms(time), DONE);
     }
     let job = rig.fresh_within(ms(1000), 100 * K);
-    rig.visit(job);
+    rig.assert_dispatched(job);
 }
 
 #[test]
@@ -162,9 +165,13 @@ fn counts_return_to_zero_whenever_the_client_leaves() {
         Rig::with(1, Limits { max_in_flight: Some(100), ..Limits::default() }, ReplicaFacts::default());
     let job = Job { tpot: Some(ms(100)), body_bytes: 9, ..rig.fresh(K) };
     let jobs: Vec<_> = (0..150).map(|_| rig.submit(job.clone())).collect();
-    jobs[..50].iter().for_each(|&job| rig.first_token(job));
+    for &job in &jobs[..50] {
+        rig.first_token(job);
+    }
     assert_eq!((rig.snapshot().queued, rig.snapshot().replicas[0].prefilling), (50, 50));
-    jobs.iter().rev().for_each(|&job| rig.finish(job, Finish::default()));
+    for &job in jobs.iter().rev() {
+        rig.finish(job, Finish::default());
+    }
     assert_eq!(rig.sent.len(), 100);
     rig.assert_clear();
 }

@@ -34,7 +34,9 @@ fn attention_makes_long_prompts_dearer() {
 fn a_slowdown_and_a_recovery_are_followed() {
     let mut rig = Rig::new(1);
     for each in [30, 120, 30] {
-        (0..6).for_each(|_| rig.teach(0, ms(each)));
+        for _ in 0..6 {
+            rig.teach(0, ms(each));
+        }
         assert_predicts(&mut rig, 0, 10, ms(10 + 10 * each));
     }
 }
@@ -45,7 +47,9 @@ fn a_cold_start_and_a_single_stall_are_not_the_rule() {
     for _ in 0..2 {
         let job = rig.fresh(K);
         rig.serve(job, ms(8000), DONE);
-        (0..5).for_each(|_| rig.teach(0, ms(30)));
+        for _ in 0..5 {
+            rig.teach(0, ms(30));
+        }
         assert_predicts(&mut rig, 0, 10, ms(310));
     }
 }
@@ -54,7 +58,9 @@ fn a_cold_start_and_a_single_stall_are_not_the_rule() {
 fn a_replica_that_was_slow_is_tried_again() {
     let mut rig = Rig::new(2);
     rig.teach(0, ms(300));
-    (0..10).for_each(|_| rig.teach(1, ms(30)));
+    for _ in 0..10 {
+        rig.teach(1, ms(30));
+    }
     rig.pass(ms(20_000));
     let jobs: Vec<_> = (0..20).map(|_| rig.fresh(4 * K)).collect();
     assert!(jobs.into_iter().any(|job| rig.visit(job).0 == 0));

@@ -125,6 +125,15 @@ impl Rig {
         self.submit(job)
     }
 
+    #[track_caller]
+    fn assert_dispatched(&mut self, job: Job) {
+        let answer = self.offer(job);
+        assert!(
+            answer.is_ok_and(|id| self.placement(id).is_some()),
+            "it was not dispatched at once: {answer:?}"
+        );
+    }
+
     /// Submits a job that must be dispatched at once, and ends it. The time teaches nothing.
     fn visit(&mut self, job: Job) -> (usize, Placement) {
         let id = self.submit(job);

@@ -51,7 +51,9 @@ fn idleness_earns_no_credit() {
         let job = Job { tenant, ..rig.fresh(K) };
         rig.submit(job)
     };
-    (0..40).for_each(|_| _ = submit(&mut rig, 1));
+    for _ in 0..40 {
+        submit(&mut rig, 1);
+    }
     rig.turn_over(20);
     let newcomers: Vec<_> = (0..20).map(|_| submit(&mut rig, 2)).collect();
     let turns = rig.turn_over(10).iter().filter(|job| newcomers.contains(job)).count();
@@ -78,7 +80,9 @@ fn a_saturated_model_does_not_block_another() {
         rig.add(ReplicaFacts { models: vec![model], slots: Some(1), ..ReplicaFacts::default() });
     }
     let job = rig.fresh(K);
-    (0..500).for_each(|_| _ = rig.submit(Job { model: 1, ..job.clone() }));
+    for _ in 0..500 {
+        rig.submit(Job { model: 1, ..job.clone() });
+    }
     let others = [(); 2].map(|()| rig.submit(Job { model: 2, ..job.clone() }));
     assert_eq!(rig.turn_over(1), others[1..]);
 }

@@ -35,7 +35,9 @@ fn an_engine_whose_time_is_all_latency_is_not_throttled() {
         rig.pass(ms(200));
         assert_eq!(rig.in_flight(), [100]);
         rig.pass(ms(800));
-        jobs.iter().for_each(|&job| rig.finish(job, DONE));
+        for &job in &jobs {
+            rig.finish(job, DONE);
+        }
     }
 }
 
@@ -150,7 +152,9 @@ fn a_replica_that_is_full_is_tried_less_and_less() {
 #[test]
 fn near_ties_are_spread() {
     let mut rig = Rig::new(4);
-    (0..4).for_each(|replica| rig.teach(replica, ms(30 + replica as u64)));
+    for replica in 0..4 {
+        rig.teach(replica, ms(30 + replica as u64));
+    }
     let mut counts = [0; 4];
     for _ in 0..100 {
         let job = rig.fresh(4 * K);
@@ -162,7 +166,9 @@ fn near_ties_are_spread() {
 #[test]
 fn a_free_slot_is_never_left_idle() {
     let mut rig = Rig::with(2, Limits::default(), ReplicaFacts { slots: Some(2), ..ReplicaFacts::default() });
-    (0..5).for_each(|_| _ = rig.submit(rig.job(&[(1, 20 * K)])));
+    for _ in 0..5 {
+        rig.submit(rig.job(&[(1, 20 * K)]));
+    }
     assert_eq!((rig.in_flight(), rig.snapshot().queued), (vec![2, 2], 1));
 }
 
@@ -224,7 +230,7 @@ fn a_slow_reader_holds_nobody_back() {
     stream(&mut rig, running, &mut events, 10, ms(10));
     stream(&mut rig, running, &mut events, 3, ms(900));
     let job = rig.fresh(K);
-    rig.visit(job);
+    rig.assert_dispatched(job);
 }
 
 #[test]
@@ -232,7 +238,7 @@ fn a_target_that_cannot_be_met_holds_nobody_back() {
     let (mut rig, running) = streaming(ms(1));
     stream(&mut rig, running, &mut 1, 10, ms(20));
     let job = rig.fresh(K);
-    rig.visit(job);
+    rig.assert_dispatched(job);
 }
 
 #[test]
@@ -278,7 +284,9 @@ fn a_stalled_replica_is_avoided() {
 #[test]
 fn silent_requests_do_not_close_the_only_replica() {
     let mut rig = Rig::taught(1);
-    (0..5).for_each(|_| _ = rig.submit_fresh(100));
+    for _ in 0..5 {
+        rig.submit_fresh(100);
+    }
     rig.pass(ms(2000));
     let job = rig.fresh_within(ms(500), K);
     rig.serve(job, ms(40), DONE);
@@ -293,19 +301,27 @@ fn a_new_replica_warms_up_gradually() {
         rig.pass(ms(11));
         rig.first_token(job);
     };
-    (0..40).for_each(|_| start(&mut rig));
+    for _ in 0..40 {
+        start(&mut rig);
+    }
     let new = rig.add(ReplicaFacts::default());
-    (0..20).for_each(|_| start(&mut rig));
+    for _ in 0..20 {
+        start(&mut rig);
+    }
     assert!(rig.snapshot().replicas[new].warming && (1..=2).contains(&rig.in_flight()[new]));
     rig.pass(ms(30_000));
-    (0..20).for_each(|_| start(&mut rig));
+    for _ in 0..20 {
+        start(&mut rig);
+    }
     assert!(!rig.snapshot().replicas[new].warming && rig.in_flight()[new] > 15);
 }
 
 #[test]
 fn decode_is_placed_by_load_alone() {
     let mut rig = Rig::with(4, Limits { stage: Stage::Decode, ..Limits::default() }, ReplicaFacts::default());
-    (0..40).for_each(|_| _ = rig.submit(rig.job(&[(1, 50 * K)])));
+    for _ in 0..40 {
+        rig.submit(rig.job(&[(1, 50 * K)]));
+    }
     assert_eq!((rig.in_flight(), rig.snapshot().index_bytes), (vec![10; 4], 0));
 }
 

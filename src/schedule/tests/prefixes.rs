@@ -80,7 +80,9 @@ fn a_restart_or_a_rejection_leaves_no_prefix() {
 
 /// Plays an engine that holds the last 10 prompts, and returns how often the index was right at the end.
 fn agreement(mut rig: Rig, reports: bool) -> usize {
-    (0..3).for_each(|_| rig.teach(0, ms(30)));
+    for _ in 0..3 {
+        rig.teach(0, ms(30));
+    }
     let (mut random, mut history, mut right) = (fastrand::Rng::with_seed(1), Vec::<u64>::new(), 0);
     for round in 0..500 {
         let age = Some(random.usize(..30)).filter(|&age| age < history.len() && random.bool());

@@ -55,7 +55,9 @@ fn a_gateway_yields_briefly_to_a_peers_better_waiter() {
 #[test]
 fn peer_events_are_bounded_and_nonsense_is_ignored() {
     let mut rig = gateway(1);
-    (0..5000).for_each(|_| _ = rig.visit(rig.job(&[])));
+    for _ in 0..5000 {
+        rig.visit(rig.job(&[]));
+    }
     assert!(rig.scheduler.take_peer_events().len() <= 4096 + 1);
     let nonsense = r#"[
         {"placed": {"replica": 0, "job": 1, "watched": true, "blocks": [1], "bytes": 18446744073709551615}},
