@@ -1,16 +1,18 @@
 //! Listing and steering replicas and canaries.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::Json;
-use axum::extract::{Path, State};
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Path, Query, State};
 use bytes::Bytes;
 use http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Admin, Answer, Problem, Shared, millis, parse};
-use crate::config::ReplicaUrl;
+use crate::config::{ReplicaUrl, Time};
 use crate::fleet::{Pool, Replica, Role};
 use crate::observe::{COLD_FOR, CacheSpace, Conditions, SLOW_RATIO};
 use crate::schedule::{EngineLoad, ReplicaSnapshot, Snapshot};
@@ -59,13 +61,13 @@ pub(super) async fn list(State(admin): Shared) -> Json<Value> {
             "held": queue.held,
             "working_set_tokens": space.working_set_tokens,
             "capacity_tokens": space.capacity_tokens,
-            "replicas": replicas.iter().map(|(replica, learned)| describe(replica, learned)).collect::<Vec<_>>(),
+            "replicas": replicas.iter().map(|(replica, learned)| describe(&pool, replica, learned)).collect::<Vec<_>>(),
         })
     });
     Json(json!({"pools": pools.collect::<Vec<_>>()}))
 }
 
-fn describe(replica: &Replica, learned: &ReplicaSnapshot) -> Value {
+fn describe(pool: &Pool, replica: &Replica, learned: &ReplicaSnapshot) -> Value {
     let (profile, state, ranks) = (replica.profile(), replica.state(), replica.ranks());
     let mut reported = gauges(ranks.load());
     reported["cache_tokens"] =
@@ -90,6 +92,7 @@ fn describe(replica: &Replica, learned: &ReplicaSnapshot) -> Value {
         "state": state,
         "reason": reason,
         "frozen": replica.seems_frozen(),
+        "ejected_models": pool.ejected_models(replica),
         "available": replica.is_available(),
         "draining": replica.is_draining(),
         "warming": learned.warming,
@@ -158,12 +161,23 @@ pub(super) async fn remove(State(admin): Shared, Path(name): Path<String>) -> An
     act(&admin, &name, |pool, replica| pool.remove(&replica.name))
 }
 
-pub(super) async fn drain(State(admin): Shared, Path(name): Path<String>) -> Answer {
-    act(&admin, &name, |pool, replica| pool.set_draining(replica, true))
+#[derive(Deserialize)]
+pub(super) struct Drain {
+    deadline: Option<Time>,
+}
+
+pub(super) async fn drain(
+    State(admin): Shared,
+    Path(name): Path<String>,
+    query: Result<Query<Drain>, QueryRejection>,
+) -> Answer {
+    let bad = |_| Problem(StatusCode::BAD_REQUEST, "`deadline` must be a time, such as 30s.".into());
+    let deadline = query.map_err(bad)?.deadline.and_then(|time| Instant::now().checked_add(time.0));
+    act(&admin, &name, |pool, replica| pool.set_draining(replica, true, deadline))
 }
 
 pub(super) async fn undrain(State(admin): Shared, Path(name): Path<String>) -> Answer {
-    act(&admin, &name, |pool, replica| pool.set_draining(replica, false))
+    act(&admin, &name, |pool, replica| pool.set_draining(replica, false, None))
 }
 
 /// Acts on the replica called `name` in every pool that has it.

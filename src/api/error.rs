@@ -32,6 +32,8 @@ pub enum Code {
     NoReplica,
     ShuttingDown,
     ReplicaFailed,
+    /// As `ReplicaFailed`, where the replica is only full, loading or restarting.
+    ReplicaUnavailable,
     Timeout,
     NotCached,
 }
@@ -53,6 +55,7 @@ impl Code {
             Self::NoReplica => (503, "no_replica", "destination_unavailable"),
             Self::ShuttingDown => (503, "shutting_down", "proxy_internal_response"),
             Self::ReplicaFailed => (502, "replica_failed", "http_response_incomplete"),
+            Self::ReplicaUnavailable => (503, "replica_failed", "destination_unavailable"),
             Self::Timeout => (504, "timeout", "http_response_timeout"),
             Self::NotCached => (504, "not_cached", "proxy_internal_response"),
         }

@@ -6,8 +6,10 @@ pub mod json;
 mod prompt;
 mod reply;
 mod report;
+pub mod resume;
 mod scan;
 mod sse;
+mod usage_finder;
 mod watch;
 
 pub use crate::engine::Endpoint;
@@ -17,6 +19,7 @@ pub use prompt::PromptSink;
 pub use reply::{ReplyEnd, ReplyHead};
 pub use report::{EngineTimes, ReplicaError, Report, Usage, error_message};
 pub use scan::{Field, Scan};
+pub use usage_finder::UsageFinder;
 pub use watch::Watcher;
 
 #[cfg(test)]

@@ -22,6 +22,8 @@ pub struct Report {
     pub error: Option<ReplicaError>,
     /// A whole JSON object was read.
     pub is_object: bool,
+    /// It had a list with something in it, as every API's answer has.
+    has_list: bool,
     /// The id by which a stored response is continued.
     pub response_id: Option<String>,
 }
@@ -59,33 +61,42 @@ impl Report {
         self.read_object(data, true)
     }
 
+    /// Whether what was read looks like an answer, in any of the APIs.
+    pub fn is_answer(&self) -> bool {
+        self.is_object && (self.has_list || self.finished > 0 || self.response_id.is_some())
+    }
+
     fn read_object(&mut self, data: Json<'_>, outer: bool) -> bool {
         let (mut has_usage, mut has_choice, mut is_response, mut id) = (false, false, false, None);
-        self.is_object = data.members(|key, value| match (key, value.0) {
-            (_, b"null" | b"false" | b"\"\"") => (),
-            (b"id", _) => id = Some(value),
-            (b"object", b"\"response\"") | (b"output", _) => is_response = true,
-            (b"usage", _) => {
-                has_usage = true;
-                self.usage.read(value);
-            }
-            (b"choices", _) => value.items(|choice| {
-                has_choice = true;
-                if let Some(reason) = choice.get("finish_reason") {
-                    self.finish(reason, choice.get("index").and_then(Json::count));
+        self.is_object = data.members(|key, value| {
+            self.has_list |= value.0.strip_prefix(b"[").is_some_and(|items| items.trim_ascii_start() != b"]");
+            match (key, value.0) {
+                (_, b"null" | b"false" | b"\"\"") => (),
+                (b"id", _) => id = Some(value),
+                (b"object", b"\"response\"") | (b"output", _) => is_response = true,
+                (b"usage", _) => {
+                    has_usage = true;
+                    self.usage.read(value);
                 }
-            }),
-            (b"stop_reason", _) | (b"status", b"\"completed\"" | b"\"incomplete\"") => {
-                self.finish(value, None)
+                (b"choices", _) => value.items(|choice| {
+                    has_choice = true;
+                    if let Some(reason) = choice.get("finish_reason") {
+                        self.finish(reason, choice.get("index").and_then(Json::count));
+                    }
+                }),
+                (b"stop_reason", _) | (b"status", b"\"completed\"" | b"\"incomplete\"") => {
+                    self.finish(value, None)
+                }
+                (b"status", b"\"cancelled\"") => self.aborted = true,
+                (b"error", _) => self.fail(value, data),
+                (b"object" | b"type", b"\"error\"") | (b"status", b"\"failed\"") => {
+                    self.fail(data.get("error").unwrap_or(data), data);
+                }
+                (b"response" | b"message" | b"delta" | b"nvext", _) if outer => {
+                    _ = self.read_object(value, false)
+                }
+                _ => self.read_times(key, value),
             }
-            (b"error", _) => self.fail(value, data),
-            (b"object" | b"type", b"\"error\"") | (b"status", b"\"failed\"") => {
-                self.fail(data.get("error").unwrap_or(data), data);
-            }
-            (b"response" | b"message" | b"delta" | b"nvext", _) if outer => {
-                _ = self.read_object(value, false)
-            }
-            _ => self.read_times(key, value),
         });
         if is_response {
             self.response_id = id.and_then(Json::text).filter(|id| id.len() <= 256).map(Into::into);
@@ -99,8 +110,8 @@ impl Report {
             b"\"abort\"" | b"\"error\"" => self.aborted = true,
             reason if reason == b"\"\"" || self.finished_choices & bit != 0 => (),
             _ => {
-                (self.finished, self.finished_choices) =
-                    (self.finished.saturating_add(1), self.finished_choices | bit)
+                self.finished = self.finished.saturating_add(1);
+                self.finished_choices |= bit;
             }
         }
     }
@@ -133,6 +144,14 @@ pub fn error_message(body: &[u8]) -> Option<String> {
 }
 
 impl Usage {
+    /// The usage of a whole answer, given that of its continuation, whose prompt ended in the `earlier` output.
+    pub fn after(self, earlier: Self) -> Self {
+        let written = earlier.output.unwrap_or(0);
+        let prompt = earlier.prompt.or(self.prompt.map(|tokens| tokens.saturating_sub(written)));
+        let cached = if earlier.prompt.is_some() { earlier.cached } else { self.cached.min(prompt) };
+        Self { prompt, cached, output: self.output.map(|tokens| tokens.saturating_add(written)) }
+    }
+
     /// Reads OpenAI's, Anthropic's or a reranker's usage object, on top of what is known.
     pub fn read(&mut self, usage: Json<'_>) {
         let (mut prompt, mut total, mut outside_prompt) = (None, None, 0);

@@ -196,7 +196,7 @@ impl Scan {
             || self.get(Field::Seed).and_then(Json::number).is_some_and(|seed| seed != -1.0)
     }
 
-    /// Whether the replica keeps the answer, so that sending the request twice would keep two.
+    /// Whether the replica may keep the answer.
     pub fn stores(&self) -> bool {
         match self.get(Field::Store) {
             Some(store) => store.0 != b"false",

@@ -7,7 +7,7 @@ use memchr::memmem::Finder;
 
 use super::json::Json;
 use super::sse::{Boundary, Event};
-use super::{Endpoint, ReplicaError, Report};
+use super::{Endpoint, ReplicaError, Report, UsageFinder};
 
 /// The state of one stream.
 #[derive(Debug, Default)]
@@ -15,6 +15,10 @@ pub struct Watcher {
     pub report: Report,
     /// Events that carried output. The first is the first token.
     pub events: u32,
+    /// There has been more than an opening, such as a chunk with only a role, that is no loss to a client.
+    pub has_output: bool,
+    /// Passes on nothing from the chunk in which the engine gives up, so that another can go on in its place.
+    pub hides_abort: bool,
     /// The event that ended the stream: its terminator, or an error. Not yet passed on.
     pub terminator: Option<Vec<u8>>,
     /// The stream has used `id:`, after which a comment makes OpenAI's Python SDK raise.
@@ -27,11 +31,14 @@ pub struct Watcher {
     boundary: Boundary,
     /// The start of an event whose end has not come. At most `MAX_EVENT` plus one read.
     partial: Vec<u8>,
-    /// The current event outgrew `MAX_EVENT`, and is being passed on unread.
-    oversized: bool,
+    /// The current event outgrew `MAX_EVENT`, and is being passed on with only its usage read.
+    oversized: Option<Box<UsageFinder>>,
 }
 
 const MAX_EVENT: usize = 1 << 20;
+
+/// No API opens with more events than this. Any more say something, such as how far a prefill has come.
+const MAX_OPENING_EVENTS: u32 = 2;
 
 /// A chunk is parsed only if one of these keys has a value in it, which spares nearly all of them.
 static NOTABLE: LazyLock<[Finder<'static>; 3]> =
@@ -50,7 +57,8 @@ impl Watcher {
             };
             let (end, rest) = bytes.split_at(length);
             bytes = rest;
-            if std::mem::take(&mut self.oversized) {
+            if let Some(mut finder) = self.oversized.take() {
+                finder.feed(end, &mut self.report.usage);
                 out.extend_from_slice(end);
             } else if self.partial.is_empty() {
                 self.event(end, out);
@@ -74,13 +82,15 @@ impl Watcher {
     }
 
     fn hold(&mut self, bytes: &[u8], out: &mut Vec<u8>) {
-        if self.oversized {
+        if let Some(finder) = &mut self.oversized {
+            finder.feed(bytes, &mut self.report.usage);
             return out.extend_from_slice(bytes);
         }
         self.partial.extend_from_slice(bytes);
         if self.partial.len() > MAX_EVENT {
             let start = std::mem::take(&mut self.partial);
-            self.oversized = true;
+            self.oversized.insert(Box::default()).feed(&start, &mut self.report.usage);
+            self.has_output = true;
             self.events = self.events.saturating_add(1);
             // The last event of the Responses API repeats the whole answer, so it is the likeliest to be this long.
             self.report.finished += u32::from(Event::parse(&start).name == b"response.completed");
@@ -104,10 +114,17 @@ impl Watcher {
         }
         if kind == Kind::End || self.report.error.is_some() {
             self.terminator = Some(bytes.to_vec());
-        } else if kind != Kind::Usage || !self.hide_usage {
-            self.events = self.events.saturating_add(u32::from(kind == Kind::Output));
-            out.extend_from_slice(bytes);
+            return;
         }
+        let is_given_up = self.report.aborted && (self.hides_abort || !self.has_output);
+        if is_given_up || (kind == Kind::Usage && self.hide_usage) {
+            return;
+        }
+        if kind == Kind::Output {
+            self.events = self.events.saturating_add(1);
+            self.has_output = self.has_output || self.events > MAX_OPENING_EVENTS || !is_opening(Json(data));
+        }
+        out.extend_from_slice(bytes);
     }
 
     /// An event of the chat or completions API.
@@ -143,11 +160,28 @@ impl Watcher {
     }
 }
 
+/// Whether an event only announces output, or is no event of any API.
+fn is_opening(data: Json<'_>) -> bool {
+    let (mut has_choices, mut announces) = (false, false);
+    let is_object = data.members(|key, value| match (key, value.0) {
+        (b"choices", _) => has_choices = true,
+        (
+            b"type",
+            b"\"content_block_start\""
+            | b"\"response.output_item.added\""
+            | b"\"response.content_part.added\"",
+        ) => announces = true,
+        _ => (),
+    });
+    !is_object || announces || (has_choices && !has_text(data))
+}
+
 fn has_text(chunk: Json<'_>) -> bool {
+    let is_empty = |value: Json<'_>| matches!(value.0, b"null" | b"\"\"" | b"[]");
     let mut found = false;
-    chunk.get("choices").unwrap_or(chunk).items(|choice| {
-        let delta = choice.get("delta").unwrap_or(choice);
-        delta.members(|key, value| found |= key != b"role" && !matches!(value.0, b"null" | b"\"\"" | b"[]"));
+    chunk.get("choices").unwrap_or(chunk).items(|choice| match choice.get("delta") {
+        Some(delta) => _ = delta.members(|key, value| found |= key != b"role" && !is_empty(value)),
+        None => found |= !choice.get("text").is_none_or(is_empty),
     });
     found
 }

@@ -35,6 +35,8 @@ pub struct Pool {
     pub connect_timeout: Time,
     pub first_token_timeout: Time,
     pub stall_timeout: Time,
+    /// Continue a broken stream on another replica.
+    pub resume: bool,
 }
 
 impl Default for Pool {
@@ -57,6 +59,7 @@ impl Default for Pool {
             connect_timeout: Time::seconds(2),
             first_token_timeout: Time::seconds(600),
             stall_timeout: Time::seconds(120),
+            resume: false,
         }
     }
 }

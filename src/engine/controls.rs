@@ -36,3 +36,12 @@ pub fn is_control_header(name: &str) -> bool {
         .iter()
         .any(|known| known.strip_suffix('*').map_or(name == *known, |prefix| name.starts_with(prefix)))
 }
+
+/// Fields under which an answer is more than its text, so that it cannot be continued from that. A grammar
+/// would begin again at its root, and the others repeat or surround the prompt.
+#[rustfmt::skip]
+pub const UNREPEATABLE_FIELDS: &[&str] = &[
+    "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag",
+    "json_schema", "regex", "ebnf", "grammar", "output_format",
+    "echo", "suffix", "prompt_logprobs", "use_beam_search", "truncate_prompt_tokens", "return_token_ids", "audio",
+];

@@ -20,6 +20,8 @@ pub struct Dialect {
     pub addressing: Option<Addressing>,
     /// The endpoints at which `cache_salt` splits the KV cache. It is sent to no other.
     pub salted: &'static [Endpoint],
+    /// `None` if it cannot go on from a partial answer.
+    pub continuation: Option<Continuation>,
     /// Whether `stream_options.include_usage` is known to be accepted.
     pub streams_usage: bool,
     /// A model is also reached without this suffix.
@@ -81,6 +83,20 @@ pub struct Addressing {
     pub rejections: &'static [&'static str],
 }
 
+/// How an engine goes on from a partial answer. Each of them counts tokens at [`TOKENIZE_PATH`].
+#[derive(Debug, PartialEq)]
+pub struct Continuation {
+    pub endpoints: &'static [Endpoint],
+    /// It continues a last assistant message without being asked to.
+    pub is_default: bool,
+    /// The partial answer passes through the chat template, which may trim its end.
+    pub may_trim: bool,
+    /// The `max_tokens` of a completion that states none.
+    pub completion_tokens: Option<u32>,
+}
+
+pub const TOKENIZE_PATH: &str = "/tokenize";
+
 /// Read on the routes that generate.
 pub const RANK_HEADER: &str = "x-data-parallel-rank";
 
@@ -105,6 +121,7 @@ const BASE: Dialect = Dialect {
     gauges: None,
     addressing: None,
     salted: &[],
+    continuation: None,
     streams_usage: true,
     default_tag: None,
     joins_adapters: false,
@@ -146,6 +163,12 @@ pub static DIALECTS: [Dialect; 6] = [
             rejections: &["data_parallel_rank # is out of range"],
         }),
         salted: &[Chat, Completions, Responses, Messages, Embeddings, Rerank],
+        continuation: Some(Continuation {
+            endpoints: &[Chat, Completions, Responses],
+            is_default: false,
+            may_trim: true,
+            completion_tokens: Some(16),
+        }),
         cached_tokens_flag: Some("--enable-prompt-tokens-details"),
         times_flag: Some("--enable-per-request-metrics"),
         ..BASE
@@ -174,6 +197,12 @@ pub static DIALECTS: [Dialect; 6] = [
             rejections: &["routed_dp_rank=# out of range", "DP rank # is not active"],
         }),
         salted: &[Chat, Completions, Responses, Messages],
+        continuation: Some(Continuation {
+            endpoints: &[Chat, Completions],
+            is_default: false,
+            may_trim: false,
+            completion_tokens: Some(16),
+        }),
         joins_adapters: true,
         cached_tokens_flag: Some("--enable-cache-report"),
         ..BASE
@@ -188,6 +217,12 @@ pub static DIALECTS: [Dialect; 6] = [
             waiting: &["llamacpp:requests_deferred"],
             running: &["llamacpp:requests_processing"],
             ..NO_GAUGES
+        }),
+        continuation: Some(Continuation {
+            endpoints: &[Chat, Completions, Responses, Messages],
+            is_default: true,
+            may_trim: false,
+            completion_tokens: None,
         }),
         times_flag: None,
         ..BASE
@@ -243,6 +278,10 @@ pub const TIME_FIELDS: [(&[u8], [&str; 3]); 3] = [
 ];
 
 impl Dialect {
+    pub fn continuation_at(&self, endpoint: Endpoint) -> Option<&Continuation> {
+        self.continuation.as_ref().filter(|continuation| continuation.endpoints.contains(&endpoint))
+    }
+
     pub fn of(engine: Engine) -> &'static Self {
         DIALECTS.iter().find(|dialect| dialect.engine == engine).unwrap_or(&GENERIC)
     }

@@ -6,8 +6,11 @@ mod endpoint;
 
 use serde::{Deserialize, Serialize};
 
-pub use controls::{CONTROL_FIELDS, is_control_header};
-pub use dialect::{Addressing, Capacity, DIALECTS, Dialect, GENERIC, Gauges, RANK_HEADER, TIME_FIELDS};
+pub use controls::{CONTROL_FIELDS, UNREPEATABLE_FIELDS, is_control_header};
+pub use dialect::{
+    Addressing, Capacity, Continuation, DIALECTS, Dialect, GENERIC, Gauges, RANK_HEADER, TIME_FIELDS,
+    TOKENIZE_PATH,
+};
 pub use endpoint::Endpoint;
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]

@@ -1,14 +1,12 @@
-//! Whether a replica should get work, from probes and from how its requests end. No I/O.
+//! Whether a replica should get work, from its probes and from what the outlier detector says. No I/O.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 #[derive(Debug, Default)]
 pub struct Health {
     pub state: State,
     /// Probes in a row that disagreed with the state.
     streak: u8,
-    /// Faults in a row on real requests.
-    faults: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,14 +21,12 @@ pub enum State {
     Down(String),
     /// It has answered nothing since then: frozen, cut off, or very busy.
     Silent(Instant),
-    /// It passes its probes and fails its requests, and is rested until then.
-    Ejected(Instant),
+    /// It passes its probes and fails requests that its siblings answer.
+    Ejected,
 }
 
 const FALL: u8 = 2;
 const RISE: u8 = 3;
-const FAULTS_TO_EJECT: u32 = 3;
-const LONGEST_REST: Duration = Duration::from_secs(30);
 
 impl State {
     pub fn name(&self) -> &'static str {
@@ -39,7 +35,7 @@ impl State {
             Self::Up => "up",
             Self::Down(_) => "down",
             Self::Silent(_) => "silent",
-            Self::Ejected(_) => "ejected",
+            Self::Ejected => "ejected",
         }
     }
 
@@ -47,22 +43,22 @@ impl State {
         match self {
             Self::Starting(reason) | Self::Down(reason) => Some(reason),
             Self::Silent(_) => Some("it answers neither probes nor requests"),
-            Self::Ejected(_) => Some("it failed several requests in a row"),
+            Self::Ejected => Some("it fails requests that its siblings answer"),
             Self::Unknown | Self::Up => None,
         }
     }
 
     /// Out on suspicion only. Such a replica is still used if no other serves its models.
     pub fn is_doubtful(&self) -> bool {
-        matches!(self, Self::Silent(_) | Self::Ejected(_))
+        matches!(self, Self::Silent(_) | Self::Ejected)
     }
 }
 
 impl Health {
-    pub fn probe_passed(&mut self, now: Instant) {
+    pub fn probe_passed(&mut self) {
         match self.state {
             State::Down(_) if self.streak + 1 < RISE => self.streak += 1,
-            State::Ejected(until) if now < until => self.streak = 0,
+            State::Ejected => self.streak = 0,
             _ => self.enter(State::Up),
         }
     }
@@ -70,7 +66,7 @@ impl Health {
     pub fn probe_failed(&mut self, reason: String) {
         match self.state {
             State::Unknown | State::Starting(_) => self.enter(State::Starting(reason)),
-            State::Up | State::Ejected(_) if self.streak + 1 < FALL => self.streak += 1,
+            State::Up | State::Ejected if self.streak + 1 < FALL => self.streak += 1,
             _ => self.enter(State::Down(reason)),
         }
     }
@@ -91,20 +87,12 @@ impl Health {
         }
     }
 
-    /// A request failed through the replica's fault. Each further fault doubles its rest.
-    pub fn fault(&mut self, now: Instant) {
-        if self.state == State::Up {
-            self.faults += 1;
-            if let Some(doublings) = self.faults.checked_sub(FAULTS_TO_EJECT) {
-                self.enter(State::Ejected(
-                    now + Duration::from_secs(1 << doublings.min(5)).min(LONGEST_REST),
-                ));
-            }
+    pub fn set_ejected(&mut self, is_ejected: bool) {
+        match (&self.state, is_ejected) {
+            (State::Up, true) => self.enter(State::Ejected),
+            (State::Ejected, false) => self.enter(State::Up),
+            _ => (),
         }
-    }
-
-    pub fn success(&mut self) {
-        self.faults = 0;
     }
 
     fn enter(&mut self, state: State) {
@@ -116,22 +104,21 @@ impl Health {
 mod tests {
     use super::*;
 
-    fn up(now: Instant) -> Health {
+    fn up() -> Health {
         let mut health = Health::default();
         health.probe_failed("loading".into());
         assert_eq!(health.state.name(), "starting");
-        health.probe_passed(now);
+        health.probe_passed();
         health
     }
 
     #[test]
     fn falling_takes_two_probes_and_rising_three() {
-        let now = Instant::now();
-        let mut health = up(now);
+        let mut health = up();
         let mut states = Vec::new();
         for passed in [false, true, false, false, true, true, false, true, true, true] {
             if passed {
-                health.probe_passed(now)
+                health.probe_passed()
             } else {
                 health.probe_failed("503".into())
             }
@@ -143,7 +130,7 @@ mod tests {
     #[test]
     fn progress_counts_as_life() {
         let now = Instant::now();
-        let mut health = up(now);
+        let mut health = up();
         health.probe_overdue(true, now);
         assert_eq!(health.state, State::Up);
         health.probe_overdue(false, now);
@@ -153,18 +140,14 @@ mod tests {
     }
 
     #[test]
-    fn a_replica_that_keeps_failing_rests_longer_each_time() {
-        let now = Instant::now();
-        let mut health = up(now);
-        (0..3).for_each(|_| health.fault(now));
-        health.probe_passed(now);
-        assert_eq!(health.state, State::Ejected(now + Duration::from_secs(1)));
-        health.probe_passed(now + Duration::from_secs(1));
-        health.fault(now);
-        assert_eq!(health.state, State::Ejected(now + Duration::from_secs(2)));
-        health.probe_passed(now + Duration::from_secs(2));
-        health.success();
-        health.fault(now);
-        assert_eq!(health.state, State::Up);
+    fn passing_its_probes_does_not_end_an_ejection_and_failing_them_does() {
+        let mut health = up();
+        health.set_ejected(true);
+        health.probe_passed();
+        assert_eq!(health.state, State::Ejected);
+        health.probe_failed("503".into());
+        health.probe_failed("503".into());
+        health.set_ejected(false);
+        assert_eq!(health.state.name(), "down");
     }
 }

@@ -23,7 +23,7 @@ pub(super) struct Members {
 }
 
 /// One replica, as a refresh finds it.
-struct Standing<'a> {
+struct MemberState<'a> {
     replica: &'a Replica,
     state: State,
     profile: Arc<Profile>,
@@ -42,29 +42,27 @@ impl Members {
     }
 
     /// Until when requests that no replica serves should wait for one.
-    fn changing_until(&self, standings: &[Standing]) -> Option<Instant> {
-        let unprobed = standings.iter().filter(|standing| standing.state == State::Unknown);
-        let newcomers = unprobed.map(|standing| standing.replica.joined_at).chain(self.searching_since);
+    fn changing_until(&self, states: &[MemberState]) -> Option<Instant> {
+        let unprobed = states.iter().filter(|member| member.state == State::Unknown);
+        let newcomers = unprobed.map(|member| member.replica.joined_at).chain(self.searching_since);
         newcomers.map(|since| since + FIRST_PROBE).chain(self.shrank_at.map(|at| at + SUCCESSION)).max()
     }
 
     /// Until when the pool may turn out to serve models that it does not list.
-    fn starting_until(&self, standings: &[Standing]) -> Option<Instant> {
-        let starting = standings.iter().filter(|standing| match standing.state {
+    fn starting_until(&self, states: &[MemberState]) -> Option<Instant> {
+        let starting = states.iter().filter(|member| match member.state {
             State::Unknown => true,
-            State::Starting(_) => standing.profile.names().next().is_none(),
+            State::Starting(_) => member.profile.names().next().is_none(),
             _ => false,
         });
-        let empty_since = standings.is_empty().then_some(self.created_at);
-        let since = starting
-            .map(|standing| standing.replica.joined_at)
-            .chain(self.searching_since)
-            .chain(empty_since);
+        let empty_since = states.is_empty().then_some(self.created_at);
+        let since =
+            starting.map(|member| member.replica.joined_at).chain(self.searching_since).chain(empty_since);
         since.max().map(|since| since + FIRST_START)
     }
 }
 
-impl Standing<'_> {
+impl MemberState<'_> {
     fn is_willing(&self) -> bool {
         let serves_any = self.profile.models.as_ref().is_none_or(|models| !models.is_empty());
         serves_any && !self.replica.is_draining() && !self.replica.is_asleep()
@@ -146,6 +144,7 @@ impl Pool {
         self.scheduler(replica.role).with(|state, now| {
             state.scheduler.remove_replica(now, replica.id);
             state.replicas.remove(&replica.id);
+            state.outliers.forget(replica.id);
         });
         replica.available.store(false, Relaxed);
         replica.removed.store(true, Release);
@@ -154,29 +153,28 @@ impl Pool {
     /// A replica that is out on suspicion alone is a last resort for the models that no healthy one has:
     /// a doubtful answer is better than none.
     fn refresh_with(&self, members: &Members) {
-        let standings: Vec<_> = members
+        let states: Vec<_> = members
             .replicas
             .values()
-            .map(|replica| Standing { replica, state: replica.state(), profile: replica.profile() })
+            .map(|replica| MemberState { replica, state: replica.state(), profile: replica.profile() })
             .collect();
-        let healthy =
-            standings.iter().filter(|standing| standing.state == State::Up && standing.is_willing());
-        let covered: HashSet<_> = healthy.flat_map(Standing::duties).collect();
+        let healthy = states.iter().filter(|member| member.state == State::Up && member.is_willing());
+        let covered: HashSet<_> = healthy.flat_map(MemberState::duties).collect();
 
         let mut catalog = Catalog::default();
         catalog.stalled = self.settings().is_disaggregated();
-        catalog.changing_until = members.changing_until(&standings);
-        catalog.starting_until = members.starting_until(&standings);
+        catalog.changing_until = members.changing_until(&states);
+        catalog.starting_until = members.starting_until(&states);
         let mut changed = Vec::new();
-        for standing in &standings {
-            let replica = standing.replica;
-            let is_healthy = standing.state == State::Up && standing.is_willing();
-            let is_last_resort = standing.state.is_doubtful()
-                && standing.is_willing()
-                && standing.duties().any(|duty| !covered.contains(&duty));
+        for member in &states {
+            let replica = member.replica;
+            let is_healthy = member.state == State::Up && member.is_willing();
+            let is_last_resort = member.state.is_doubtful()
+                && member.is_willing()
+                && member.duties().any(|duty| !covered.contains(&duty));
             let is_available = is_healthy || is_last_resort;
             match replica.role {
-                Role::Main => catalog.add(&standing.profile, |name| {
+                Role::Main => catalog.add(&member.profile, |name| {
                     is_healthy || is_last_resort && !covered.contains(&(Role::Main, name))
                 }),
                 Role::Prefill => catalog.stalled &= !is_available,

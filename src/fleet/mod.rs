@@ -2,11 +2,14 @@
 
 mod catalog;
 mod discovery;
+mod ejection;
 mod health;
 mod inspect;
+mod job_guard;
 mod membership;
 mod monitor;
 mod names;
+mod outlier;
 mod pool;
 mod profile;
 mod ranks;
@@ -18,6 +21,7 @@ mod scheduler_driver;
 mod scrape;
 mod settings;
 mod stored_responses;
+mod transfer_support;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
@@ -29,13 +33,15 @@ use crate::config::Config;
 use crate::store::{Notice, Store};
 use catalog::Catalog;
 pub use inspect::{Finding, inspect, unsalted};
+pub use job_guard::{Assignment, JobResult};
+pub use outlier::Subject;
 pub use pool::{Pool, Role};
 pub use replica::Replica;
 pub use rollout::{Rollout, Sample, Side};
 pub use routing::Destination;
-pub use scheduler_driver::Assignment;
 pub use settings::Settings;
 use stored_responses::{Owner, Owners};
+pub use transfer_support::TransferSupport;
 
 /// Every pool, and the way from a model's name to one of them.
 pub struct Fleet {

@@ -102,7 +102,7 @@ impl Monitor {
                 *self.replica.silent_since.lock() = None;
             }
             match probed {
-                Ok(()) => pool.update_health(&self.replica, |health| health.probe_passed(Instant::now())),
+                Ok(()) => pool.update_health(&self.replica, |health| health.probe_passed()),
                 Err(ConnectError::Exhausted) => (),
                 Err(ConnectError::TimedOut) if self.has_been_up() => (),
                 Err(error) => {
@@ -162,7 +162,7 @@ impl Monitor {
     async fn watch_load(&self) -> Option<()> {
         let mut scrapes = 0u32;
         loop {
-            if self.replica.state() != State::Up {
+            if !matches!(self.replica.state(), State::Up | State::Ejected) {
                 sleep(PROBE_INTERVAL / 4).await;
                 self.pool()?;
                 continue;

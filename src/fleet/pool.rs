@@ -17,7 +17,8 @@ use super::ranks::Ranks;
 use super::retry_budget::RetryBudget;
 use super::scheduler_driver::SchedulerDriver;
 use super::scrape::Scrape;
-use super::{Replica, Settings, monitor};
+use super::transfer_support::TransferSupport;
+use super::{Replica, Settings, ejection, monitor};
 use crate::store::Notice;
 
 pub struct Pool {
@@ -30,6 +31,8 @@ pub struct Pool {
     /// Replaced only while `members` is locked.
     pub(super) catalog: ArcSwap<Catalog>,
     pub retries: Mutex<RetryBudget>,
+    pub messages_transfer: TransferSupport,
+    pub responses_transfer: TransferSupport,
     /// They stop when the pool is dropped.
     tasks: Mutex<JoinSet<()>>,
 }
@@ -54,6 +57,8 @@ impl Pool {
             members: Mutex::new(Members::new(Instant::now())),
             catalog: ArcSwap::from_pointee(catalog),
             retries: Mutex::new(RetryBudget::new(Instant::now())),
+            messages_transfer: TransferSupport::default(),
+            responses_transfer: TransferSupport::default(),
             tasks: Mutex::default(),
         });
         for scheduler in &pool.schedulers {
@@ -61,6 +66,7 @@ impl Pool {
         }
         pool.reconcile();
         pool.spawn(discovery::run(Arc::downgrade(&pool)));
+        pool.spawn(ejection::run(Arc::downgrade(&pool)));
         pool.spawn(monitor::compare_speeds(Arc::downgrade(&pool)));
         pool
     }
@@ -94,8 +100,8 @@ impl Pool {
         self.catalog.load().is_changing()
     }
 
-    /// Gives a replica no new work, or takes that back.
-    pub fn set_draining(&self, replica: &Replica, draining: bool) {
+    /// Gives a replica no new work, or takes that back. At the `deadline`, the work that it has moves if it can.
+    pub fn set_draining(&self, replica: &Replica, draining: bool, deadline: Option<Instant>) {
         tracing::info!(
             "replica {} of pool {} is {}",
             replica.name,
@@ -103,6 +109,7 @@ impl Pool {
             if draining { "draining" } else { "no longer draining" }
         );
         replica.draining.store(draining, Relaxed);
+        *replica.drain_deadline.lock() = deadline;
         self.refresh();
     }
 
@@ -227,7 +234,10 @@ impl Pool {
         *replica.started.lock() = None;
         replica.conditions.lock().started_at = Some(Instant::now());
         if replica.up_since.lock().replace(Instant::now()).is_some() {
-            self.scheduler(replica.role).with(|state, now| state.scheduler.restarted(now, replica.id));
+            self.scheduler(replica.role).with(|state, now| {
+                state.scheduler.restarted(now, replica.id);
+                state.outliers.forget(replica.id);
+            });
         }
     }
 

@@ -45,6 +45,7 @@ pub struct Replica {
     pub(super) last_resort: AtomicBool,
     pub(super) asleep: AtomicBool,
     pub(super) draining: AtomicBool,
+    pub(super) drain_deadline: Mutex<Option<Instant>>,
     pub(super) removed: AtomicBool,
     /// When bytes last came for one of its requests, in milliseconds on the fleet's clock.
     progress: AtomicU64,
@@ -120,6 +121,7 @@ impl Replica {
             asleep: AtomicBool::new(false),
             users: AtomicU32::new(0),
             draining: AtomicBool::new(false),
+            drain_deadline: Mutex::default(),
             removed: AtomicBool::new(false),
             progress: AtomicU64::new(0),
         }
@@ -131,6 +133,10 @@ impl Replica {
 
     pub fn dialect(&self) -> &'static Dialect {
         self.profile.load().dialect
+    }
+
+    pub fn context_tokens(&self) -> Option<u32> {
+        self.profile.load().context_tokens
     }
 
     pub fn state(&self) -> State {
@@ -157,6 +163,10 @@ impl Replica {
 
     pub fn is_draining(&self) -> bool {
         self.draining.load(Relaxed)
+    }
+
+    pub fn is_past_drain_deadline(&self) -> bool {
+        self.drain_deadline.lock().is_some_and(|deadline| deadline <= Instant::now())
     }
 
     /// Whether its engine says that it has been put to sleep.

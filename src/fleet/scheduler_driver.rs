@@ -1,4 +1,4 @@
-//! One scheduler, on the real clock: turns its decisions into wake-ups, and its jobs into guards.
+//! One scheduler, on the real clock: turns its decisions into wake-ups.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,10 +8,11 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, oneshot};
 
+use super::outlier::{Observation, OutlierDetector, Standing, Subject};
 use super::replica::InUse;
-use super::{Pool, Replica, Role, clock};
+use super::{Replica, clock};
 use crate::observe::{Alternative, CacheSpace, PlacementRecord};
-use crate::schedule::{Decision, Estimate, Finish, Job, JobId, Limits, Outcome, PeerEvent, Placement};
+use crate::schedule::{Decision, Estimate, Job, JobId, Limits, PeerEvent, Placement};
 use crate::schedule::{Reason, Refusal, RefusalKind, ReplicaId, Scheduler, Shunned, Snapshot};
 
 pub struct SchedulerDriver {
@@ -23,7 +24,12 @@ pub(super) struct State {
     pub scheduler: Scheduler,
     pub replicas: FxHashMap<ReplicaId, Arc<Replica>>,
     /// One for each queued job, so bounded as the queue is.
-    waiters: FxHashMap<JobId, oneshot::Sender<Answer>>,
+    pub waiters: FxHashMap<JobId, (oneshot::Sender<Answer>, Subject)>,
+    pub outliers: OutlierDetector,
+    /// Of the replicas that their results have put in doubt.
+    pub standings: FxHashMap<ReplicaId, Standing>,
+    /// A replica has been ejected or let back since the pool last looked.
+    pub has_new_ejections: bool,
     /// When the timer will next call.
     armed: Option<Duration>,
     /// What held jobs are told, and the time until which that is fresh enough.
@@ -31,7 +37,7 @@ pub(super) struct State {
     space_until: Duration,
 }
 
-enum Answer {
+pub(super) enum Answer {
     Placed(InUse, PlacementRecord),
     Refused(Refusal),
     /// Another answer follows.
@@ -41,28 +47,8 @@ enum Answer {
 /// A snapshot looks at every replica, so the holds of this long share one.
 const SPACE_LASTS: Duration = Duration::from_secs(1);
 
-/// A job's place in the queue, then its load on a replica. Dropping it gives either back.
-pub struct JobGuard {
-    /// What the scheduler is told on drop. The default says that the client left.
-    pub finish: Finish,
-    /// The request did not go to the rank that the scheduler chose, so its answer must teach nothing of that rank.
-    pub strayed: bool,
-    pool: Arc<Pool>,
-    role: Role,
-    job: JobId,
-    replica: Option<InUse>,
-}
-
-/// Leave to send a request to a replica.
-pub struct Assignment {
-    pub job: JobGuard,
-    pub replica: Arc<Replica>,
-    /// The address of the data-parallel rank to name, if any.
-    pub rank: Option<u32>,
-}
-
 /// For a job whose replica went away between the decision and its delivery.
-const VANISHED: Refusal = Refusal {
+pub(super) const VANISHED: Refusal = Refusal {
     kind: RefusalKind::NoReplica,
     predicted: None,
     retry_after: Duration::from_secs(1),
@@ -75,6 +61,9 @@ impl SchedulerDriver {
             scheduler: Scheduler::new(limits),
             replicas: FxHashMap::default(),
             waiters: FxHashMap::default(),
+            outliers: OutlierDetector::default(),
+            standings: FxHashMap::default(),
+            has_new_ejections: false,
             armed: None,
             space: CacheSpace::default(),
             space_until: Duration::ZERO,
@@ -88,8 +77,10 @@ impl SchedulerDriver {
         // Read under the lock, so that the scheduler never sees time go back.
         let now = clock(Instant::now());
         let result = tell(&mut state, now);
+        state.apply_standings(now);
         while let Some(decision) = state.scheduler.poll(now) {
             state.deliver(decision, now);
+            state.apply_standings(now);
         }
         if let Some(wake) =
             state.scheduler.next_wake().filter(|wake| state.armed.is_none_or(|armed| *wake < armed))
@@ -124,8 +115,7 @@ impl SchedulerDriver {
     /// Tells the scheduler whether a replica may get work, and which jobs only as a last resort.
     pub(super) fn update_standing(&self, replica: &Replica) {
         self.with(|state, now| {
-            let shunned = Shunned { all: replica.last_resort.load(Relaxed), kinds: Vec::new() };
-            state.scheduler.set_shunned(now, replica.id, shunned);
+            state.shun(now, replica.id);
             state.scheduler.set_available(now, replica.id, replica.is_available());
         });
     }
@@ -140,15 +130,62 @@ impl SchedulerDriver {
 }
 
 impl State {
+    pub fn submit(
+        &mut self,
+        now: Duration,
+        job: Job,
+        subject: Subject,
+    ) -> Result<(JobId, oneshot::Receiver<Answer>), Refusal> {
+        let id = self.scheduler.submit(now, job)?;
+        let (waiter, answer) = oneshot::channel();
+        self.waiters.insert(id, (waiter, subject));
+        Ok((id, answer))
+    }
+
+    pub fn observe(&mut self, now: Duration, subject: Subject, observation: Observation) {
+        // A replica that has left would never be forgotten.
+        if self.replicas.contains_key(&subject.replica) {
+            self.outliers.observe(now, subject, observation, self.replicas.len());
+        }
+    }
+
+    pub fn apply_standings(&mut self, now: Duration) {
+        let Some(standings) = self.outliers.standings(now) else { return };
+        let before = std::mem::replace(&mut self.standings, standings);
+        let all = before.keys().chain(self.standings.keys());
+        let changed: Vec<_> = all.filter(|id| before.get(id) != self.standings.get(id)).copied().collect();
+        for id in changed {
+            let is_ejected =
+                |standing: &Standing| standing.is_ejected_for_all || !standing.ejected_models.is_empty();
+            self.has_new_ejections |=
+                before.get(&id).into_iter().chain(self.standings.get(&id)).any(is_ejected);
+            self.shun(now, id);
+        }
+    }
+
+    fn shun(&mut self, now: Duration, id: ReplicaId) {
+        let mut shunned =
+            self.standings.get(&id).map_or_else(Shunned::default, |standing| standing.shunned.clone());
+        shunned.all |= self.replicas.get(&id).is_some_and(|replica| replica.last_resort.load(Relaxed));
+        self.scheduler.set_shunned(now, id, shunned);
+    }
+
     fn deliver(&mut self, decision: Decision, now: Duration) {
         let (Decision::Dispatch(job, _) | Decision::Hold(job) | Decision::Refuse(job, _)) = decision;
-        let Some(waiter) = self.waiters.remove(&job) else { return };
+        let Some((waiter, subject)) = self.waiters.remove(&job) else { return };
         let answer = match decision {
-            Decision::Dispatch(_, placement) => self.explain(&placement).unwrap_or(Answer::Refused(VANISHED)),
+            Decision::Dispatch(_, placement) => {
+                self.observe(
+                    now,
+                    Subject { replica: placement.chosen.replica, ..subject },
+                    Observation::Sent,
+                );
+                self.explain(&placement).unwrap_or(Answer::Refused(VANISHED))
+            }
             Decision::Refuse(_, refusal) => Answer::Refused(refusal),
             Decision::Hold(_) => {
                 let (waiter, next) = oneshot::channel();
-                self.waiters.insert(job, waiter);
+                self.waiters.insert(job, (waiter, subject));
                 if now >= self.space_until {
                     self.space = self.cache_space(&self.scheduler.snapshot(now));
                     self.space_until = now + SPACE_LASTS;
@@ -195,74 +232,5 @@ impl State {
             held: placement.held,
         };
         Some(Answer::Placed(InUse::new(self.replicas.get(&placement.chosen.replica)?.clone()), route))
-    }
-}
-
-impl Pool {
-    /// Queues `job` until the scheduler places or refuses it. Dropping the future gives up its place.
-    pub async fn place(
-        self: &Arc<Self>,
-        role: Role,
-        job: Job,
-        on_hold: impl Fn(CacheSpace),
-    ) -> Result<(Assignment, PlacementRecord), Refusal> {
-        let (waiter, mut answer) = oneshot::channel();
-        let job = self.scheduler(role).with(|state, now| {
-            let job = state.scheduler.submit(now, job)?;
-            state.waiters.insert(job, waiter);
-            Ok(job)
-        })?;
-        let mut job = JobGuard {
-            finish: Finish::default(),
-            strayed: false,
-            pool: self.clone(),
-            role,
-            job,
-            replica: None,
-        };
-        loop {
-            match answer.await.unwrap_or(Answer::Refused(VANISHED)) {
-                Answer::Placed(in_use, route) => {
-                    let replica = in_use.0.clone();
-                    job.replica = Some(in_use);
-                    return Ok((Assignment { job, replica, rank: route.chosen.rank }, route));
-                }
-                Answer::Refused(refusal) => return Err(refusal),
-                Answer::Held(space, next) => {
-                    on_hold(space);
-                    answer = next;
-                }
-            }
-        }
-    }
-}
-
-impl JobGuard {
-    pub fn pool(&self) -> &Arc<Pool> {
-        &self.pool
-    }
-
-    pub fn first_token(&self) {
-        self.pool.scheduler(self.role).with(|state, now| state.scheduler.first_token(now, self.job));
-    }
-
-    pub fn progress(&self, events: u32) {
-        self.pool.scheduler(self.role).with(|state, now| state.scheduler.progress(now, self.job, events));
-    }
-}
-
-impl Drop for JobGuard {
-    fn drop(&mut self) {
-        if self.strayed {
-            let outcome = match self.finish.outcome {
-                Outcome::Completed => Outcome::Interrupted,
-                other => other,
-            };
-            self.finish = Finish { outcome, events: self.finish.events, ..Finish::default() };
-        }
-        self.pool.scheduler(self.role).with(|state, now| {
-            state.waiters.remove(&self.job);
-            state.scheduler.finish(now, self.job, self.finish);
-        });
     }
 }

@@ -17,6 +17,7 @@ pub struct Metrics {
     requests: IntCounterVec,
     on_time: IntCounterVec,
     failed_attempts: IntCounterVec,
+    resumes: IntCounterVec,
     routes: IntCounterVec,
     holds: HistogramVec,
     cache: IntCounterVec,
@@ -102,6 +103,11 @@ impl Metrics {
                 "failed_attempts_total",
                 &["pool", "cause"],
                 "Attempts that gave no first token.",
+            )?,
+            resumes: counter(
+                "resumes_total",
+                &["pool", "result"],
+                "Breaks in streams that may be resumed, by what came of each.",
             )?,
             routes: counter("routes_total", &["pool", "reason"], "Placements by reason.")?,
             holds: histogram(
@@ -195,6 +201,9 @@ impl Metrics {
         }
         for attempt in &record.failed {
             self.failed_attempts.with_label_values(&[pool, attempt.cause]).inc();
+        }
+        for resume in &record.resumes {
+            self.resumes.with_label_values(&[pool, resume.result.name()]).inc();
         }
         if let Some(result) = record.cache {
             self.cache.with_label_values(&[result.name()]).inc();

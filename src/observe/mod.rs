@@ -20,7 +20,10 @@ pub use conditions::Conditions;
 pub use diagnosis::{Account, Cause, ClientView, Part, Place, Timing, Verdict, spoken};
 pub use hold::{CacheSpace, Hold};
 pub use metrics::Metrics;
-pub use record::{Alternative, CacheResult, EndedBy, FailedAttempt, Hop, Outcome, PlacementRecord, Record};
+pub use record::{
+    Alternative, CacheResult, Charge, EndedBy, FailedAttempt, Hop, Outcome, PlacementRecord, Record, Resume,
+    ResumeResult,
+};
 pub use timeline::{Phase, Timeline};
 pub use timing::{COLD_FOR, SLOW_RATIO, parse_request_start};
 pub use trace_context::TraceContext;

@@ -46,7 +46,12 @@ pub struct Record {
     /// The replica's own `Server-Timing` and `x-hopwise-timestamps`, unchecked.
     pub upstream_timing: String,
     pub upstream_stamps: String,
+    /// As the engine counted it.
     pub usage: Usage,
+    /// `None` if its tenant was charged no tokens.
+    pub charge: Option<Charge>,
+    /// At most one for each break in its stream, of which the retry loop allows few.
+    pub resumes: Vec<Resume>,
     pub engine: EngineTimes,
     /// Events that carried output.
     pub events: u32,
@@ -116,6 +121,46 @@ pub struct FailedAttempt {
     pub replica: Arc<str>,
     pub cause: &'static str,
     pub took: Duration,
+}
+
+/// What the tenant's account was charged. `prompt` includes `cached`.
+#[derive(Clone, Copy, Debug)]
+pub struct Charge {
+    pub prompt: u32,
+    pub cached: u32,
+    pub output: u32,
+    pub cost: f64,
+}
+
+/// A break in a stream whose pool resumes them.
+#[derive(Clone, Debug)]
+pub struct Resume {
+    pub from: Arc<str>,
+    pub cause: &'static str,
+    pub result: ResumeResult,
+}
+
+#[derive(Clone, Debug)]
+pub enum ResumeResult {
+    /// `gap` is from the last output before the break to the first after it.
+    Resumed { to: Arc<str>, gap: Duration },
+    /// Only its last events were missing, and the gateway wrote them.
+    Finished,
+    /// No replica took it on.
+    Failed,
+    /// It was more than plain text.
+    Unsound,
+}
+
+impl ResumeResult {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Resumed { .. } => "resumed",
+            Self::Finished => "finished",
+            Self::Failed => "failed",
+            Self::Unsound => "unsound",
+        }
+    }
 }
 
 #[derive(Clone, Debug)]

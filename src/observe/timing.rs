@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::estimate::ENGINE_PHASES;
-use super::{Phase, Record};
+use super::{Phase, Record, ResumeResult};
 
 /// One entry of `server-timing`.
 pub struct Entry<'a> {
@@ -49,13 +49,21 @@ impl Record {
             let description = format!("{} {}", attempt.replica, attempt.cause);
             timed(&format!("attempt-{number}"), Some(attempt.took), Some(&description));
         }
+        for (resume, number) in self.resumes.iter().zip(1..) {
+            if let ResumeResult::Resumed { to, gap } = &resume.result {
+                let description = format!("{} {} {to}", resume.from, resume.cause);
+                timed(&format!("resume-{number}"), Some(*gap), Some(&description));
+            }
+        }
         if let (Some(hop), Some(route)) = (&self.prefill_hop, &self.route) {
             let decode = self.timeline.spent(Phase::Replica).map(|both| both.saturating_sub(hop.took));
             timed("prefill-hop", Some(hop.took), Some(&hop.replica));
             timed("decode-hop", decode, Some(&route.chosen.replica));
         }
         for (name, time) in ENGINE_PHASES.into_iter().zip(self.engine_times()) {
-            time.inspect(|time| timed(name, Some(time.time), time.estimate.then_some("estimate")));
+            if let Some(time) = time {
+                timed(name, Some(time.time), time.estimate.then_some("estimate"));
+            }
         }
         timed("total", self.timeline.total, None);
         timed("tpot", self.tpot(), None);
@@ -88,7 +96,9 @@ impl Record {
             visit(Entry { name: "replica-age", duration: Some(age), description: None });
         }
         let mut note = |name: &str, value: Option<String>| {
-            value.inspect(|value| visit(Entry { name, duration: None, description: Some(value) }));
+            if let Some(value) = value {
+                visit(Entry { name, duration: None, description: Some(&value) });
+            }
         };
         let is_long = self.timeline.spent(Phase::Replica) >= Some(LONG_WAIT);
         note(

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! identify → read and scan → cache → reserve → queue → place → attempt → relay → settle
-//!                                                ↑ retry or fall back ↲
+//!                                                ↑ retry, fall back or resume ↲
 //! ```
 //!
 //! Whatever a step takes is a guard, so leaving at any `?` gives everything back.
@@ -67,5 +67,6 @@ async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
 async fn forward(request: Arc<PreparedRequest>, permit: Permit) -> Result<Reply, ApiError> {
     let mut call = Call::new(request, Some(permit));
     let response = failover::first_output(&mut call).await?;
+    // A stream takes the call along, so that it can come back to the queue if it breaks.
     Ok(Reply::from_replica(call, response))
 }

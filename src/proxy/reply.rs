@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::abort::Abort;
-use super::forward::{Call, StartedResponse, UpstreamStream};
+use super::forward::{Answer, Call, StartedResponse};
 use crate::api::{Code, ReplyEnd, ReplyHead};
 use crate::cache::Follower;
 
@@ -18,7 +18,7 @@ pub struct Reply {
 /// The rest of a reply.
 pub enum ReplyBody {
     Ended(ReplyEnd),
-    Upstream(Box<UpstreamStream>),
+    Upstream(Box<Answer>),
     Shared(Follower),
 }
 
@@ -33,12 +33,12 @@ pub enum Source {
 
 impl Reply {
     pub fn from_replica(call: Call, response: StartedResponse) -> Self {
-        let (head, first, mut stream) = UpstreamStream::begin(&call.request, response);
-        let body = match stream.end_if_over() {
-            Some(end) => ReplyBody::Ended(end),
-            None => ReplyBody::Upstream(Box::new(stream)),
-        };
         let source = if call.retries.has_fallen_back() { Source::Fallback } else { Source::Replica };
+        let (head, mut first, mut answer) = Answer::begin(call, response);
+        let body = match answer.end_if_over(&mut first) {
+            Some(end) => ReplyBody::Ended(end),
+            None => ReplyBody::Upstream(Box::new(answer)),
+        };
         Self { head, first: first.into(), body, source }
     }
 
@@ -53,7 +53,7 @@ impl ReplyBody {
     pub async fn next(&mut self, out: &mut Vec<u8>) -> Result<Option<ReplyEnd>, Abort> {
         match self {
             Self::Ended(end) => Ok(Some(std::mem::take(end))),
-            Self::Upstream(stream) => Ok(stream.next(out).await),
+            Self::Upstream(answer) => Ok(answer.next(out).await),
             Self::Shared(follower) => Box::pin(follower.read(out)).await.map_err(|_| {
                 let message = "This answer was shared with other requests, and this one fell more than max_entry behind them.";
                 Code::Timeout.because(message).into()

@@ -271,7 +271,8 @@ impl<'a> Responder<'a> {
 
     /// Tells the client why its request ends: by a status if it has had none, or else by an event.
     fn explain(&mut self, error: &ApiError) -> LastWrite {
-        let by = if error.code == Code::ReplicaFailed { EndedBy::Replica } else { EndedBy::Gateway };
+        let is_replicas = matches!(error.code, Code::ReplicaFailed | Code::ReplicaUnavailable);
+        let by = if is_replicas { EndedBy::Replica } else { EndedBy::Gateway };
         self.conclude(error.code.status(), error.code.name(), by);
         if !self.downstream.begun {
             let body = error.body(self.endpoint);

@@ -81,6 +81,14 @@ impl Scheduler {
         }
     }
 
+    /// As [`Scheduler::progress`], after a time in which the stream's own client has held it up.
+    pub fn skip_progress(&mut self, now: Duration, job: JobId, events: u32) {
+        let at = self.advance(now);
+        if let Some(Running { stream: Some(last), .. }) = self.running.get_mut(&job) {
+            *last = Progress { at, events };
+        }
+    }
+
     /// Ends a job, queued or running. Call it once for every submitted job.
     pub fn finish(&mut self, now: Duration, job: JobId, finish: Finish) {
         let now = self.advance(now);

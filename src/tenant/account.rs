@@ -38,6 +38,16 @@ pub struct TokenUsage {
     pub exact: bool,
 }
 
+impl TokenUsage {
+    pub fn cost(self, price: Price) -> f64 {
+        let cached = self.cached.min(self.prompt);
+        let per_million = f64::from(self.prompt - cached) * price.prompt
+            + f64::from(cached) * price.cached.unwrap_or(price.prompt)
+            + f64::from(self.output) * price.output;
+        per_million / 1e6
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Totals {
     pub requests: u64,
@@ -61,23 +71,23 @@ impl TenantAccount {
 
     /// The tokens to reserve. It errs high, since a refund is safe and an overshoot is not,
     /// but never so high that a request that may fit is kept out for ever.
-    pub fn reservation(&self, need: &QuotaRequest, burst: f64) -> f64 {
-        let prompt = need.prompt_bytes as f64 * self.tokens_per_byte.map_or(1.0 / 3.0, |mean| mean * 1.1)
+    pub fn reservation(&self, quota: &QuotaRequest, burst: f64) -> f64 {
+        let prompt = quota.prompt_bytes as f64 * self.tokens_per_byte.map_or(1.0 / 3.0, |mean| mean * 1.1)
             + TEMPLATE_TOKENS;
-        let output = need.max_output.map_or(self.output_tokens.unwrap_or(256.0).min(burst / 4.0), f64::from);
-        (prompt + output * f64::from(need.sequences)).ceil().min(burst)
+        let output = quota.max_output.map_or(self.output_tokens.unwrap_or(256.0).min(burst / 4.0), f64::from);
+        (prompt + output * f64::from(quota.sequences)).ceil().min(burst)
     }
 
-    pub fn learn(&mut self, need: &QuotaRequest, used: TokenUsage) {
+    pub fn learn(&mut self, quota: &QuotaRequest, used: TokenUsage) {
         let follow = |mean: &mut Option<f64>, sample: f64| {
             *mean = Some(mean.map_or(sample, |mean| mean + (sample - mean) / 8.0))
         };
-        if used.exact && need.prompt_bytes > 0 {
-            let ratio = (f64::from(used.prompt) - TEMPLATE_TOKENS) / need.prompt_bytes as f64;
+        if used.exact && quota.prompt_bytes > 0 {
+            let ratio = (f64::from(used.prompt) - TEMPLATE_TOKENS) / quota.prompt_bytes as f64;
             follow(&mut self.tokens_per_byte, ratio.clamp(0.2, 1.0));
         }
-        if used.exact && need.max_output.is_none() {
-            follow(&mut self.output_tokens, f64::from(used.output) / f64::from(need.sequences.max(1)));
+        if used.exact && quota.max_output.is_none() {
+            follow(&mut self.output_tokens, f64::from(used.output) / f64::from(quota.sequences.max(1)));
         }
     }
 
@@ -98,9 +108,6 @@ impl TenantAccount {
         totals.prompt_tokens += u64::from(used.prompt);
         totals.cached_tokens += u64::from(cached);
         totals.output_tokens += u64::from(used.output);
-        totals.cost += (f64::from(used.prompt - cached) * price.prompt
-            + f64::from(cached) * price.cached.unwrap_or(price.prompt)
-            + f64::from(used.output) * price.output)
-            / 1e6;
+        totals.cost += used.cost(price);
     }
 }

@@ -33,7 +33,7 @@ pub struct Permit {
     /// What will be charged. Whoever learns more updates it.
     pub used: TokenUsage,
     tenant: Arc<Tenant>,
-    need: QuotaRequest,
+    quota: QuotaRequest,
     reserved: f64,
     admitted: bool,
     lease: Option<Lease>,
@@ -62,9 +62,9 @@ const MOST_BYTES_PER_TOKEN: u64 = 6;
 const SETTLING: Duration = Duration::from_millis(10);
 
 impl Tenant {
-    pub async fn admit(self: &Arc<Self>, need: QuotaRequest) -> (Result<Permit, ApiError>, RateLimitStatus) {
+    pub async fn admit(self: &Arc<Self>, quota: QuotaRequest) -> (Result<Permit, ApiError>, RateLimitStatus) {
         // What can be given back is taken first. A request, which cannot, is taken last.
-        let mut permit = match self.reserve(need) {
+        let mut permit = match self.reserve(quota) {
             Ok(permit) => permit,
             Err(error) => return (Err(error), self.standing(None)),
         };
@@ -93,12 +93,12 @@ impl Tenant {
         (Ok(permit), self.standing(shared))
     }
 
-    fn reserve(self: &Arc<Self>, need: QuotaRequest) -> Result<Permit, ApiError> {
+    fn reserve(self: &Arc<Self>, quota: QuotaRequest) -> Result<Permit, ApiError> {
         let mut account = self.account.lock();
         let (mut reserved, mut refused) = (0.0, None);
-        if let Some(tokens) = account.tokens.filter(|_| need.spends_tokens) {
-            let output = u64::from(need.max_output.unwrap_or(0)) * u64::from(need.sequences);
-            let least = (need.prompt_bytes / MOST_BYTES_PER_TOKEN).saturating_add(output);
+        if let Some(tokens) = account.tokens.filter(|_| quota.spends_tokens) {
+            let output = u64::from(quota.max_output.unwrap_or(0)) * u64::from(quota.sequences);
+            let least = (quota.prompt_bytes / MOST_BYTES_PER_TOKEN).saturating_add(output);
             if least as f64 > tokens.burst {
                 let message = format!(
                     "This request needs at least {least} tokens, and tokens_per_minute allows {} at once, so it can \
@@ -107,7 +107,7 @@ impl Tenant {
                 );
                 return Err(ApiError { permanent: true, ..Code::RateLimitExceeded.because(message) });
             }
-            reserved = account.reservation(&need, tokens.burst);
+            reserved = account.reservation(&quota, tokens.burst);
             refused = (tokens.level(Instant::now()) < reserved).then_some(Limit::Tokens);
         }
         if self.config.max_concurrent.is_some_and(|most| account.active >= most.get()) {
@@ -125,7 +125,7 @@ impl Tenant {
         Ok(Permit {
             used: TokenUsage::default(),
             tenant: self.clone(),
-            need,
+            quota,
             reserved,
             admitted: false,
             lease: None,
@@ -178,12 +178,22 @@ impl Tenant {
 impl Permit {
     /// Books the request under the model that serves it instead.
     pub fn rebook(&mut self, model: Arc<str>, price: Price) {
-        self.need = QuotaRequest { model, price, unlisted: false, ..self.need.clone() };
+        self.quota = QuotaRequest { model, price, unlisted: false, ..self.quota.clone() };
+    }
+
+    /// What dropping it now would book, and the cost of that.
+    pub fn charge(&self) -> (TokenUsage, f64) {
+        let mut used = TokenUsage { cached: self.used.cached.min(self.used.prompt), ..self.used };
+        if self.quota.background && !used.exact && used.prompt > 0 {
+            let reserved = (self.reserved as u32).saturating_sub(used.prompt);
+            used.output = used.output.max(self.quota.max_output.map_or(reserved, |_| self.max_output()));
+        }
+        (used, used.cost(self.quota.price))
     }
 
     /// The most output that the request can have had.
     pub fn max_output(&self) -> u32 {
-        self.need.max_output.map_or(u32::MAX, |each| each.saturating_mul(self.need.sequences))
+        self.quota.max_output.map_or(u32::MAX, |each| each.saturating_mul(self.quota.sequences))
     }
 
     /// What to ask of the store, if the tenant has any limit.
@@ -192,7 +202,7 @@ impl Permit {
         let max_concurrent = self.tenant.config.max_concurrent.map_or(0, |most| most.get());
         (requests.or(tokens).is_some() || max_concurrent > 0).then(|| SharedClaim {
             requests: requests
-                .map(|balance| balance.costing(u8::from(self.need.counts).into()))
+                .map(|balance| balance.costing(u8::from(self.quota.counts).into()))
                 .unwrap_or_default(),
             tokens: tokens.map(|balance| balance.costing(self.reserved)).unwrap_or_default(),
             max_concurrent,
@@ -200,31 +210,29 @@ impl Permit {
     }
 
     fn spend_request(&self) -> bool {
-        !self.need.counts
+        !self.quota.counts
             || self.tenant.account.lock().requests.as_mut().is_none_or(|rate| rate.spend(Instant::now()))
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if self.need.background && !self.used.exact && self.used.prompt > 0 {
-            let reserved = (self.reserved as u32).saturating_sub(self.used.prompt);
-            self.used.output =
-                self.used.output.max(self.need.max_output.map_or(reserved, |_| self.max_output()));
-        }
+        self.used = self.charge().0;
         let beyond_reserved = f64::from(self.used.prompt) + f64::from(self.used.output) - self.reserved;
         let mut account = self.tenant.account.lock();
         account.active -= 1;
         account.reserved -= self.reserved as u64;
-        account.tokens.iter_mut().for_each(|tokens| tokens.take(beyond_reserved, Instant::now()));
+        if let Some(tokens) = &mut account.tokens {
+            tokens.take(beyond_reserved, Instant::now());
+        }
         if self.admitted {
-            account.learn(&self.need, self.used);
-            let made_up = self.need.unlisted && self.used.prompt == 0;
+            account.learn(&self.quota, self.used);
+            let made_up = self.quota.unlisted && self.used.prompt == 0;
             account.book(
-                Some(&self.need.model).filter(|_| !made_up),
-                self.need.counts.into(),
+                Some(&self.quota.model).filter(|_| !made_up),
+                self.quota.counts.into(),
                 self.used,
-                self.need.price,
+                self.quota.price,
             );
         }
         if let (Some(store), Some(lease)) = (&self.tenant.store, self.lease) {

@@ -173,10 +173,28 @@ impl ConnectionPool {
         options: &ClientOptions,
         caller: &[u8],
     ) -> Result<(UpstreamHead, Vec<u8>), ConnectError> {
+        self.call_with(method, path, options, caller, b"").await
+    }
+
+    /// As [`ConnectionPool::call`], with a body of JSON.
+    pub async fn call_with(
+        &self,
+        method: &str,
+        path: &str,
+        options: &ClientOptions,
+        caller: &[u8],
+        json: &[u8],
+    ) -> Result<(UpstreamHead, Vec<u8>), ConnectError> {
         let mut request = Vec::new();
         self.write_head(method, path, options, caller, &mut request);
-        request.extend_from_slice(if method == "POST" { b"content-length: 0\r\n" } else { b"" });
+        if !json.is_empty() {
+            request.extend_from_slice(b"content-type: application/json\r\n");
+        }
+        if method == "POST" {
+            request.extend(format!("content-length: {}\r\n", json.len()).bytes());
+        }
         request.extend_from_slice(b"user-agent: hopwise\r\n\r\n");
+        request.extend_from_slice(json);
         let exchange = async |mut connection: Connection| {
             connection.send(&mut [IoSlice::new(&request)]).await?;
             let (head, mut body) = (connection.head().await?, Vec::new());

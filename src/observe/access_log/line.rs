@@ -50,6 +50,11 @@ struct Line<'a> {
     cached_tokens: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     output_tokens: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cost: Option<f64>,
+    /// The tokens charged are not all the engine's own count.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    estimated: bool,
     #[serde(skip_serializing_if = "<[_]>::is_empty", serialize_with = "replicas_and_causes")]
     failed_attempts: &'a [FailedAttempt],
     #[serde(flatten)]
@@ -65,6 +70,7 @@ pub(super) fn encode(record: &Record) -> Vec<u8> {
     // The buffer is twice as long as the id, so this cannot fail.
     let _ = hex::encode_to_slice(record.trace.trace, &mut trace);
     let route = record.route.as_ref();
+    let (usage, charge) = (record.usage, record.charge);
     let line = Line {
         time: SystemTime::UNIX_EPOCH + Duration::from_micros(record.timeline.epoch),
         version: VERSION,
@@ -86,9 +92,12 @@ pub(super) fn encode(record: &Record) -> Vec<u8> {
         replica: route.map(|route| &*route.chosen.replica),
         rank: route.and_then(|route| route.chosen.rank),
         route: route.map(|route| route.reason),
-        prompt_tokens: record.usage.prompt,
-        cached_tokens: record.usage.cached,
-        output_tokens: record.usage.output,
+        prompt_tokens: charge.map(|charge| charge.prompt),
+        cached_tokens: usage.cached.and(charge).map(|charge| charge.cached),
+        output_tokens: charge.map(|charge| charge.output),
+        cost: charge.map(|charge| charge.cost),
+        estimated: charge
+            .is_some_and(|charge| usage.prompt.is_none() || usage.output.unwrap_or(0) != charge.output),
         failed_attempts: &record.failed,
         timings: Timings(record),
     };

@@ -3,13 +3,14 @@
 
 use std::io::{self, IoSlice};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::outcome::{Cause, Failure, Outcome};
+use super::request_head;
+use super::screen::{self, Opening};
 use super::settle::Attempt;
-use super::{rank, request_head};
-use crate::api::json::Json;
-use crate::api::{self, Edits, Watcher};
+use crate::api::{Edits, Watcher};
 use crate::fleet::{Assignment, Settings};
 use crate::observe::{FailedAttempt, Phase};
 use crate::proxy::request::PreparedRequest;
@@ -25,6 +26,10 @@ pub struct StartedResponse {
     pub(super) first: Vec<u8>,
     /// The connection broke just after the first token.
     pub(super) broken: bool,
+    /// It looks like an answer, as far as it has come.
+    pub(super) is_valid: bool,
+    /// A pooled connection had swallowed the request first.
+    pub(super) was_stale: bool,
 }
 
 /// What to send, and what the retry loop allows.
@@ -34,35 +39,63 @@ pub(super) struct Sending<'a> {
     /// The record's timeline follows this attempt.
     pub is_timed: bool,
     pub may_reuse_connection: bool,
-    pub may_leave_silent_replica: bool,
+    /// Whether the request has somewhere better to go, if it gives up waiting for this cause.
+    pub may_leave: &'a (dyn Fn(Cause) -> bool + Sync),
 }
 
 /// How much of an answer is held back so that it can be checked and tried again. A longer one is
 /// passed on as it comes.
 const MAX_HELD: usize = 4 << 20;
 
+/// How often a request that has had no answer looks whether it should go on waiting.
+const WATCHDOG_INTERVAL: Duration = Duration::from_secs(1);
+
+impl StartedResponse {
+    /// What is wrong with it, if another replica might do better.
+    pub(super) fn doubt(&self) -> Option<Failure> {
+        let cause = screen::doubt(self.head.status, self.is_valid, || {
+            self.attempt.assignment.job.doubts_rejection()
+        })?;
+        Some(cause.because(screen::said(self.head.status, &self.first)))
+    }
+}
+
 /// A failure is settled before it is returned.
 pub(super) async fn send(mut attempt: Attempt, sending: Sending<'_>) -> Result<StartedResponse, Failure> {
     attempt.outcome = Outcome::Abandoned;
+    attempt.assignment.job.mark_sent(Instant::now());
     let (request, assignment) = (sending.request, &attempt.assignment);
+    let settings = assignment.job.pool().settings();
     let mut watcher = Watcher::new(request.scan.endpoint, request.adds_usage(assignment.replica.dialect()));
-    let exchange = Exchange { sending, assignment, settings: assignment.job.pool().settings() };
+    watcher.hides_abort = settings.config.resume && request.choices == 1;
+    let exchange = Exchange { sending, assignment, settings, was_stale: AtomicBool::new(false) };
     let mut first = Vec::new();
     let begun = async {
         let (mut connection, mut head) = exchange.await_head().await?;
-        let broken = exchange.await_output(&mut connection, &mut head, &mut watcher, &mut first).await?;
-        Ok((connection, head, broken))
+        head.events &= head.status == 200;
+        let read = exchange.await_output(&mut connection, &head, &mut watcher, &mut first).await;
+        let broken = read.is_err();
+        let opening = Opening {
+            head: &mut head,
+            watcher: &mut watcher,
+            body: &mut first,
+            read,
+            is_done: connection.is_done(),
+        };
+        let is_valid = screen::check(opening, request, assignment, &exchange.settings)?;
+        Ok((connection, head, broken, is_valid))
     };
     let begun = tokio::select! {
         biased;
         begun = begun => begun,
         failure = exchange.watchdog() => Err(failure),
     };
-    let (mut connection, mut head, broken) = match begun {
+    let was_stale = exchange.was_stale.load(Relaxed);
+    let (mut connection, mut head, broken, is_valid) = match begun {
         Ok(begun) => begun,
         Err(failure) => {
             attempt.end(Outcome::Failed(failure.cause));
-            return Err(failure);
+            return Err(Failure { was_stale, ..failure });
         }
     };
     if exchange.sending.is_timed {
@@ -75,24 +108,14 @@ pub(super) async fn send(mut attempt: Attempt, sending: Sending<'_>) -> Result<S
     if head.status >= 300 {
         attempt.outcome = Outcome::Rejected(head.status);
     }
-    Ok(StartedResponse { attempt, connection, head, watcher, first, broken })
-}
-
-/// Whether an answer that ended cleanly, with no token, is missing its end.
-fn ends_too_soon(head: &UpstreamHead, watcher: &Watcher, body: &[u8]) -> bool {
-    match head.events {
-        true => watcher.terminator.is_none(),
-        // A body with no stated length may have been cut anywhere.
-        false => {
-            head.status == 200 && head.until_close && !matches!(body.trim_ascii_end(), [.., b'}' | b']'])
-        }
-    }
+    Ok(StartedResponse { attempt, connection, head, watcher, first, broken, is_valid, was_stale })
 }
 
 struct Exchange<'a> {
     sending: Sending<'a>,
     assignment: &'a Assignment,
     settings: Arc<Settings>,
+    was_stale: AtomicBool,
 }
 
 impl Exchange<'_> {
@@ -112,16 +135,17 @@ impl Exchange<'_> {
             match connection.head().await {
                 Ok(head) => return Ok((connection, head)),
                 Err(_) if connection.may_be_stale() => {
+                    self.was_stale.store(true, Relaxed);
                     let mut record = self.sending.request.record.lock();
                     let took =
                         if self.sending.is_timed { record.timeline.fail_attempt() } else { Duration::ZERO };
                     record.failed.push(FailedAttempt {
                         replica: replica.name.clone(),
-                        cause: "stale_connection",
+                        cause: Cause::StaleConnection.name(),
                         took,
                     });
                 }
-                Err(error) => return Err(broken(&error)),
+                Err(error) => return Err(screen::broken(&error)),
             }
         }
     }
@@ -152,98 +176,61 @@ impl Exchange<'_> {
         connection.send(&mut pieces).await
     }
 
-    /// Reads up to the first token, or the whole of an answer that is not a stream. Returns whether
-    /// the connection broke after that token.
+    /// Reads up to the first output, or the whole of an answer that is not a stream.
     async fn await_output(
         &self,
         connection: &mut Connection,
-        head: &mut UpstreamHead,
+        head: &UpstreamHead,
         watcher: &mut Watcher,
         out: &mut Vec<u8>,
-    ) -> Result<bool, Failure> {
-        head.events &= head.status == 200;
-        let mut read = Ok(());
-        if head.events {
-            while read.is_ok()
-                && watcher.events == 0
-                && watcher.terminator.is_none()
-                && !connection.is_done()
-                && out.len() <= MAX_HELD
-            {
-                read = connection.read(|bytes| watcher.feed(bytes, out)).await;
-            }
-            if connection.is_done() {
-                watcher.close(out);
-            }
-        } else {
-            read = connection.read_up_to(MAX_HELD, out).await;
+    ) -> Result<(), Failure> {
+        if !head.events {
+            connection.read_up_to(MAX_HELD, out).await.map_err(|error| screen::broken(&error))?;
         }
-        if read.is_ok() {
-            self.assignment.replica.progressed(Instant::now());
-        }
-        if watcher.events > 0 {
-            return Ok(read.is_err());
-        }
-        if head.status == 200 && !head.events && connection.is_done() {
-            watcher.report.read(Json(out));
-        }
-        if let Some(error) = watcher.report.error.take() {
-            // An error inside a 200 is handled as the status that it stands for.
-            *head = UpstreamHead {
-                status: error.status,
-                passed: b"content-type: application/json\r\n".to_vec(),
-                ..UpstreamHead::default()
-            };
-            *out = error.body;
-        } else if let (Err(error), ..500) = (&read, head.status) {
-            return Err(broken(error));
-        } else if connection.is_done() && ends_too_soon(head, watcher, out) {
-            return Err(broken(&io::ErrorKind::UnexpectedEof.into()));
-        }
-        let said = |status| {
-            format!(
-                "it answered {status}: {}",
-                api::error_message(out).unwrap_or_else(|| "no message".into())
-            )
-        };
-
-        let dialect = self.assignment.replica.dialect();
-        if head.status >= 400
-            && let Some(rank) = self.assignment.rank
-            && let Some(addressing) = &dialect.addressing
-            && let Some(rejection) = rank::rejection(out, rank, addressing.rejections)
+        let mut stall_at = None;
+        while !watcher.has_output
+            && watcher.terminator.is_none()
+            && !connection.is_done()
+            && out.len() <= MAX_HELD
         {
-            return Err(Cause::RankRejected(rejection).because(said(head.status)));
-        }
-        match head.status {
-            // The caller's key never reached it, so the caller must not be told that this is wrong.
-            401 if !self.sending.request.tenant.anonymous || self.settings.config.api_key.is_some() => {
-                Err(Cause::Unauthorized.because("it refused the pool's api_key; tell the operator."))
+            let limit = self.settings.config.stall_timeout;
+            if watcher.events > 0 && stall_at.is_none() {
+                // An engine opens its stream with its first token, even if it holds that back.
+                if self.sending.request.streamed {
+                    self.assignment.job.first_token();
+                }
+                stall_at = Some(tokio::time::Instant::now() + limit.0);
             }
-            // A 501 is about the request: any replica of this kind would say the same.
-            ..=499 | 501 => Ok(false),
-            status if [503, 529, dialect.overload].contains(&status) => {
-                let seconds =
-                    head.get("retry-after").and_then(|seconds| seconds.parse().ok()).unwrap_or(1).min(60);
-                Err(Failure {
-                    retry_after: Some(Duration::from_secs(seconds)),
-                    ..Cause::Overloaded.because(said(status))
-                })
-            }
-            status => Err(Cause::ServerError.because(said(status))),
+            let read = connection.read(|bytes| watcher.feed(bytes, out));
+            let read = match stall_at {
+                None => read.await,
+                Some(at) => Box::pin(tokio::time::timeout_at(at, read)).await.map_err(|_| {
+                    Cause::Stalled.because(format!("it sent no text within stall_timeout ({limit})."))
+                })?,
+            };
+            read.map_err(|error| screen::broken(&error))?;
         }
+        if head.events && connection.is_done() {
+            watcher.close(out);
+        }
+        self.assignment.replica.progressed(Instant::now());
+        Ok(())
     }
 
     /// Resolves when waiting any longer is pointless.
     async fn watchdog(&self) -> Failure {
+        let Assignment { job, replica, .. } = self.assignment;
         let (start, limit) = (Instant::now(), self.settings.config.first_token_timeout);
         while let Some(left) = limit.0.checked_sub(start.elapsed()) {
-            tokio::time::sleep(left.min(Duration::from_secs(1))).await;
-            if self.sending.may_leave_silent_replica
-                && self.assignment.replica.seems_frozen()
-                && !self.assignment.replica.is_available()
-            {
-                return Cause::Frozen.because("it has stopped answering.");
+            tokio::time::sleep(left.min(WATCHDOG_INTERVAL)).await;
+            for (applies, cause, detail) in [
+                (replica.seems_frozen(), Cause::Frozen, "it has stopped answering."),
+                (job.check_silence(), Cause::Silent, "it sent nothing while other replicas answered."),
+                (replica.is_past_drain_deadline(), Cause::Drained, "it is being drained."),
+            ] {
+                if applies && (self.sending.may_leave)(cause) {
+                    return cause.because(detail);
+                }
             }
         }
         Cause::FirstTokenTimeout.because(format!("it sent no token within first_token_timeout ({limit})."))
@@ -253,12 +240,5 @@ impl Exchange<'_> {
         if self.sending.is_timed {
             self.sending.request.record.lock().timeline.enter(phase);
         }
-    }
-}
-
-fn broken(error: &io::Error) -> Failure {
-    match error.kind() {
-        io::ErrorKind::InvalidData => Cause::BadResponse.because("its answer was not valid HTTP."),
-        _ => Cause::ConnectionClosed.because("it closed the connection before the first token."),
     }
 }

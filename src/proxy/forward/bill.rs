@@ -5,32 +5,56 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::config::Price;
+use crate::observe::Charge;
+use crate::proxy::record_guard::SharedRecord;
 use crate::tenant::{Permit, TokenUsage};
 
-/// The tenant is charged, and its reservation given back, when the last holder lets go.
+/// When its last holder lets go, the tenant's account and the record get the same charge.
 #[derive(Clone)]
-pub struct Bill(Arc<Mutex<Option<Permit>>>);
+pub struct Bill(Arc<OpenBill>);
+
+struct OpenBill {
+    /// The gateway's own calls have none.
+    permit: Option<Mutex<Permit>>,
+    record: SharedRecord,
+}
 
 impl Bill {
-    /// The gateway's own calls have no permit.
-    pub fn new(permit: Option<Permit>) -> Self {
-        Self(Arc::new(permit.into()))
+    pub fn new(permit: Option<Permit>, record: SharedRecord) -> Self {
+        Self(Arc::new(OpenBill { permit: permit.map(Mutex::new), record }))
+    }
+
+    pub fn record(&self) -> &SharedRecord {
+        &self.0.record
     }
 
     /// Replaces what is to be charged. An estimate is held to the most output that the request allows.
     pub fn charge(&self, mut usage: TokenUsage, is_output_estimated: bool) {
-        if let Some(permit) = &mut *self.0.lock() {
-            if is_output_estimated {
-                usage.output = usage.output.min(permit.max_output());
-            }
-            permit.used = usage;
+        let Some(mut permit) = self.0.permit.as_ref().map(Mutex::lock) else { return };
+        if is_output_estimated {
+            usage.output = usage.output.min(permit.max_output());
         }
+        permit.used = usage;
+    }
+
+    pub fn charged(&self) -> TokenUsage {
+        self.0.permit.as_ref().map(|permit| permit.lock().used).unwrap_or_default()
     }
 
     /// Books the request under the model that serves it instead.
     pub fn rebook(&self, model: Arc<str>, price: Price) {
-        if let Some(permit) = &mut *self.0.lock() {
-            permit.rebook(model, price);
+        if let Some(permit) = &self.0.permit {
+            permit.lock().rebook(model, price);
+        }
+    }
+}
+
+impl Drop for OpenBill {
+    fn drop(&mut self) {
+        let Some(permit) = self.permit.take() else { return };
+        let (TokenUsage { prompt, cached, output, .. }, cost) = permit.into_inner().charge();
+        if prompt > 0 || output > 0 {
+            self.record.lock().charge = Some(Charge { prompt, cached, output, cost });
         }
     }
 }

@@ -1,50 +1,63 @@
 //! A request's way through the fleet, and the step that every attempt begins with: queue and place.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::attempt::{self, Sending, StartedResponse};
 use super::bill::Bill;
 use super::outcome::Failure;
 use super::rank;
-use super::retry::{RequestTraits, RetryLoop};
-use super::settle::Attempt;
-use crate::api::Edits;
+use super::retry::{RequestTraits, Retry, RetryLoop};
+use super::settle::{Attempt, Basis};
+use crate::api::{Edits, Usage};
 use crate::cache::Stage;
-use crate::fleet::{self, Assignment, Destination, Replica, Role};
+use crate::fleet::{self, Assignment, Destination, Replica, Role, Subject};
 use crate::observe::{Phase, PlacementRecord};
 use crate::proxy::request::PreparedRequest;
-use crate::schedule::{Job, Refusal};
+use crate::schedule::{Job, Refusal, RefusalKind};
 use crate::tenant::Permit;
 
 pub struct Call {
     pub request: Arc<PreparedRequest>,
     /// The request's own, until it falls back.
     pub(super) destination: Destination,
-    pub retries: RetryLoop<Arc<Replica>>,
+    pub retries: RetryLoop<Tried>,
     pub(super) bill: Bill,
     /// What the first-token deadline is counted from.
     pub(super) start: Instant,
+    /// The answer so far, once it is being resumed.
+    pub(super) earlier: Option<Usage>,
+}
+
+/// A replica that has had the request.
+#[derive(Clone)]
+pub struct Tried {
+    pub replica: Arc<Replica>,
+    pub subject: Subject,
+}
+
+impl Tried {
+    pub fn of(assignment: &Assignment) -> Self {
+        Self { replica: assignment.replica.clone(), subject: assignment.job.subject }
+    }
 }
 
 /// Why an attempt gave no output.
 pub(super) enum AttemptError {
     Refused(Refusal),
-    Failed(Arc<Replica>, Failure),
+    Failed(Tried, Failure),
 }
 
 impl Call {
     pub fn new(request: Arc<PreparedRequest>, permit: Option<Permit>) -> Self {
         let destination = request.destination.clone();
         destination.pool.retries.lock().earn();
-        let traits = RequestTraits {
-            has_side_effect: request.scan.stores(),
-            streamed: request.streamed,
-            pinned: destination.only.is_some(),
-        };
+        let traits =
+            RequestTraits { has_side_effect: request.scan.background(), pinned: destination.only.is_some() };
         Self {
             retries: RetryLoop::new(traits),
-            bill: Bill::new(permit),
+            bill: Bill::new(permit, request.record.clone()),
+            earlier: None,
             start: request.arrived,
             destination,
             request,
@@ -53,7 +66,7 @@ impl Call {
 
     /// Places the request on a replica that does both prefill and decode, and sends it there.
     pub(super) async fn attempt(&self) -> Result<StartedResponse, AttemptError> {
-        let (attempt, placement) = self.place(Role::Main, self.job(Role::Main)).await?;
+        let (attempt, placement) = self.place(Role::Main, self.job(Role::Main), || ()).await?;
         self.note_placement(placement);
         let edits = self.edits_for(&attempt.assignment);
         self.send(attempt, &edits, true).await
@@ -62,7 +75,13 @@ impl Call {
     /// What the scheduler is asked to place.
     pub(super) fn job(&self, role: Role) -> Job {
         let (request, options) = (&self.request, &self.request.options);
-        let failed = self.retries.failed_replicas().filter(|replica| replica.role == role);
+        let is_first_token = self.earlier.is_none();
+        let mut avoid: Vec<_> = self.retries.failed_replicas().map(|tried| tried.replica.clone()).collect();
+        if !is_first_token {
+            avoid.extend(
+                self.destination.pool.replicas().into_iter().filter(|replica| !self.can_use(replica)),
+            );
+        }
         Job {
             prompt: request.prompt.clone(),
             model: fleet::model_key(&self.destination.model),
@@ -71,10 +90,14 @@ impl Call {
             weight: request.tenant.config.weight.unwrap_or(1.0),
             priority: options.priority,
             arrived: fleet::clock(self.start),
-            first_token_by: options.ttft.map(|ttft| fleet::clock(self.start) + ttft),
+            first_token_by: options
+                .ttft
+                .filter(|_| is_first_token)
+                .map(|ttft| fleet::clock(self.start) + ttft),
             give_up_at: options.timeout.map(|timeout| fleet::clock(request.arrived) + timeout),
             patience: request
                 .patience()
+                .filter(|_| is_first_token)
                 .map(|patience| patience.saturating_sub(self.start - request.arrived)),
             retry: self.retries.is_retry().then(|| fleet::clock(Instant::now())),
             tpot: options.tpot,
@@ -87,7 +110,7 @@ impl Call {
                 .as_ref()
                 .filter(|replica| replica.role == role)
                 .map(|replica| replica.id),
-            avoid: failed.map(|replica| replica.id).collect(),
+            avoid: avoid.iter().filter(|replica| replica.role == role).map(|replica| replica.id).collect(),
         }
     }
 
@@ -96,6 +119,7 @@ impl Call {
         &self,
         role: Role,
         job: Job,
+        mut on_hold: impl FnMut(),
     ) -> Result<(Attempt, PlacementRecord), AttemptError> {
         let (stage, record) = (&self.request.stage, &self.request.record);
         record.lock().timeline.enter(Phase::Queue);
@@ -106,8 +130,9 @@ impl Call {
         let on_hold = |space| {
             record.lock().begin_hold(space);
             stage.set(Stage::Held);
+            on_hold();
         };
-        let placed = self.destination.pool.place(role, job, on_hold).await;
+        let placed = self.destination.pool.place(role, job, self.request.fingerprint, on_hold).await;
         record.lock().end_hold(placed.as_ref().ok().and_then(|(_, placement)| placement.held));
         let (mut assignment, mut placement) = placed.map_err(AttemptError::Refused)?;
         stage.set(Stage::Dispatched);
@@ -115,10 +140,25 @@ impl Call {
             self.settle_rank(&mut assignment);
             placement.chosen.rank = assignment.rank;
         }
-        Ok((Attempt::new(assignment, placement.prompt_tokens, self.bill.clone(), record.clone()), placement))
+        let basis = Basis { earlier: self.earlier, prefill: None };
+        let attempt = Attempt::new(assignment, placement.prompt_tokens, basis, self.bill.clone());
+        if !self.can_use(&attempt.assignment.replica) {
+            let retry_after = Duration::from_secs(1);
+            return Err(AttemptError::Refused(Refusal {
+                kind: RefusalKind::NoReplica,
+                predicted: None,
+                retry_after,
+                hopeless: false,
+            }));
+        }
+        Ok((attempt, placement))
     }
 
+    /// The record keeps the placement that gave the first token.
     pub(super) fn note_placement(&self, mut placement: PlacementRecord) {
+        if self.earlier.is_some() {
+            return;
+        }
         if self.retries.has_fallen_back() {
             placement.reason = "overflow";
         } else if self.retries.is_retry() {
@@ -140,27 +180,50 @@ impl Call {
         edits: &Edits,
         is_timed: bool,
     ) -> Result<StartedResponse, AttemptError> {
-        let replica = attempt.assignment.replica.clone();
+        let tried = Tried::of(&attempt.assignment);
+        let may_leave =
+            |cause| self.retries.after(cause) != Retry::Never && self.better_replica(&tried).is_some();
         let sending = Sending {
             request: &self.request,
             edits,
-            is_timed,
+            is_timed: is_timed && self.earlier.is_none(),
             may_reuse_connection: self.retries.may_reuse_connection(),
-            may_leave_silent_replica: self.retries.may_leave_silent_replica(),
+            may_leave: &may_leave,
         };
-        attempt::send(attempt, sending).await.map_err(|failure| AttemptError::Failed(replica, failure))
+        let sent = attempt::send(attempt, sending).await;
+        sent.map_err(|failure| AttemptError::Failed(tried, failure))
     }
 
-    /// Whether a replica that has not failed this request could take it.
-    pub(super) fn has_other_replica(&self, role: Role) -> bool {
+    /// Whether any replica but `failed`, and those that have failed it before, could take the request.
+    pub(super) fn has_other_replica(&self, failed: &Tried) -> bool {
+        self.destination.pool.is_changing() || self.other_replicas(failed).next().is_some()
+    }
+
+    /// One of those that is in no doubt itself, for a request that could also stay where it is.
+    pub(super) fn better_replica(&self, present: &Tried) -> Option<Arc<Replica>> {
         let pool = &self.destination.pool;
-        pool.is_changing()
-            || pool.replicas().iter().any(|replica| {
-                replica.role == role
-                    && replica.is_available()
-                    && replica.profile().serves(&self.destination.model)
-                    && !self.retries.failed_replicas().any(|failed| Arc::ptr_eq(failed, replica))
-            })
+        self.other_replicas(present)
+            .find(|replica| !replica.seems_frozen() && !pool.is_shunned(replica, present.subject.kind))
+    }
+
+    pub(super) fn spend_retry(&self) -> bool {
+        self.destination.pool.retries.lock().spend(Instant::now())
+    }
+
+    fn other_replicas(&self, tried: &Tried) -> impl Iterator<Item = Arc<Replica>> {
+        self.destination.pool.replicas().into_iter().filter(|replica| {
+            let mut failed = self.retries.failed_replicas().chain([&*tried]);
+            replica.role == tried.replica.role
+                && replica.is_available()
+                && replica.profile().serves(&self.destination.model)
+                && self.can_use(replica)
+                && !failed.any(|failed| Arc::ptr_eq(&failed.replica, replica))
+        })
+    }
+
+    /// An engine that cannot continue an answer would begin it again.
+    fn can_use(&self, replica: &Replica) -> bool {
+        self.earlier.is_none() || replica.dialect().continuation_at(self.request.scan.endpoint).is_some()
     }
 
     /// Keeps the rank that the scheduler chose, unless this call must name another or none.

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::attempt::StartedResponse;
-use super::call::{AttemptError, Call};
-use super::outcome::{Cause, Failure};
+use super::call::{AttemptError, Call, Tried};
+use super::outcome::{Cause, Failure, Outcome};
 use super::retry::Retry;
 use super::{prefill_decode, refusal};
 use crate::api::{ApiError, Code};
-use crate::fleet::Replica;
 use crate::proxy::auth;
 use crate::proxy::request::routing;
 use crate::schedule::{Refusal, RefusalKind};
@@ -24,21 +23,29 @@ pub async fn first_output(call: &mut Call) -> Result<StartedResponse, ApiError> 
             call.attempt().await
         };
         let refusal = match attempted {
-            Ok(response) => {
-                accept(call, &response);
-                return Ok(response);
-            }
-            Err(AttemptError::Refused(refusal)) => Some(refusal),
-            Err(AttemptError::Failed(replica, failure)) => {
-                let cause = last_failure.insert(failure).cause;
-                if may_retry(call, replica, cause) {
+            Ok(response) => match second_opinion(call, &response) {
+                None => return Ok(accept(call, response)),
+                Some(failure) => {
+                    response.attempt.end(Outcome::Failed(failure.cause));
+                    last_failure = Some(failure);
+                    continue;
+                }
+            },
+            Err(AttemptError::Failed(tried, failure)) => {
+                if retry(call, tried, last_failure.insert(failure)) {
                     continue;
                 }
                 None
             }
+            Err(AttemptError::Refused(refusal)) => Some(refusal),
         };
-        // A half that was called off may have charged the prompt.
-        call.bill.charge(TokenUsage::default(), false);
+        if call.retries.blamed_replicas().count() > 1 {
+            excuse_all(call);
+        }
+        if call.earlier.is_none() {
+            // A half that was called off may have charged the prompt.
+            call.bill.charge(TokenUsage::default(), false);
+        }
         if !reroute(call, refusal) && !fall_back(call, refusal) {
             return Err(error(call, refusal, last_failure));
         }
@@ -46,30 +53,55 @@ pub async fn first_output(call: &mut Call) -> Result<StartedResponse, ApiError> 
     }
 }
 
-fn accept(call: &Call, response: &StartedResponse) {
-    if response.head.status >= 300 {
-        return;
+/// Notes a failure, and says whether to try again.
+fn retry(call: &mut Call, tried: Tried, failure: &Failure) -> bool {
+    if failure.was_stale {
+        call.retries.note(tried.clone(), Cause::StaleConnection);
     }
-    // Only now is it known that the request itself was sound.
-    for (replica, _) in call.retries.failures().iter().filter(|(_, cause)| cause.may_be_the_requests()) {
-        call.destination.pool.update_health(replica, |health| health.fault(Instant::now()));
+    let may_retry = match call.retries.after(failure.cause) {
+        Retry::Anywhere => true,
+        Retry::Elsewhere { spends_budget } => {
+            call.has_other_replica(&tried) && (!spends_budget || call.spend_retry())
+        }
+        Retry::Never => false,
+    };
+    call.retries.note(tried, failure.cause);
+    may_retry
+}
+
+/// The failure that a doubtful response is taken for, if a better replica is to be asked. Otherwise it is the answer.
+fn second_opinion(call: &mut Call, response: &StartedResponse) -> Option<Failure> {
+    let failure = response.doubt()?;
+    let tried = Tried::of(&response.attempt.assignment);
+    if response.was_stale {
+        call.retries.note(tried.clone(), Cause::StaleConnection);
     }
+    let Retry::Elsewhere { spends_budget } = call.retries.after(failure.cause) else { return None };
+    if call.better_replica(&tried).is_none() || (spends_budget && !call.spend_retry()) {
+        return None;
+    }
+    call.retries.note(tried, failure.cause);
+    Some(failure)
+}
+
+fn accept(call: &Call, response: StartedResponse) -> StartedResponse {
     let request = &call.request;
-    if let Some(id) = response.watcher.report.response_id.as_deref().filter(|_| request.scan.stores()) {
+    if response.head.status >= 300 || !response.is_valid {
+        excuse_all(call);
+    } else if let Some(id) = response.watcher.report.response_id.as_deref().filter(|_| request.scan.stores())
+    {
         let key = routing::owner_key(&request.tenant, id);
         request.gateway.fleet.remember(key, &call.destination, &response.attempt.assignment.replica);
     }
+    response
 }
 
-fn may_retry(call: &mut Call, replica: Arc<Replica>, cause: Cause) -> bool {
-    let role = replica.role;
-    match call.retries.after(replica, cause) {
-        Retry::Anywhere => true,
-        Retry::Elsewhere { spends_budget } => {
-            call.has_other_replica(role)
-                && (!spends_budget || call.destination.pool.retries.lock().spend(Instant::now()))
+/// A request that is bad everywhere counts against nobody. A stream that has broken was not bad at first.
+fn excuse_all(call: &Call) {
+    if call.earlier.is_none() {
+        for Tried { replica, subject } in call.retries.blamed_replicas() {
+            call.destination.pool.excuse(replica.role, *subject);
         }
-        Retry::Never => false,
     }
 }
 
@@ -123,14 +155,19 @@ fn error(call: &Call, refusal: Option<Refusal>, last_failure: Option<Failure>) -
         call.request.record.lock().refused_prediction = refusal.predicted;
         return refusal::explain(refusal, &call.request, &call.destination.pool.settings().config);
     }
-    let Failure { cause, detail, retry_after } =
+    let Failure { cause, detail, retry_after, .. } =
         last_failure.unwrap_or_else(|| Cause::ServerError.because(""));
     let code = match cause {
         Cause::OutOfSockets => return Code::QueueFull.because(format!("{detail}. Try again shortly.")),
-        Cause::FirstTokenTimeout => Code::Timeout,
+        Cause::FirstTokenTimeout | Cause::Stalled => Code::Timeout,
+        Cause::Overloaded | Cause::ConnectionRefused | Cause::Drained => Code::ReplicaUnavailable,
         _ => Code::ReplicaFailed,
     };
     let tried = call.retries.failures().len();
     let error = code.because(format!("No replica answered ({tried} tried). The last: {detail}"));
-    ApiError { retry_after, permanent: call.retries.may_have_had_effect(), ..error }
+    ApiError {
+        retry_after: retry_after.or(error.retry_after),
+        permanent: call.retries.may_have_had_effect(),
+        ..error
+    }
 }

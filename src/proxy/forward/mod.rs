@@ -1,5 +1,6 @@
 //! A request's call to the fleet: from the queue to the end of a replica's answer.
 
+mod answer;
 mod attempt;
 mod bill;
 mod call;
@@ -9,10 +10,12 @@ mod prefill_decode;
 mod rank;
 pub mod refusal;
 mod request_head;
+mod resume;
 mod retry;
+mod screen;
 mod settle;
 mod stream;
 
+pub use answer::Answer;
 pub use attempt::StartedResponse;
 pub use call::Call;
-pub use stream::UpstreamStream;

@@ -33,7 +33,18 @@ pub enum Cause {
     ServerError,
     BadResponse,
     ConnectionClosed,
+    /// A pooled connection closed before any answer.
+    StaleConnection,
+    /// A 3xx or 4xx that a sibling might not give.
+    Rejected,
+    /// A 200 with something other than an answer in it.
+    InvalidAnswer,
+    /// It answers neither probes nor requests.
     Frozen,
+    /// It passes its probes, and gives nothing while its siblings answer.
+    Silent,
+    /// The deadline of its drain has passed.
+    Drained,
     FirstTokenTimeout,
     Stalled,
     /// The engine gave the answer up.
@@ -48,6 +59,8 @@ pub struct Failure {
     pub detail: String,
     /// When a replica that is full said to come back.
     pub retry_after: Option<Duration>,
+    /// A pooled connection had swallowed the request first.
+    pub was_stale: bool,
 }
 
 impl Cause {
@@ -65,14 +78,19 @@ impl Cause {
             Self::ServerError => "server_error",
             Self::BadResponse => "bad_response",
             Self::ConnectionClosed => "connection_closed",
+            Self::StaleConnection => "stale_connection",
+            Self::Rejected => "rejected",
+            Self::InvalidAnswer => "invalid_answer",
             Self::Frozen => "frozen",
+            Self::Silent => "silent",
+            Self::Drained => "drained",
             Self::FirstTokenTimeout => "first_token_timeout",
             Self::Stalled => "stalled",
             Self::Aborted => "aborted",
         }
     }
 
-    /// Whether the replica may have begun to work on the request.
+    /// Whether the replica has read the request and failed on it, so that the request may be to blame.
     pub fn is_delivered(self) -> bool {
         !matches!(
             self,
@@ -83,15 +101,23 @@ impl Cause {
                 | Self::OutOfSockets
                 | Self::RankRejected(_)
                 | Self::Overloaded
+                | Self::Drained
         )
     }
 
-    /// Some engines answer a client's mistake in these ways, so they count only if another replica serves the request.
-    pub fn may_be_the_requests(self) -> bool {
-        matches!(self, Self::ServerError | Self::ConnectionClosed | Self::FirstTokenTimeout)
+    /// Whether it says anything about the replica's health.
+    pub fn is_sickness(self) -> bool {
+        !matches!(
+            self,
+            Self::OutOfSockets
+                | Self::RankRejected(_)
+                | Self::Overloaded
+                | Self::Drained
+                | Self::StaleConnection
+        )
     }
 
     pub fn because(self, detail: impl Into<String>) -> Failure {
-        Failure { cause: self, detail: detail.into(), retry_after: None }
+        Failure { cause: self, detail: detail.into(), retry_after: None, was_stale: false }
     }
 }

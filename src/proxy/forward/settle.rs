@@ -7,9 +7,8 @@ use super::bill::Bill;
 use super::outcome::{Cause, Outcome};
 use super::rank::Rejection;
 use crate::api::{EngineTimes, Usage};
-use crate::fleet::{Assignment, Role};
+use crate::fleet::{Assignment, JobResult, Role};
 use crate::observe::FailedAttempt;
-use crate::proxy::record_guard::SharedRecord;
 use crate::schedule::{self, Finish};
 use crate::tenant::TokenUsage;
 
@@ -19,10 +18,20 @@ pub struct Attempt {
     pub outcome: Outcome,
     /// `None` until the replica's answer has begun.
     pub output: Option<Output>,
-    pub record: SharedRecord,
-    bill: Bill,
+    pub basis: Basis,
+    pub bill: Bill,
     /// The scheduler's estimate.
     prompt_tokens: u32,
+    placed: Instant,
+}
+
+/// Work on the same answer that other replicas have done.
+#[derive(Clone, Copy, Default)]
+pub struct Basis {
+    /// The answer so far, if this attempt resumes it.
+    pub earlier: Option<Usage>,
+    /// What a prefill replica counted. Decode may count all that it was handed as cached.
+    pub prefill: Option<Usage>,
 }
 
 /// What was seen of an answer.
@@ -40,8 +49,16 @@ pub struct Output {
 }
 
 impl Attempt {
-    pub fn new(assignment: Assignment, prompt_tokens: u32, bill: Bill, record: SharedRecord) -> Self {
-        Self { assignment, outcome: Outcome::Cancelled, output: None, record, bill, prompt_tokens }
+    pub fn new(assignment: Assignment, prompt_tokens: u32, basis: Basis, bill: Bill) -> Self {
+        Self {
+            assignment,
+            outcome: Outcome::Cancelled,
+            output: None,
+            basis,
+            bill,
+            prompt_tokens,
+            placed: Instant::now(),
+        }
     }
 
     /// Settles it now.
@@ -57,7 +74,7 @@ impl Attempt {
             Outcome::Failed(_) if self.output.is_some() => schedule::Outcome::Interrupted,
             Outcome::Cancelled | Outcome::Rejected(_) | Outcome::Failed(_) => schedule::Outcome::Rejected,
         };
-        let usage = self.usage();
+        let usage = self.own_usage();
         self.assignment.job.finish = Finish {
             outcome,
             prompt_tokens: usage.prompt,
@@ -67,57 +84,63 @@ impl Attempt {
         };
     }
 
-    fn tell_health(&self) {
-        let (pool, replica) = (self.assignment.job.pool(), &self.assignment.replica);
-        let fault = || pool.update_health(replica, |health| health.fault(Instant::now()));
+    fn tell_health(&mut self) {
+        let Assignment { job, replica, .. } = &mut self.assignment;
+        job.result = match self.outcome {
+            Outcome::Answered => JobResult::Completed,
+            Outcome::Abandoned => JobResult::Abandoned,
+            Outcome::Rejected(status) if status != 429 => JobResult::Rejected,
+            Outcome::Failed(cause) if cause.is_sickness() => JobResult::Failed,
+            _ => JobResult::Nothing,
+        };
         match self.outcome {
-            Outcome::Answered => pool.update_health(replica, |health| health.success()),
             Outcome::Failed(Cause::ConnectionRefused) => {
-                pool.update_health(replica, |health| health.refused("connection refused".into()));
+                job.pool().update_health(replica, |health| health.refused("connection refused".into()));
             }
             Outcome::Failed(Cause::RankRejected(Rejection::Gone(address))) => {
-                pool.cut_ranks(replica, address)
+                job.pool().cut_ranks(replica, address)
             }
-            Outcome::Failed(
-                Cause::RankRejected(_) | Cause::Overloaded | Cause::OutOfSockets | Cause::Aborted,
-            ) => (),
-            Outcome::Failed(Cause::ServerError) if self.output.is_some() => (),
-            Outcome::Failed(cause) if self.output.is_some() || !cause.may_be_the_requests() => fault(),
             _ => (),
         }
     }
 
     fn tell_bill(&self) {
-        let usage = self.usage();
-        let is_charged = match self.outcome {
+        let answer = self.output.as_ref().filter(|_| self.assignment.replica.role == Role::Main);
+        let is_free = match self.outcome {
             Outcome::Cancelled => return,
+            // What the client had before the break stays charged.
+            _ if self.basis.earlier.is_some() && answer.is_none() => return,
             // A client that leaves has cost its prompt.
-            Outcome::Abandoned | Outcome::Answered => true,
-            Outcome::Failed(_) => self.output.is_some(),
-            Outcome::Rejected(_) => false,
+            Outcome::Abandoned | Outcome::Answered => false,
+            Outcome::Failed(_) => answer.is_none(),
+            Outcome::Rejected(_) => true,
         };
-        let charge = match self.assignment.replica.role {
-            _ if !is_charged => TokenUsage::default(),
-            Role::Prefill => TokenUsage { prompt: self.prompt_tokens, ..TokenUsage::default() },
-            Role::Main => TokenUsage {
-                prompt: usage.prompt.unwrap_or(self.prompt_tokens),
-                cached: usage.cached.unwrap_or(0),
-                output: usage
-                    .output
-                    .or(self.output.as_ref().map(|output| output.estimated_tokens))
-                    .unwrap_or(0),
-                exact: self.outcome == Outcome::Answered && usage.prompt.is_some(),
-            },
+        if is_free {
+            return self.bill.charge(TokenUsage::default(), false);
+        }
+        let own = self.own_usage();
+        let usage = self.whole_usage(Usage {
+            prompt: own.prompt.or(Some(self.prompt_tokens)),
+            output: answer.map(|answer| own.output.unwrap_or(answer.estimated_tokens)),
+            ..own
+        });
+        let charge = TokenUsage {
+            prompt: usage.prompt.unwrap_or(0),
+            cached: usage.cached.unwrap_or(0),
+            output: usage.output.unwrap_or(0),
+            exact: self.outcome == Outcome::Answered && answer.is_some() && own.prompt.is_some(),
         };
-        self.bill.charge(charge, usage.output.is_none());
+        self.bill.charge(charge, own.output.is_none());
     }
 
     fn tell_record(&self) {
         let replica = &self.assignment.replica;
-        let mut record = self.record.lock();
+        let mut record = self.bill.record().lock();
         match (&self.output, self.outcome) {
             (None, Outcome::Failed(cause)) => {
-                let took = record.timeline.fail_attempt();
+                // The timeline ends with the first token.
+                let is_timed = self.basis.earlier.is_none();
+                let took = if is_timed { record.timeline.fail_attempt() } else { self.placed.elapsed() };
                 record.failed.push(FailedAttempt {
                     replica: replica.name.clone(),
                     cause: cause.name(),
@@ -125,24 +148,35 @@ impl Attempt {
                 });
             }
             (Some(output), _) if replica.role == Role::Main => {
-                record.usage = self.usage();
-                record.engine = output.engine;
-                record.events = output.events;
-                record.conditions.absorb(replica.conditions());
+                record.usage = self.whole_usage(self.own_usage());
+                record.events = record.events.saturating_add(output.events);
                 if output.events > 1 {
-                    record.decode = Some(output.decode);
-                    record.stall = Some(output.longest_stall);
+                    *record.decode.get_or_insert_default() += output.decode;
+                    record.stall = record.stall.max(Some(output.longest_stall));
+                }
+                if self.basis.earlier.is_none() {
+                    record.engine = output.engine;
+                    record.conditions.absorb(replica.conditions());
                 }
             }
             _ => (),
         }
     }
 
-    fn usage(&self) -> Usage {
+    /// What this replica counted.
+    fn own_usage(&self) -> Usage {
         let Some(output) = &self.output else { return Usage::default() };
         // A stream that was cut short may have reported only the output that it had at its start.
         let is_current = |tokens: &u32| self.outcome == Outcome::Answered || *tokens >= output.events;
         Usage { output: output.usage.output.filter(is_current), ..output.usage }
+    }
+
+    /// With what other replicas did for the same answer.
+    fn whole_usage(&self, mut usage: Usage) -> Usage {
+        if let Some(prefill) = self.basis.prefill {
+            usage.cached = prefill.cached;
+        }
+        self.basis.earlier.map_or(usage, |earlier| usage.after(earlier))
     }
 }
 

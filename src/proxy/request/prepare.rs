@@ -51,6 +51,8 @@ pub struct PreparedRequest {
     pub cache_key: Option<cache::Key>,
     pub stage: SharedStage,
     pub prompt: Prompt,
+    /// Equal for repeats of one request.
+    pub fingerprint: u64,
     scope: [u8; 32],
     /// Those that do not depend on the replica.
     edits: Edits,
@@ -59,6 +61,8 @@ pub struct PreparedRequest {
 
 /// A longer body is scanned on another thread, so that it holds up no stream.
 const INLINE_BYTES: usize = 256 << 10;
+
+const FINGERPRINT_BYTES: usize = 512;
 
 impl PreparedRequest {
     pub async fn prepare(arrival: Arrival) -> Result<Arc<Self>, Abort> {
@@ -116,6 +120,7 @@ impl PreparedRequest {
             quota: &quota,
         };
         Ok(Arc::new(Self {
+            fingerprint: fingerprint(scan.body()),
             cache_key: parts.key(&config),
             streamed: scan.streamed(),
             choices: scan.choices(),
@@ -135,6 +140,26 @@ impl PreparedRequest {
             scope,
             edits,
         }))
+    }
+
+    /// A request of the same client with another body, which goes to `destination` and is not cached.
+    pub async fn with_body(&self, bytes: Vec<u8>, destination: Destination) -> Result<Arc<Self>, Abort> {
+        let options =
+            RequestOptions { cache: Some(false), pinned_to: Some(destination), ..self.options.clone() };
+        let arrival = Arrival {
+            gateway: self.gateway.clone(),
+            record: self.record.clone(),
+            arrived: self.arrived,
+            path: self.path,
+            endpoint: self.scan.endpoint,
+            tenant: self.tenant.clone(),
+            options,
+            body: Body {
+                memory: self.gateway.observer.status.body_bytes.hold(bytes.len()),
+                bytes: bytes.into(),
+            },
+        };
+        Self::prepare(arrival).await
     }
 
     /// How long its client says that it will wait.
@@ -170,6 +195,13 @@ impl PreparedRequest {
         let may_ask = dialect.streams_usage || !self.tenant.anonymous;
         self.streamed && self.scan.endpoint.has_choices() && may_ask && !self.scan.wants_usage()
     }
+}
+
+/// A body's length and its two ends tell requests apart well enough, at a cost that does not grow with it.
+fn fingerprint(body: &[u8]) -> u64 {
+    let (front, rest) = body.split_at(body.len().min(FINGERPRINT_BYTES));
+    let back = &rest[rest.len().saturating_sub(FINGERPRINT_BYTES)..];
+    xxh3_64_with_seed(back, xxh3_64_with_seed(front, body.len() as u64))
 }
 
 impl PromptSink for PromptHasher {
