@@ -5,20 +5,25 @@ import contextlib
 import http.client
 import io
 import json
+import re
 import socket
-import time
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
+
+from . import answer
+from .answer import CHAT, COMPLETIONS, RESPONSES, Answer
 
 KEY = "sk-soak"
-WHOLE = "whole"
+WHOLE, RESUMED = "whole", "resumed"
+RESUME = re.compile(r"^: server-timing.*\bresume-1;", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Ending:
-    # WHOLE; "refused" or "interrupted" with an explicit error, before or after a token; or "lost".
+    # WHOLE, or RESUMED if it is whole but came from more than one replica; "refused" or "interrupted"
+    # with an explicit error, before or after a token; "broken" with none; or complete but "wrong".
     kind: str
     detail: str = ""
 
@@ -29,21 +34,29 @@ class Ending:
 class Call:
     """One request on a connection of its own."""
 
-    def __init__(self, port: int, model: str, tokens: int, prompt: str = "Hello", **fields: object) -> None:
-        self.port, self.tokens = port, tokens
-        message = {"role": "user", "content": prompt}
-        self.body = {"model": model, "max_tokens": tokens, "messages": [message], "stream": True} | fields
-        if self.body["stream"]:
+    def __init__(
+        self, port: int, model: str, tokens: int, prompt: str = "Hello", path: str = CHAT, **fields: object
+    ) -> None:
+        self.port, self.tokens, self.path = port, tokens, path
+        by_path: dict[str, dict[str, object]] = {
+            CHAT: {"max_tokens": tokens, "messages": [{"role": "user", "content": prompt}]},
+            COMPLETIONS: {"max_tokens": tokens, "prompt": prompt},
+            RESPONSES: {"max_output_tokens": tokens, "input": prompt, "store": False},
+        }
+        self.body = by_path[path] | {"model": model, "stream": True} | fields
+        if self.body["stream"] and path != RESPONSES:
             self.body["stream_options"] = {"include_usage": True}
+        # What came, if it was complete, and from which replica it began.
+        self.answer: Answer | None = None
+        self.replica: str | None = None
         self.received = bytearray()
         self.socket = socket.socket()
         self.socket.setblocking(False)
-        self.started = self.ended = time.monotonic()
         self.is_over = False
 
     def head(self, length: int) -> bytes:
         return (
-            f"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {KEY}\r\n"
+            f"POST {self.path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {KEY}\r\n"
             f"connection: close\r\ncontent-type: application/json\r\ncontent-length: {length}\r\n\r\n"
         ).encode()
 
@@ -66,8 +79,13 @@ class Call:
         with contextlib.suppress(OSError):
             while data := await asyncio.get_running_loop().sock_recv(self.socket, 1 << 16):
                 self.received += data
-        self.ended, self.is_over = time.monotonic(), True
-        return judge(bytes(self.received), self.tokens)
+        self.is_over = True
+        try:
+            return self._judge()
+        except http.client.IncompleteRead:
+            return Ending("broken", "off")
+        except (http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError):
+            return Ending("broken", "and unreadable" if self.received else "before any answer")
 
     async def run(self) -> Ending:
         with self.socket:
@@ -77,29 +95,25 @@ class Call:
     def is_streaming(self) -> bool:
         return not self.is_over and self.received.startswith(b"HTTP/1.1 200")
 
-
-def judge(received: bytes, tokens: int) -> Ending:
-    response = http.client.HTTPResponse(cast(socket.socket, _Recording(received)))
-    try:
+    def _judge(self) -> Ending:
+        response = http.client.HTTPResponse(cast(socket.socket, _Recording(bytes(self.received))))
         response.begin()
+        self.replica = response.getheader("x-hopwise-replica")
         text = response.read().decode()
         if response.getheader("content-type", "").startswith("text/event-stream"):
             lines = [line[5:].strip() for line in text.splitlines() if line.startswith("data:")]
-            last: Any = json.loads([line for line in lines if line != "[DONE]"][-1])
-            is_closed = lines[-1] == "[DONE]"
+            events = [json.loads(line) for line in lines if line != "[DONE]"]
+            is_closed = self.path == RESPONSES or lines.count("[DONE]") == 1 and lines[-1] == "[DONE]"
         else:
-            last, is_closed = json.loads(text), True
+            events, is_closed = [json.loads(text)], True
         if response.status != http.HTTPStatus.OK:
-            return Ending("refused", f"{response.status} {last['error']['code']}")
-        if "error" in last:
-            return Ending("interrupted", last["error"]["code"])
-        if is_closed and last["usage"]["completion_tokens"] == tokens:
-            return Ending(WHOLE)
-    except http.client.IncompleteRead:
-        return Ending("lost", "broken off")
-    except (http.client.HTTPException, ValueError, LookupError, TypeError):
-        return Ending("lost", "unreadable" if received else "no answer")
-    return Ending("lost", "silently short")
+            return Ending("refused", f"{response.status} {events[-1]['error']['code']}")
+        if code := next(filter(None, map(answer.error_code, events)), None):
+            return Ending("interrupted", code)
+        self.answer = answer.read(self.path, events)
+        if not is_closed or [output for _, output, _ in self.answer.usages] != [self.tokens]:
+            return Ending("wrong", "length")
+        return Ending(RESUMED if RESUME.search(text) else WHOLE)
 
 
 def tally(endings: Iterable[Ending]) -> str:

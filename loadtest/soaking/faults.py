@@ -1,4 +1,4 @@
-"""Steady load while replicas and the store fail, the config is reloaded and the binary is upgraded."""
+"""Steady load while replicas fail or fall sick, the store fails, the config is reloaded and the binary is upgraded."""
 
 import asyncio
 import random
@@ -7,12 +7,15 @@ import socket
 import statistics
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from rig import tools
-from rig.stage import Process, free_ports
+from rig.stage import Process, RigError, free_ports
 
-from .client import WHOLE, Call, Ending, tally
+from .answer import CHAT, COMPLETIONS, RESPONSES
+from .client import RESUMED, WHOLE, Call, Ending, tally
 from .site import Site
 
 LEAST_SECONDS = 90
@@ -21,27 +24,50 @@ REQUESTS_PER_SECOND = 25
 OUTAGE_SECONDS = 4
 # Long enough for the gateway to stop waiting for the replica's first tokens.
 FROZEN_SECONDS = 12
+SICK_SECONDS = 5
+# Lines of the simulator's --sickness-file. The probes of such a replica still pass.
+SICKNESSES = (
+    "status 400",
+    "status 404",
+    "status 500",
+    "garbage",
+    "silence",
+    "error-after 3",
+    "abort-after 0",
+    "abort-after 3",
+    "stall-after 3",
+)
+# How long a replica that is well again may go without serving an answer.
+RECOVERY_SECONDS = 60
 # Memory is flat if it grows by less than this between the third and the last sixth of a process's life.
 FLAT_MIB = 2
 # The gateway keeps its latest few thousand requests, so in a shorter run it is still filling up.
 FLAT_SECONDS = 540
 
 # The index and the cache are small so that they fill early: any later growth is a leak. The limits are
-# far above the load, but a slot that leaks in each fault would reach them.
+# far above the load, but a slot that leaks in each fault would reach them. The wait for a first
+# token ends requests on a silent replica, and is too long to help with a frozen one.
 CONFIG = """
 store.url = 'redis://127.0.0.1:{store}'
 cache.max_size = '256KiB'
 cache.max_entry = '64KiB'
 pools.main.max_index_size = '256KiB'
+pools.main.resume = true
 pools.main.stall_timeout = '3s'
+pools.main.first_token_timeout = '15s'
 tenants.soak.requests_per_minute = {rate}
 tenants.soak.tokens_per_minute = 10000000
 tenants.soak.max_concurrent = 128
 """
 
+Fault = Callable[[], Awaitable[None]]
+
 
 class Faults:
-    """Each takes away one thing for a while, and returns when it is back."""
+    """Each takes away one thing for a while, and returns when it is back.
+
+    So two replicas are always well, and either has room for the whole load: nothing excuses a lost answer.
+    """
 
     def __init__(self, site: Site) -> None:
         self.site, self.random = site, random.Random(site.seed)
@@ -49,8 +75,9 @@ class Faults:
         self.store = self._start_store()
         self.replicas = {port: self._start_replica(port) for port in self.ports}
         self.done: Counter[str] = Counter()
-        # When a replica was out, which alone excuses an interrupted stream.
-        self.outages: list[tuple[float, float]] = []
+        self.current = "no fault"
+        # The replica of each whole answer, in order.
+        self.served: list[str | None] = []
         self.surprises: list[str] = []
         self._configure()
         site.serve()
@@ -58,24 +85,39 @@ class Faults:
     async def run(self, seconds: float) -> None:
         end = time.monotonic() + seconds
         # These come first, so that one process lives through all the rest and can show a leak.
-        await self.inject("upgrade", "kill_store_and_upgrade", "upgrade")
-        names = ["kill_replica", "freeze_replica", "freeze_then_kill_replica", "kill_store", "freeze_store"]
-        names += ["reload", "bad_reload"]
+        for first in (self.upgrade, self.kill_store_and_upgrade, self.upgrade):
+            await self.inject(first.__name__, first)
+        plain: list[Fault] = [self.kill_replica, self.freeze_replica, self.freeze_then_kill_replica]
+        plain += [self.kill_store, self.freeze_store, self.reload, self.bad_reload]
+        faults = {fault.__name__: fault for fault in plain}
+        faults |= {f"sick ({sickness})": partial(self.sicken_replica, sickness) for sickness in SICKNESSES}
         while True:
-            for name in self.random.sample(names, len(names)):
-                if time.monotonic() >= end and all(self.done[name] for name in names):
+            for name in self.random.sample(list(faults), len(faults)):
+                if time.monotonic() >= end and all(self.done[name] for name in faults):
                     return
-                await self.inject(name)
+                await self.inject(name, faults[name])
 
-    async def inject(self, *names: str) -> None:
-        for name in names:
-            await asyncio.sleep(2)
-            start = time.monotonic()
-            await getattr(self, name)()
-            if name.endswith("replica"):
-                self.outages.append((start, time.monotonic()))
-            await self._expect(name, replica_available=REPLICAS, store_up=1, config_valid=1)
-            self.done[name] += 1
+    async def inject(self, name: str, fault: Fault) -> None:
+        await asyncio.sleep(2)
+        self.current = name
+        await fault()
+        await self._expect(name, replica_available=REPLICAS, store_up=1, config_valid=1)
+        self.done[name] += 1
+
+    async def sicken_replica(self, sickness: str) -> None:
+        # One that has just served is sure to be getting requests.
+        port = next(int(name.rpartition(":")[2]) for name in reversed(self.served) if name)
+        self._set_sickness(port, sickness)
+        await asyncio.sleep(SICK_SECONDS)
+        self._set_sickness(port, "")
+        # What it serves from now on, it began after it was well.
+        await asyncio.sleep(2)
+        since, deadline = len(self.served), time.monotonic() + RECOVERY_SECONDS
+        while f"127.0.0.1:{port}" not in self.served[since:]:
+            if time.monotonic() > deadline:
+                self.surprises.append(f"{self.current}: unused {RECOVERY_SECONDS} s after it was well")
+                return
+            await asyncio.sleep(0.2)
 
     async def kill_replica(self, frozen_seconds: float = 0) -> None:
         port = self.random.choice(self.ports)
@@ -141,8 +183,13 @@ class Faults:
         rate = self.random.randrange(50_000, 60_000)
         self.site.configure({"main": self.ports}, CONFIG.format(store=self.store_port, rate=rate) + more)
 
+    def _set_sickness(self, port: int, sickness: str) -> None:
+        self.site.stage.write(f"sickness-{port}", sickness)
+        self.replicas[port].child.send_signal(signal.SIGHUP)
+
     def _start_replica(self, port: int) -> Process:
-        return self.site.replica(port, "sim", "--pace", "100ms")
+        file = self.site.stage.write(f"sickness-{port}", "")
+        return self.site.replica(port, "sim", "--pace", "100ms", "--sickness-file", file)
 
     def _start_store(self) -> Process:
         flags = ["--bind", "127.0.0.1", "--port", self.store_port, "--save", ""]
@@ -154,19 +201,38 @@ class Faults:
 async def run(site: Site) -> None:
     faults, choose = Faults(site), random.Random(site.seed)
     openings = [choose.randbytes(1000).hex() for _ in range(8)]
-    seen: list[tuple[Ending, float, float]] = []
+    # The gateway does not know this replica. It says at once what each answer should be.
+    reference = free_ports()
+    site.replica(reference, "sim", "--pace", "0s")
+    streams: list[Ending] = []
+    others: list[Ending] = []
+    failures: Counter[str] = Counter()
     memory: list[tuple[int, float, int]] = []
 
     async def ask() -> None:
         """Mostly streams. One in five is not streamed, and one in ten can be cached."""
-        roll, prompt = choose.random(), choose.choice(openings) + choose.randbytes(500).hex()
-        call = Call(site.port, "sim", choose.randint(2, 16), prompt, stream=roll > 0.2)
+        is_stream, tokens = choose.random() > 0.2, choose.randint(2, 16)
+        prompt = choose.choice(openings) + choose.randbytes(500).hex()
+        path = choose.choice([CHAT, CHAT, CHAT, COMPLETIONS, RESPONSES])
+        temperature = 1
         if choose.random() < 0.1:
-            call.body |= {
-                "temperature": 0,
-                "messages": [{"role": "user", "content": choose.choice(openings)}],
-            }
-        seen.append((await call.run(), call.started, call.ended))
+            path, prompt, temperature = CHAT, choose.choice(openings), 0
+        call = Call(site.port, "sim", tokens, prompt, path, stream=is_stream, temperature=temperature)
+        began_in = faults.current
+        ending = await call.run()
+        if ending.kind in (WHOLE, RESUMED):
+            unbroken = Call(reference, "sim", tokens, prompt, path, stream=False)
+            await unbroken.run()
+            if call.answer is None or unbroken.answer is None:
+                raise RigError("the reference replica gave no answer")
+            if difference := call.answer.difference(unbroken.answer):
+                ending = Ending("wrong", difference)
+        (streams if is_stream else others).append(ending)
+        if ending.kind == WHOLE:
+            faults.served.append(call.replica)
+        elif ending.kind != RESUMED:
+            during = began_in if began_in == faults.current else f"{began_in}, then {faults.current}"
+            failures[f"{during}: {path}{' stream' if is_stream else ''} {ending}"] += 1
 
     async with asyncio.TaskGroup() as group:
         injecting = group.create_task(faults.run(site.seconds))
@@ -181,7 +247,9 @@ async def run(site: Site) -> None:
     site.check(
         "each fault is noticed, and so is its end", not faults.surprises, "; ".join(faults.surprises) or done
     )
-    _check_endings(site, seen, faults.outages)
+    await _check_endings(site, streams, others)
+    for failure, count in failures.items():
+        print(f"           {count} in or after {failure}")
     await site.check_idle()
     await asyncio.sleep(1)
     site.check("the store holds no slot", (leases := faults.leases()) == 0, f"{leases} held")
@@ -197,17 +265,20 @@ async def run(site: Site) -> None:
     site.check("descriptors are flat", after < 1.5 * before, f"{before:.0f}, then {after:.0f}")
 
 
-def _check_endings(
-    site: Site, seen: list[tuple[Ending, float, float]], outages: list[tuple[float, float]]
-) -> None:
-    endings = [ending for ending, _, _ in seen]
-    kinds = {ending.kind for ending in endings}
-    site.check("every request ends whole or in an explicit error", "lost" not in kinds, tally(endings))
-    tokenless = [ending for ending in endings if ending.kind == "refused"]
-    site.check("none that had no token fails", WHOLE in kinds and not tokenless, f"{tally(tokenless)} failed")
-    unexcused = [
-        ending
-        for ending, started, ended in seen
-        if ending.kind == "interrupted" and not any(started < to and ended > since for since, to in outages)
-    ]
-    site.check("only a replica's failure interrupts a stream", not unexcused, f"{tally(unexcused)} otherwise")
+async def _check_endings(site: Site, streams: list[Ending], others: list[Ending]) -> None:
+    unclear = [ending for ending in streams + others if ending.kind in ("broken", "wrong")]
+    site.check(
+        "every request gets the unbroken answer or an explicit error",
+        not unclear,
+        f"{len(streams + others):,} requests; {tally(unclear)} otherwise",
+    )
+    kinds = Counter(ending.kind for ending in streams)
+    lost = [ending for ending in streams if ending.kind not in (WHOLE, RESUMED)]
+    counts = f"{kinds[WHOLE]:,} whole, {kinds[RESUMED]:,} resumed, {len(lost):,} lost"
+    site.check("no stream is lost", not lost, f"{counts} ({tally(lost)})" if lost else counts)
+    site.check("no other request fails", set(others) == {Ending(WHOLE)}, tally(others))
+    counted = (await asyncio.to_thread(site.metrics)).get("resumes_total", 0)
+    # A stream can be resumed more than once.
+    site.check(
+        "resumes happen and are counted", 0 < kinds[RESUMED] <= counted, f"{counted:,.0f} in the metrics"
+    )

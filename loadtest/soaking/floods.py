@@ -56,7 +56,7 @@ async def stalled_readers(site: Site) -> None:
         await site.until(lambda _: log.read_text().count('"sim"') >= len(calls), 120)
     await site.check_idle()
     endings = await asyncio.gather(*(call.read() for call in calls))
-    _check_endings(site, "each is cut off, and can tell", endings, {"lost broken off"})
+    _check_endings(site, "each is cut off, and can tell", endings, {"broken off"})
     site.check_peak_memory(128)
 
 
