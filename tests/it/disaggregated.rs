@@ -200,3 +200,78 @@ async fn both_protocols_work_against_the_simulator() {
         gateway.assert_idle().await;
     }
 }
+
+#[tokio::test]
+async fn a_cold_prompt_is_not_booked_as_cached_because_decode_was_handed_it() {
+    let [prefill, decode] = Mock::several();
+    let answer = |cached: u32| {
+        let usage = json!({"prompt_tokens": 100, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": cached}});
+        let choice = json!({"message": {"content": "Hello"}, "finish_reason": "length"});
+        Script::json(200, json!({"choices": [choice], "usage": usage, "kv_transfer_params": {}}))
+    };
+    prefill.always(answer(16));
+    decode.always(answer(99));
+    let gateway = split(&[&prefill], &[&decode], "").await;
+    gateway.send(&Request::chat("Hi")).await.ok();
+    assert_eq!(gateway.log(1).await[0]["cached_tokens"], 16);
+    assert_eq!(gateway.metric("tenant_tokens_total", &[("kind", "cached")]).await, 16.0);
+}
+
+#[tokio::test]
+async fn no_prefill_is_spent_while_decode_is_full() {
+    for engine in ["vllm", "sglang"] {
+        let ([prefill, decode], gate) = ([(); 2].map(|()| Mock::serving(engine, &[MODEL])), Gate::new());
+        prefill.always(prefilled());
+        decode.always(Script::held(&gate));
+        let gateway = split(&[&prefill], &[&decode], "pools.main.max_in_flight = 1").await;
+        let mut clients = vec![gateway.begin(&Request::stream("Hi")).await];
+        prefill.await_deliveries(1).await;
+        for place in 1..=5 {
+            clients.push(gateway.enqueue(&Request::stream("Hi"), place).await);
+        }
+        assert_eq!(prefill.deliveries(), 1, "{engine}");
+        gate.open();
+        all_ok(&mut clients).await;
+        assert_eq!(decode.deliveries(), 6, "{engine}");
+        gateway.await_idle().await;
+    }
+}
+
+#[tokio::test]
+async fn messages_and_responses_take_both_steps() {
+    for (protocol, prefill) in [("vllm", 0), ("sglang", 1)] {
+        let options = Options { model: MODEL.into(), speed: 50.0, prefill, ..Options::default() };
+        let fleet = sim::spawn(options).await.unwrap();
+        let urls = fleet.urls();
+        let config = format!(
+            "pools.main = {{ prefill = ['{}'], replicas = ['{}'], protocol = '{protocol}' }}",
+            urls[0], urls[1]
+        );
+        let gateway = Gateway::ready(&config).await;
+        let messages =
+            json!({"model": MODEL, "max_tokens": 4, "messages": [{"role": "user", "content": "Hi"}]});
+        let responses = json!({"model": MODEL, "max_output_tokens": 4, "input": "Hi"});
+        for request in [Request::post("/v1/messages", messages), Request::post("/v1/responses", responses)] {
+            for streamed in [true, false] {
+                let response = gateway.send(&request.clone().set("stream", streamed)).await.ok();
+                assert!(response.timing().get("prefill-hop").is_some(), "{protocol} {response:?}");
+            }
+        }
+        assert_eq!(gateway.charged("default").await.1, 16);
+    }
+}
+
+#[tokio::test]
+async fn a_vllm_that_hands_nothing_over_on_messages_is_soon_not_asked_to() {
+    let [prefill, decode] = Mock::several();
+    let message =
+        json!({"type": "message", "content": [{"type": "text", "text": "Hello"}], "stop_reason": "end_turn"});
+    prefill.always(Script::json(200, message.clone()));
+    decode.always(Script::json(200, message));
+    let gateway = split(&[&prefill], &[&decode], "").await;
+    let body = json!({"model": MODEL, "max_tokens": 4, "messages": [{"role": "user", "content": "Hi"}]});
+    for _ in 0..10 {
+        gateway.send(&Request::post("/v1/messages", &body)).await.ok();
+    }
+    assert_eq!((prefill.deliveries(), decode.deliveries()), (3, 10));
+}

@@ -90,15 +90,41 @@ async fn a_clients_mistake_is_not_retried_even_inside_a_200() {
 }
 
 #[tokio::test]
-async fn a_stored_response_is_never_delivered_twice() {
+async fn a_background_response_is_never_delivered_twice() {
     let (replicas, gateway) = two_replicas("").await;
     let request = Request::post("/v1/responses", json!({"model": MODEL, "input": "Hi"}));
     first_gets(&replicas.each_ref(), Script::new().close());
-    let response = gateway.send(&request).await;
+    let response = gateway.send(&request.clone().set("background", true)).await;
     response.error(502, "replica_failed");
     assert_eq!((deliveries(&replicas), response.header("x-should-retry")), (1, "false"));
-    first_gets(&replicas.each_ref(), Script::new().close());
-    gateway.send(&request.set("store", false)).await.ok();
+    // Nobody has seen the id of one that is only stored.
+    first_gets(&replicas.each_ref(), Script::error(500));
+    assert_retried(&gateway.send(&request).await.ok());
+}
+
+#[tokio::test]
+async fn a_retry_may_queue_although_its_first_attempt_outlasted_max_wait() {
+    let (replicas, gateway) = two_replicas("pools.main.max_in_flight = 1\npools.main.max_wait = '1s'").await;
+    let gate = Gate::new();
+    in_turn(&replicas.each_ref(), [Script::held(&gate), Script::new().pause(1100).then(Script::error(500))]);
+    let _running = gateway.begin(&Request::stream("Hi")).await;
+    let mut retried = gateway.enqueue(&Request::stream("Hi"), 1).await;
+    gate.open();
+    assert_retried(&retried.response().await.ok());
+}
+
+#[tokio::test]
+async fn a_request_that_breaks_each_pooled_connection_is_delivered_three_times_at_most() {
+    let replicas = Mock::several::<4>();
+    let gateway = Gateway::start(&replicas.each_ref(), "").await;
+    for seed in 0..12 {
+        gateway.send(&Request::chat(&prose(seed, 100))).await.ok();
+    }
+    for replica in &replicas {
+        replica.always(Script::new().close());
+    }
+    gateway.send(&Request::chat("Hi")).await.error(502, "replica_failed");
+    assert_eq!(deliveries(&replicas), 12 + 3);
 }
 
 #[tokio::test]
@@ -161,7 +187,10 @@ async fn a_reused_connection_that_swallows_a_request_is_retried_once_and_counted
     assert_eq!(gateway.metric("failed_attempts_total", &[]).await, swallowed as f64);
     assert_eq!(gateway.charged("default").await, (60, 12));
     // With a side effect, the doubt must not arise at all.
-    gateway.send(&Request::chat("Hi").set("store", true)).await.ok();
+    gateway
+        .send(&Request::post("/v1/responses", json!({"model": MODEL, "input": "Hi", "background": true})))
+        .await
+        .ok();
     assert_eq!(replica.deliveries(), 7 + swallowed);
 }
 
@@ -180,6 +209,6 @@ async fn a_full_replicas_retry_after_reaches_the_client() {
     let gateway = Gateway::start(&[&replica], "").await;
     replica.next(Script::response(503, "retry-after: 7\r\n", "{}"));
     let response = gateway.send(&Request::chat("Hi")).await;
-    response.error(502, "replica_failed");
+    response.error(503, "replica_failed");
     assert_eq!(response.header("retry-after"), "7");
 }

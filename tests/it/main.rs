@@ -6,6 +6,7 @@ mod support;
 
 mod apis;
 mod bad_input;
+mod billing;
 mod cache;
 mod commands;
 mod diagnosis;
@@ -30,5 +31,6 @@ mod queue;
 mod ranks;
 mod rollouts;
 mod routing;
+mod sickness;
 mod single_flight;
 mod streaming;

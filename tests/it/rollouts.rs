@@ -189,7 +189,7 @@ async fn a_tenant_does_not_overflow_to_a_model_that_it_may_not_use() {
     let tenants = tenant("a", "models = ['m']") + &tenant("b", "models = ['m', 'small']");
     let (main, spare, gateway) = overflowing("{ model = 'small' }", "small", &tenants).await;
     main.always(Script::error(503));
-    gateway.send(&flexible().by("a")).await.error(502, "replica_failed");
+    gateway.send(&flexible().by("a")).await.error(503, "replica_failed");
     assert_eq!(spare.deliveries(), 0);
     assert_eq!(gateway.send(&flexible().by("b")).await.ok().route(), "overflow");
 }
