@@ -19,6 +19,8 @@ pub struct Report {
     finished_choices: u128,
     /// The engine gave a choice up, although the response looks successful.
     pub aborted: bool,
+    /// It had `null` for a stop reason, which is all that the Messages API can say of an abort.
+    has_null_stop: bool,
     pub error: Option<ReplicaError>,
     /// A whole JSON object was read.
     pub is_object: bool,
@@ -66,11 +68,22 @@ impl Report {
         self.is_object && (self.has_list || self.finished > 0 || self.response_id.is_some())
     }
 
+    /// Says that what was read only opens the answer, and so could not have a stop reason.
+    pub fn open(&mut self) {
+        self.has_null_stop = false;
+    }
+
+    /// Says that all of the answer has been read.
+    pub fn close(&mut self) {
+        self.aborted |= self.has_null_stop && self.finished == 0;
+    }
+
     fn read_object(&mut self, data: Json<'_>, outer: bool) -> bool {
         let (mut has_usage, mut has_choice, mut is_response, mut id) = (false, false, false, None);
         self.is_object = data.members(|key, value| {
             self.has_list |= value.0.strip_prefix(b"[").is_some_and(|items| items.trim_ascii_start() != b"]");
             match (key, value.0) {
+                (b"stop_reason", b"null") => self.has_null_stop = true,
                 (_, b"null" | b"false" | b"\"\"") => (),
                 (b"id", _) => id = Some(value),
                 (b"object", b"\"response\"") | (b"output", _) => is_response = true,

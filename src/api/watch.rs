@@ -147,7 +147,12 @@ impl Watcher {
     /// An event of the Responses or Messages API.
     fn typed(&mut self, name: &[u8], data: Json<'_>) -> Kind {
         let stated = if name.is_empty() { data.get("type").and_then(Json::text) } else { None };
-        let kind = match stated.as_deref().map_or(name, str::as_bytes) {
+        let name = stated.as_deref().map_or(name, str::as_bytes);
+        let kind = match name {
+            // These close what has had no text, as before an abort.
+            _ if !self.has_output && (name.ends_with(b".done") || name == b"content_block_stop") => {
+                return Kind::Other;
+            }
             b"response.created" | b"response.queued" | b"response.in_progress" => Kind::Other,
             b"message_start" | b"message_delta" | b"ping" | b"error" | b"" => Kind::Other,
             b"response.completed" | b"response.incomplete" | b"response.failed" | b"message_stop" => {
@@ -156,6 +161,11 @@ impl Watcher {
             _ => return Kind::Output,
         };
         self.report.read(data);
+        match name {
+            b"message_start" => self.report.open(),
+            b"message_stop" => self.report.close(),
+            _ => (),
+        }
         kind
     }
 }

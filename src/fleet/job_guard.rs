@@ -33,7 +33,7 @@ pub struct JobGuard {
     replica: Option<InUse>,
     streamed: bool,
     sent: Duration,
-    /// From then to its first token.
+    /// From then to its first token, or to the latest end of an answer that is not streamed.
     predicted: Duration,
     has_begun: bool,
     /// Its silence has been counted as a failure.
@@ -60,6 +60,9 @@ const OVERDUE_SLACK: Duration = Duration::from_millis(100);
 const HOPELESS: u32 = 10;
 const HOPELESS_SLACK: Duration = Duration::from_secs(8);
 
+/// So few add nothing to a wait that the slack does not cover.
+const FEW_TOKENS: u32 = 16;
+
 impl Pool {
     /// Queues `job` until the scheduler places or refuses it. Dropping the future gives up its place.
     /// `request` is equal for repeats of one request.
@@ -72,6 +75,7 @@ impl Pool {
     ) -> Result<(Assignment, PlacementRecord), Refusal> {
         let subject = Subject { kind: job.kind(), model: job.model, request, ..Subject::default() };
         let streamed = job.streamed;
+        let unstreamed_tokens = job.max_output.filter(|tokens| !streamed && *tokens > FEW_TOKENS);
         let (job, mut answer) = self.scheduler(role).with(|state, now| state.submit(now, job, subject))?;
         let mut job = JobGuard {
             finish: Finish::default(),
@@ -94,6 +98,10 @@ impl Pool {
                     let replica = in_use.0.clone();
                     job.subject.replica = replica.id;
                     job.predicted = placement.chosen.backlog + placement.chosen.prefill;
+                    if let Some(tokens) = unstreamed_tokens {
+                        job.predicted +=
+                            self.scheduler(role).with(|state, _| state.scheduler.decode_time(tokens));
+                    }
                     job.replica = Some(in_use);
                     return Ok((Assignment { job, replica, rank: placement.chosen.rank }, placement));
                 }
@@ -151,17 +159,19 @@ impl JobGuard {
     /// Counts a long silence against the replica, and says whether the request would be better off elsewhere.
     pub fn check_silence(&self) -> bool {
         self.tell(|state, now| {
-            let silence = state.outliers.silence(self.subject, self.sent);
-            let Some(silence) = silence.filter(|silence| silence.has_sibling_answered) else { return false };
+            let Some(silence) = state.outliers.silence(self.subject, self.sent) else { return false };
             let (waited, expected) = (now - self.sent, silence.usual_wait + self.predicted);
-            let is_overdue = waited > OVERDUE * expected + OVERDUE_SLACK;
+            let is_overdue = silence.has_sibling_answered && waited > OVERDUE * expected + OVERDUE_SLACK;
             if is_overdue && !self.is_overdue.swap(true, Relaxed) {
                 state.observe(now, self.subject, Observation::Failed { had_begun: false });
             }
-            // A whole answer may simply be long, so leaving it takes both signs.
-            let is_confirmed = is_overdue && silence.is_confirmed;
-            let is_hopeless = waited > HOPELESS * expected + HOPELESS_SLACK;
-            if self.streamed { is_confirmed || is_hopeless } else { is_confirmed && is_hopeless }
+            let is_hopeless = silence.has_baseline && waited > HOPELESS * expected + HOPELESS_SLACK;
+            if self.streamed {
+                is_hopeless || (is_overdue && silence.stands_out)
+            } else {
+                // A whole answer may simply be long, and so may those that were sent with it.
+                is_hopeless && silence.has_failed_trial
+            }
         })
     }
 

@@ -167,6 +167,12 @@ impl Scheduler {
         (prompt.bytes() as f64 / self.averages.bytes_per_token).ceil() as u32
     }
 
+    /// How long so many output tokens would take at the slowest pace that any worker last had.
+    pub fn decode_time(&self, tokens: u32) -> Duration {
+        let gap = self.workers.iter().filter_map(|worker| worker.pace.last_gap()).fold(0.0, f64::max);
+        super::duration(gap * f64::from(tokens))
+    }
+
     pub(super) fn uses(&self, mechanism: Mechanism) -> bool {
         self.limits.mechanisms.has(mechanism)
     }

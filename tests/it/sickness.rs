@@ -186,3 +186,41 @@ async fn a_model_that_every_replica_lacks_is_the_clients_404_and_takes_none_out(
         assert_eq!(gateway.replica(replica).await["state"], "up");
     }
 }
+
+#[tokio::test]
+async fn an_abort_before_any_text_fails_over_in_every_api() {
+    let typed = |events: Value| {
+        let events = events.as_array().unwrap().iter();
+        let events =
+            events.map(|data| format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap()));
+        events.fold(Script::stream(), Script::send).end()
+    };
+    let message = json!({"type": "message", "content": [{"type": "text", "text": ""}], "stop_reason": null});
+    let messages = json!([
+        {"type": "message_start", "message": message},
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": {"stop_reason": null}},
+        {"type": "message_stop"},
+    ]);
+    let responses = json!([
+        {"type": "response.output_item.added"},
+        {"type": "response.content_part.added"},
+        {"type": "response.output_text.done", "text": ""},
+        {"type": "response.content_part.done"},
+        {"type": "response.output_item.done"},
+        {"type": "response.completed", "response": {"status": "cancelled"}},
+    ]);
+    for (path, streamed, script) in [
+        ("/v1/messages", false, Script::json(200, message.clone())),
+        ("/v1/messages", true, typed(messages)),
+        ("/v1/responses", true, typed(responses)),
+    ] {
+        let replicas = Mock::several::<2>();
+        let gateway = Gateway::start(&replicas.each_ref(), "").await;
+        first_gets(&replicas.each_ref(), script);
+        let response = gateway.send(&Request::post(path, json!({"model": MODEL, "stream": streamed}))).await;
+        assert_eq!(response.route(), "retry", "{path} {streamed}");
+        assert_eq!(gateway.metric("failed_attempts_total", &[("cause", "aborted")]).await, 1.0);
+    }
+}

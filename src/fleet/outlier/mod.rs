@@ -158,7 +158,9 @@ impl OutlierDetector {
         Some(Silence {
             usual_wait: peers.usual_wait,
             has_sibling_answered: peers.last_answer.is_some_and(|(_, at)| at > sent),
-            is_confirmed: peers.suspect(subject.replica).is_some_and(Suspect::stands_out),
+            has_baseline: peers.last_answer.is_some(),
+            stands_out: peers.suspect(subject.replica).is_some_and(Suspect::stands_out),
+            has_failed_trial: peers.suspect(subject.replica).is_some_and(|suspect| suspect.has_failed_trial),
         })
     }
 
@@ -212,8 +214,11 @@ impl OutlierDetector {
 pub struct Silence {
     pub usual_wait: Duration,
     pub has_sibling_answered: bool,
-    /// Other requests have fared no better on it.
-    pub is_confirmed: bool,
+    /// Some like request has been answered, so `usual_wait` means something.
+    pub has_baseline: bool,
+    /// Other requests have fared no better on it, and so has one that was sent after that was found.
+    pub stands_out: bool,
+    pub has_failed_trial: bool,
 }
 
 impl Peers {

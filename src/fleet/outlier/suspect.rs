@@ -25,6 +25,8 @@ pub(super) struct Suspect {
     rests: u32,
     /// While it has one request, and gets no other.
     trial_until: Duration,
+    trial: Option<u64>,
+    pub has_failed_trial: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -83,6 +85,8 @@ impl Suspect {
             rest_until: None,
             rests: 0,
             trial_until: Duration::ZERO,
+            trial: None,
+            has_failed_trial: false,
         }
     }
 
@@ -95,12 +99,14 @@ impl Suspect {
     ) {
         match observation {
             Observation::Sent if self.turns_out > 0 && self.is_failing() => {
-                self.trial_until = now + LONGEST_TRIAL
+                self.trial_until = now + LONGEST_TRIAL;
+                self.trial = Some(subject.request);
             }
             Observation::Sent | Observation::Began(_) => (),
             Observation::Completed => {
                 self.own.add(0.0, 1.0);
                 self.answers_in_a_row += 1;
+                self.has_failed_trial = false;
                 self.trial_until = Duration::ZERO;
             }
             Observation::Failed { .. } => self.fail(now, subject, replicas),
@@ -159,6 +165,7 @@ impl Suspect {
     fn fail(&mut self, now: Duration, subject: Subject, replicas: usize) {
         self.own.add(1.0, 0.0);
         self.failed_at = now;
+        self.has_failed_trial |= self.trial == Some(subject.request);
         self.last_model = subject.model;
         self.answers_in_a_row = 0;
         self.trial_until = Duration::ZERO;

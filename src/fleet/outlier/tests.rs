@@ -211,3 +211,24 @@ fn what_is_remembered_has_a_bound() {
     }
     assert!(detector.kinds.len() <= MAX_ENTRIES / 2 + 1);
 }
+
+#[test]
+fn long_calls_that_were_sent_together_do_not_confirm_each_others_silence() {
+    let mut pool = Pool::new(2, 0);
+    let on = |replica, request| Subject { replica, request, ..Subject::default() };
+    let (slow, sibling) = (pool.ids[0], pool.ids[1]);
+    let overdue = Observation::Failed { had_begun: false };
+    for observation in [Observation::Sent, overdue] {
+        for request in 0..4 {
+            pool.observe(on(slow, request), observation);
+        }
+    }
+    for request in 10..30 {
+        pool.observe(on(sibling, request), Observation::Sent);
+    }
+    let is_confirmed = |pool: &Pool| pool.detector.silence(on(slow, 0), pool.now).unwrap().has_failed_trial;
+    assert!(!is_confirmed(&pool));
+    pool.observe(on(slow, 40), Observation::Sent);
+    pool.observe(on(slow, 40), overdue);
+    assert!(is_confirmed(&pool));
+}
