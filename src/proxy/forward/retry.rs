@@ -86,6 +86,17 @@ impl<R> RetryLoop<R> {
         self.note(replica, cause);
     }
 
+    /// Takes back the latest `resume`, for a stream that stays where it was.
+    pub fn stay(&mut self, cause: Cause) {
+        self.moves = self.moves.saturating_sub(1);
+        self.breaks = self.breaks.saturating_sub(usize::from(cause != Cause::Drained));
+    }
+
+    /// The client has had output since, and the replicas that failed it may have recovered.
+    pub fn forget_failures(&mut self) {
+        self.failures.clear();
+    }
+
     pub fn failures(&self) -> &[(R, Cause)] {
         &self.failures
     }
