@@ -29,6 +29,7 @@ mod passthrough;
 mod prefixes;
 mod queue;
 mod ranks;
+mod resume;
 mod rollouts;
 mod routing;
 mod sickness;

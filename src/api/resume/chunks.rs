@@ -28,15 +28,21 @@ impl Chunks {
         written.is_unsound |= !is_object;
     }
 
-    pub fn stitch(&self, mut chunk: Value, seam: &mut Seam) -> Result<Vec<Value>, Diverged> {
+    pub fn stitch(
+        &self,
+        mut chunk: Value,
+        seam: &mut Seam,
+        written: &Written,
+    ) -> Result<Vec<Value>, Diverged> {
         if let Some(first) = &self.first {
             copy_fields(first, &mut chunk, &SAME_FIELDS);
         }
         if let Some(usage) = chunk.get_mut("usage").filter(|usage| usage.is_object()) {
             seam.add_up(usage);
         }
+        let is_final_usage = written.is_finished && chunk["usage"].is_object();
         let Some(choice) = chunk.pointer_mut("/choices/0") else { return Ok(vec![chunk]) };
-        let mut says_something = !choice["finish_reason"].is_null();
+        let mut says_something = is_final_usage || !choice["finish_reason"].is_null();
         if let Some(text) = choice.get_mut("text") {
             seam.strip_overlap(text);
             says_something |= !is_empty(text);

@@ -12,6 +12,6 @@ mod tests;
 mod text;
 mod transcript;
 
-pub use request::{can_continue, continuation};
+pub use request::{can_continue, continuation, max_tokens};
 pub use text::{Diverged, Prefix};
 pub use transcript::Transcript;

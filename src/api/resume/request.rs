@@ -29,6 +29,17 @@ pub fn can_continue(scan: &Scan, engine: &Continuation) -> bool {
     is_plain && extend_prompt(scan, engine, &Prefix::default()).is_some()
 }
 
+/// The most tokens that the whole answer may have. `reserved` is the largest limit that the request states, under its tenant's.
+pub fn max_tokens(scan: &Scan, engine: &Continuation, reserved: Option<u32>) -> Option<u32> {
+    // Where a chat states both, engines follow the newer field.
+    let newer = scan.get(Field::MaxCompletionTokens).and_then(Json::count).filter(|tokens| *tokens > 0);
+    match scan.endpoint {
+        Endpoint::Chat => reserved.into_iter().chain(newer).min(),
+        Endpoint::Completions => reserved.or(engine.completion_tokens),
+        _ => reserved,
+    }
+}
+
 /// The body that asks for at most `max_tokens` after `prefix`. All else stays as the client wrote it.
 pub fn continuation(
     scan: &Scan,

@@ -49,6 +49,10 @@ impl Items {
         let kind = event["type"].as_str().unwrap_or("").to_owned();
         let is_last = matches!(&*kind, "response.completed" | "response.incomplete" | "response.failed");
         let is_at_seam = self.is_open && !seam.is_joined;
+        // llama.cpp adds its tool calls while the message is still open.
+        let is_of_message = kind.starts_with("response.output_text.")
+            || kind.starts_with("response.content_part.")
+            || event["item"]["type"] == "message";
         let mut events = Vec::new();
         match (&*kind, event["item"]["type"].as_str()) {
             ("response.created" | "response.queued" | "response.in_progress", _) => return Ok(events),
@@ -62,7 +66,7 @@ impl Items {
                 seam.is_shifted = true;
                 events = self.close_message(written, "completed");
             }
-            _ if self.is_open => self.join_message(&mut event, seam, written),
+            _ if self.is_open && is_of_message => self.join_message(&mut event, seam, written),
             _ => (),
         }
         seam.shift(&mut event, "/output_index");

@@ -17,6 +17,9 @@ pub struct Transcript {
     written: Written,
     /// `None` while the events come from the first replica, and pass unchanged.
     seam: Option<Seam>,
+    /// Events that close the text, until the next shows that the answer did not break there. vLLM sends them
+    /// before it says that it has aborted, and a client that had them could be given no more text.
+    closing: Vec<u8>,
 }
 
 #[derive(Debug)]
@@ -28,6 +31,16 @@ enum Shape {
 
 const DONE: &[u8] = b"[DONE]";
 
+const CLOSING_EVENTS: [&[u8]; 4] = [
+    b"content_block_stop",
+    b"response.output_text.done",
+    b"response.content_part.done",
+    b"response.output_item.done",
+];
+
+/// Closing events repeat the text. More than this of them are not held back.
+const MAX_CLOSING: usize = 1 << 20;
+
 impl Transcript {
     pub fn new(endpoint: Endpoint) -> Self {
         let shape = match endpoint {
@@ -35,26 +48,40 @@ impl Transcript {
             Endpoint::Responses => Shape::Items(Box::default()),
             _ => Shape::Chunks(Chunks::default()),
         };
-        Self { endpoint, shape, written: Written::default(), seam: None }
+        Self { endpoint, shape, written: Written::default(), seam: None, closing: Vec::new() }
     }
 
     /// Notes whole events on their way to the client. Those of a continuation are rewritten, and if one
     /// cannot be, only those before it are left.
     pub fn pass(&mut self, events: &mut Vec<u8>) -> Result<(), Diverged> {
-        if self.seam.is_none() {
-            for bytes in split(events) {
-                self.note_bytes(bytes);
-            }
+        if self.endpoint.has_choices() {
+            return self.pass_now(events);
+        }
+        if !self.closing.is_empty() {
+            events.splice(..0, std::mem::take(&mut self.closing));
+        }
+        let length =
+            split(events).fold(0, |run, event| if is_closing(event) { run + event.len() } else { 0 });
+        let mut closing = events.split_off(events.len() - length);
+        self.pass_now(events)?;
+        if self.is_plain_text() && length <= MAX_CLOSING {
+            self.closing = closing;
             return Ok(());
         }
-        let continuation = std::mem::take(events);
-        split(&continuation).try_for_each(|bytes| self.stitch(bytes, events))
+        self.pass_now(&mut closing)?;
+        events.extend(closing);
+        Ok(())
     }
 
     /// Passes a `terminator`. Any events that must come before it are appended to `out`.
     pub fn pass_last(&mut self, terminator: &[u8], out: &mut Vec<u8>) -> Result<Vec<u8>, Diverged> {
-        let mut events = terminator.to_vec();
-        self.pass(&mut events)?;
+        let mut events = std::mem::take(&mut self.closing);
+        if self.seam.is_none() {
+            out.extend(events);
+            return Ok(terminator.to_vec());
+        }
+        events.extend_from_slice(terminator);
+        self.pass_now(&mut events)?;
         let last = events.split_off(events.len() - split(&events).last().map_or(0, <[u8]>::len));
         out.extend(events);
         Ok(last)
@@ -72,7 +99,7 @@ impl Transcript {
     }
 
     pub fn bytes(&self) -> usize {
-        self.written.text.capacity() + self.written.reasoning.capacity()
+        self.written.text.capacity() + self.written.reasoning.capacity() + self.closing.capacity()
     }
 
     pub fn prefix(&self, may_trim: bool) -> Prefix {
@@ -81,6 +108,7 @@ impl Transcript {
 
     /// Says that the next events come from a replica that was given `prefix`.
     pub fn join(&mut self, prefix: Prefix, earlier: Usage) {
+        self.closing = Vec::new();
         self.seam = Some(Seam { earlier, overlap: prefix.overlap, is_joined: false, is_shifted: false });
     }
 
@@ -98,6 +126,17 @@ impl Transcript {
         let last = if self.endpoint.has_choices() { None } else { events.pop() };
         out.extend(events.iter().flat_map(|event| self.encode(event)));
         last.map_or_else(|| b"data: [DONE]\n\n".to_vec(), |event| self.encode(&event))
+    }
+
+    fn pass_now(&mut self, events: &mut Vec<u8>) -> Result<(), Diverged> {
+        if self.seam.is_none() {
+            for bytes in split(events) {
+                self.note_bytes(bytes);
+            }
+            return Ok(());
+        }
+        let continuation = std::mem::take(events);
+        split(&continuation).try_for_each(|bytes| self.stitch(bytes, events))
     }
 
     fn note_bytes(&mut self, bytes: &[u8]) {
@@ -121,7 +160,7 @@ impl Transcript {
             return Ok(());
         };
         let events = match &self.shape {
-            Shape::Chunks(chunks) => chunks.stitch(event, seam),
+            Shape::Chunks(chunks) => chunks.stitch(event, seam, &self.written),
             Shape::Blocks(blocks) => blocks.stitch(event, seam),
             // Its last events must repeat all of the text.
             Shape::Items(_) if self.written.is_cut => Err(Diverged),
@@ -142,6 +181,15 @@ impl Transcript {
             None => format!("data: {event}\n\n").into_bytes(),
         }
     }
+}
+
+fn is_closing(bytes: &[u8]) -> bool {
+    let event = Event::parse(bytes);
+    if !event.name.is_empty() {
+        return CLOSING_EVENTS.contains(&event.name);
+    }
+    let kind = event.data.as_deref().and_then(|data| Json(data).get("type")?.text());
+    kind.is_some_and(|kind| CLOSING_EVENTS.contains(&kind.as_bytes()))
 }
 
 /// Each event with its blank line, and then any part of one that was too long to hold.

@@ -28,6 +28,7 @@ pub(super) struct Resumption {
     transcript_memory: Held,
     /// What the first replica said of the prompt, if anything.
     first_usage: Option<Usage>,
+    failed_moves: usize,
 }
 
 /// Where and why a stream stopped.
@@ -46,6 +47,9 @@ pub(super) enum Resumed {
 }
 
 const TOKENIZE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The client waits during each, so after this many a stream stays where it is until that breaks.
+const MAX_FAILED_MOVES: usize = 3;
 
 impl Break {
     pub fn of(stream: &UpstreamStream, cause: Cause) -> Self {
@@ -79,6 +83,7 @@ impl Resumption {
             transcript_memory: bodies.hold(0),
             request: request.clone(),
             first_usage: None,
+            failed_moves: 0,
             call,
         })
     }
@@ -91,9 +96,9 @@ impl Resumption {
         passed
     }
 
-    /// Likewise for the last event, before which a continuation may need others.
+    /// Likewise for the last event, before which others may be due.
     pub fn pass_end(&mut self, end: ReplyEnd, out: &mut Vec<u8>) -> ReplyEnd {
-        if self.call.earlier.is_none() || end.failure.is_some() {
+        if end.failure.is_some() {
             return end;
         }
         match self.transcript.pass_last(&end.terminator, out) {
@@ -102,7 +107,11 @@ impl Resumption {
         }
     }
 
+    /// The end of an answer whose continuation has turned out not to follow it.
     pub fn diverged(&self) -> ReplyEnd {
+        if let Some(latest) = self.request.record.lock().resumes.last_mut() {
+            latest.result = ResumeResult::Unsound;
+        }
         let error = Code::ReplicaFailed.because(
             "The replica's answer broke off, and another could not go on from it. Send the request again.",
         );
@@ -116,6 +125,7 @@ impl Resumption {
             self.note(broken, ResumeResult::Unsound);
             return Resumed::No;
         }
+        self.call.retries.forget_failures();
         let prefix = self.prefix(broken).await;
         if self.is_complete(&prefix) {
             self.note(broken, ResumeResult::Finished);
@@ -137,7 +147,9 @@ impl Resumption {
 
     /// Begins the rest of a stream that could also stay where it is, if there is a better place for it.
     pub async fn move_from(&mut self, present: &Break, out: &mut Vec<u8>) -> Option<Box<UpstreamStream>> {
-        if !self.call.retries.may_resume(present.cause)
+        self.call.retries.forget_failures();
+        if self.failed_moves >= MAX_FAILED_MOVES
+            || !self.call.retries.may_resume(present.cause)
             || self.call.better_replica(&present.from).is_none()
             || !self.is_sound()
         {
@@ -149,7 +161,12 @@ impl Resumption {
         }
         self.call.retries.resume(present.from.clone(), present.cause);
         self.call.earlier = Some(self.earlier(present, &prefix));
-        self.continue_from(present, prefix, out).await
+        let stream = self.continue_from(present, prefix, out).await;
+        if stream.is_none() {
+            self.failed_moves += 1;
+            self.call.retries.stay(present.cause);
+        }
+        stream
     }
 
     async fn continue_from(
@@ -181,8 +198,7 @@ impl Resumption {
     }
 
     fn max_tokens(&self) -> Option<u32> {
-        let is_completion = self.request.scan.endpoint == Endpoint::Completions;
-        self.request.quota.max_output.or(self.engine.completion_tokens.filter(|_| is_completion))
+        resume::max_tokens(&self.request.scan, self.engine, self.request.quota.max_output)
     }
 
     fn earlier(&mut self, broken: &Break, prefix: &Prefix) -> Usage {
@@ -226,7 +242,9 @@ impl Resumption {
     fn finish(&self, broken: &Break, prefix: &Prefix, out: &mut Vec<u8>) -> Vec<u8> {
         let bill = &self.call.bill;
         if broken.usage.output.is_none_or(|tokens| tokens == 0) {
-            bill.charge(TokenUsage { output: prefix.tokens, ..bill.charged() }, true);
+            // The prefix leaves tool calls out, and then the count of events is the better guess.
+            let least = if self.transcript.is_plain_text() { 0 } else { bill.charged().output };
+            bill.charge(TokenUsage { output: prefix.tokens.max(least), ..bill.charged() }, true);
         }
         let charged = bill.charged();
         self.transcript.ending(charged.prompt, charged.output, self.request.scan.wants_usage(), out)
