@@ -17,6 +17,8 @@ data:
 
     [pools.main]
     replicas = ["dns+http://hopwise-replicas:8000"]
+    # A stream whose pod dies goes on from another.
+    resume = true
 
     [tenants.default]
     keys = ["file:../secrets/api-keys"]

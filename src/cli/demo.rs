@@ -32,6 +32,7 @@ pub struct Args {
 const CONFIG: &str = r#"
 server = { access_log = "off" }
 cache = {}
+pools.main.resume = true
 classes.interactive = { ttft = "1s", tpot = "50ms", priority = 10, objective = 0.99 }
 classes.batch = { ttft = "30s", priority = -10, objective = 0.9 }
 models.sim.price = { prompt = 0.2, cached = 0.05, output = 0.6 }
