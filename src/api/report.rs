@@ -93,8 +93,14 @@ impl Report {
                 }
                 (b"choices", _) => value.items(|choice| {
                     has_choice = true;
-                    if let Some(reason) = choice.get("finish_reason") {
-                        self.finish(reason, choice.get("index").and_then(Json::count));
+                    let (mut reason, mut index) = (None, None);
+                    choice.members(|key, value| match key {
+                        b"finish_reason" => reason = value.present(),
+                        b"index" => index = Some(value),
+                        _ => (),
+                    });
+                    if let Some(reason) = reason {
+                        self.finish(reason, index.and_then(Json::count));
                     }
                 }),
                 (b"stop_reason", _) | (b"status", b"\"completed\"" | b"\"incomplete\"") => {

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-use super::json::Json;
+use super::json::{self, Json, Reader};
 use super::sse::{Boundary, Event};
 use super::{Endpoint, ReplicaError, Report, UsageFinder};
 
@@ -137,7 +137,7 @@ impl Watcher {
         };
         if NOTABLE.iter().any(has_value) && self.report.read(Json(data)) {
             Kind::Usage
-        } else if self.awaits_text && self.events == 0 && !has_text(Json(data)) {
+        } else if self.awaits_text && self.events == 0 && is_opening(Json(data)) {
             Kind::Other
         } else {
             Kind::Output
@@ -170,30 +170,30 @@ impl Watcher {
     }
 }
 
-/// Whether an event only announces output, or is no event of any API.
+/// Whether an event only announces output, or is no event of any API. Every stream asks this, so it reads in one pass.
 fn is_opening(data: Json<'_>) -> bool {
-    let (mut has_choices, mut announces) = (false, false);
-    let is_object = data.members(|key, value| match (key, value.0) {
-        (b"choices", _) => has_choices = true,
-        (
-            b"type",
-            b"\"content_block_start\""
-            | b"\"response.output_item.added\""
-            | b"\"response.content_part.added\"",
-        ) => announces = true,
-        _ => (),
+    const ANNOUNCEMENTS: [&[u8]; 3] =
+        [b"\"content_block_start\"", b"\"response.output_item.added\"", b"\"response.content_part.added\""];
+    let (mut has_choices, mut announces, mut has_text) = (false, false, false);
+    let read = Reader::new(data.0).object(|reader, key| match key {
+        b"choices" => {
+            has_choices = true;
+            reader.array(|reader| find_text(reader, &mut has_text))
+        }
+        _ => reader.value().map(|value| announces |= key == b"type" && ANNOUNCEMENTS.contains(&value.0)),
     });
-    !is_object || announces || (has_choices && !has_text(data))
+    !has_text && (read.is_err() || announces || has_choices)
 }
 
-fn has_text(chunk: Json<'_>) -> bool {
-    let is_empty = |value: Json<'_>| matches!(value.0, b"null" | b"\"\"" | b"[]");
-    let mut found = false;
-    chunk.get("choices").unwrap_or(chunk).items(|choice| match choice.get("delta") {
-        Some(delta) => _ = delta.members(|key, value| found |= key != b"role" && !is_empty(value)),
-        None => found |= !choice.get("text").is_none_or(is_empty),
-    });
-    found
+/// Reads one choice.
+fn find_text(reader: &mut Reader<'_>, found: &mut bool) -> json::Result {
+    let says_something = |value: Json<'_>| !matches!(value.0, b"null" | b"\"\"" | b"[]");
+    reader.object(|reader, key| match key {
+        b"delta" if reader.peek() == Some(b'{') => reader.object(|reader, key| {
+            reader.value().map(|value| *found |= key != b"role" && says_something(value))
+        }),
+        _ => reader.value().map(|value| *found |= key == b"text" && says_something(value)),
+    })
 }
 
 #[derive(Clone, Copy, PartialEq)]

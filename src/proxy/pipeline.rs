@@ -59,7 +59,7 @@ async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
     // Reserve.
     let permit = responder.admit(&request.tenant, miss.quota(&request)).await?;
 
-    let reply = miss.share(&responder.record, forward(request, permit));
+    let reply = miss.share(&responder.record, Box::pin(forward(request, permit)));
     responder.await_first_token(reply).await?
 }
 

@@ -62,7 +62,7 @@ impl Miss {
             return Either::Left(futures_util::TryFutureExt::err_into(call));
         };
         record.lock().cache = Some(if self.is_refresh { CacheResult::Refreshed } else { CacheResult::Miss });
-        let task = tokio::spawn(lead(Box::pin(call), leader, record.clone()));
+        let task = tokio::spawn(lead(call, leader, record.clone()));
         Either::Right(async move {
             match follow(follower).await {
                 Some(reply) => Ok(Reply { source: Source::Replica, ..reply }),

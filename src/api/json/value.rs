@@ -49,6 +49,9 @@ impl<'a> Json<'a> {
 
     /// A number that is not negative, saturating at `u32::MAX`.
     pub fn count(self) -> Option<u32> {
+        if (1..=9).contains(&self.0.len()) && self.0.iter().all(u8::is_ascii_digit) {
+            return Some(self.0.iter().fold(0, |count, digit| 10 * count + u32::from(digit - b'0')));
+        }
         self.number().filter(|number| *number >= 0.0).map(|number| number as u32)
     }
 
