@@ -40,13 +40,8 @@ impl<'a> Reader<'a> {
     /// Reads a string and decodes it, copying it only if it has escapes.
     pub(super) fn text(&mut self) -> Result<Cow<'a, [u8]>> {
         self.peek();
-        // Most are keys, for which a plain loop is done before a vector search has begun.
-        let length = |rest: &[u8]| {
-            let short = rest.iter().take(24).position(|byte| matches!(byte, b'"' | b'\\'));
-            short.unwrap_or_else(|| plain_length(rest))
-        };
         if let [b'"', rest @ ..] = self.rest()
-            && let (plain, [b'"', ..]) = rest.split_at(length(rest))
+            && let (plain, [b'"', ..]) = rest.split_at(plain_length(rest))
             && !(self.check_controls && has_controls(plain))
         {
             self.at += plain.len() + 2;
