@@ -62,6 +62,18 @@ pub struct Args {
     /// Bytes per token differ by cache_salt and by text, instead of being four
     #[arg(long, help_heading = "HTTP")]
     varied_tokens: bool,
+    /// Each byte outside ASCII is a token, as in a script that the vocabulary lacks
+    #[arg(long, help_heading = "HTTP", conflicts_with = "varied_tokens")]
+    byte_fallback: bool,
+    /// An image counts as this many tokens, instead of as its JSON
+    #[arg(long, help_heading = "HTTP", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    image_tokens: Option<u32>,
+    /// How long a request with an image URL waits before it queues. Nothing is fetched
+    #[arg(long, help_heading = "HTTP", value_name = "TIME", value_parser = pace, default_value = "0s")]
+    image_fetch: Duration,
+    /// A request whose body has this text gets a 500 from every replica
+    #[arg(long, help_heading = "HTTP", value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    poison: Option<String>,
     /// The length of an answer whose request sets no limit. On /v1/completions it is at most 16
     #[arg(long, help_heading = "HTTP", value_name = "N", default_value_t = Options::default().output_tokens)]
     output_tokens: u32,
@@ -153,6 +165,10 @@ impl Args {
             hold_back: self.hold_back,
             cached_counts: self.cached_counts,
             varied_tokens: self.varied_tokens,
+            byte_fallback: self.byte_fallback,
+            image_tokens: self.image_tokens,
+            image_fetch: self.image_fetch,
+            poison: self.poison,
             max_queue: self.max_queue,
             api_key: self.api_key,
             metrics: !self.no_metrics,

@@ -6,6 +6,7 @@ use serde_json::Value;
 use super::Options;
 use super::engine::{Request, Role};
 use super::error::Refusal;
+use super::images;
 use super::prompt::Prompt;
 use super::tokenizer::Tokenizer;
 
@@ -17,6 +18,7 @@ pub struct Call {
     /// `X-data-parallel-rank`. As in vLLM, a value that is not a whole number is ignored.
     pub rank: Option<i128>,
     pub tokenizer: Tokenizer,
+    image_tokens: Option<u32>,
 }
 
 /// The function that an answer calls. The generated words are its one argument.
@@ -44,10 +46,32 @@ impl Call {
         let rank = header("x-data-parallel-rank").and_then(|rank| rank.parse().ok());
         let tokenizer = if options.varied_tokens {
             Tokenizer::varied(body["cache_salt"].as_str())
+        } else if options.byte_fallback {
+            Tokenizer::ByteFallback
         } else {
             Tokenizer::Even
         };
-        Ok(Self { body, id, rank, tokenizer })
+        let call = Self { body, id, rank, tokenizer, image_tokens: options.image_tokens };
+        // Checked before any prompt is built, because a few bytes of JSON become many tokens.
+        if let Some(tokens) = call.image_tokens
+            && call.images().len().saturating_mul(tokens as usize) > options.context() as usize
+        {
+            let message = format!(
+                "The images pass this model's maximum context length of {} tokens.",
+                options.context()
+            );
+            return Err(Refusal::invalid("input_tokens", message));
+        }
+        Ok(call)
+    }
+
+    /// The URL or the data of each image in the conversation.
+    pub fn images(&self) -> Vec<&str> {
+        images::within(self.body.get("messages").unwrap_or(&self.body["input"]))
+    }
+
+    pub fn empty_prompt(&self) -> Prompt {
+        Prompt::with_images(self.tokenizer, self.image_tokens)
     }
 
     /// An optional field that must be at least 1.
@@ -72,7 +96,7 @@ impl Call {
 
     /// What a chat or an Anthropic message has before its messages.
     pub fn preamble(&self) -> Prompt {
-        let mut prompt = Prompt::new(self.tokenizer);
+        let mut prompt = self.empty_prompt();
         prompt.push_preamble(&self.body["tools"], &self.body["system"]);
         prompt
     }

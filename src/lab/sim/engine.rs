@@ -51,6 +51,8 @@ pub struct Request {
 pub enum Role {
     #[default]
     Whole,
+    /// All of it, with every prompt token computed whatever is cached, as `prompt_logprobs` needs.
+    Scored,
     /// Ends with its first token.
     Prefill,
     /// Fetches the uncached part of the prompt from another engine instead of computing it.
@@ -303,7 +305,8 @@ impl Engine {
         let block = self.spec.block_tokens;
         // The last token is always computed, because its logits are needed.
         let reusable = sequence.request.blocks.len().min(((length - 1) / block) as usize);
-        let prefix = &sequence.request.blocks[..reusable];
+        let prefix =
+            if sequence.request.role == Role::Scored { &[] } else { &sequence.request.blocks[..reusable] };
         let Some(hits) = self.cache.claim(&mut sequence.holding, prefix, length.div_ceil(block)) else {
             return false;
         };

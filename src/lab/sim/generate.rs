@@ -6,7 +6,6 @@ use serde_json::Value;
 use super::call::{Call, Tool};
 use super::engine::Role;
 use super::error::Refusal;
-use super::handoff;
 use super::prompt::Prompt;
 use super::reply::anthropic::Message;
 use super::reply::openai::{Completion, Kind};
@@ -15,6 +14,7 @@ use super::reply::{Answer, Format, Reply};
 use super::server::{Server, unix_time};
 use super::sickness::Sickness;
 use super::words::Words;
+use super::{handoff, images};
 
 /// What to generate, whichever API asked.
 struct Order {
@@ -75,7 +75,7 @@ pub async fn message(server: &Server, call: Call) -> Result<Response, Refusal> {
 }
 
 pub async fn response(server: &Server, call: Call) -> Result<Response, Refusal> {
-    let mut prompt = Prompt::new(call.tokenizer);
+    let mut prompt = call.empty_prompt();
     match call.body["previous_response_id"].as_str() {
         Some(id) => prompt.clone_from(&server.store.get(id)?.history),
         None => prompt.push_preamble(&call.body["tools"], &call.body["instructions"]),
@@ -127,6 +127,11 @@ async fn run(server: &Server, call: Call, order: Order, format: impl Format) -> 
         Some(_) => Role::Decode,
         None => handoff::requested_role(&call)?,
     };
+    let is_scored = role == Role::Whole && !call.body["prompt_logprobs"].is_null();
+    let role = if is_scored { Role::Scored } else { role };
+    if !options.image_fetch.is_zero() && call.images().into_iter().any(images::is_remote) {
+        tokio::time::sleep(options.image_fetch.div_f64(options.speed)).await;
+    }
     let named = call.rank.map(|rank| server.ranks.named(rank)).transpose()?;
     let mut sequences = call.sequences(&prompts, copies as usize, limit, role, options)?;
     let mut length = limit.unwrap_or(options.output_tokens.saturating_sub(words.written));

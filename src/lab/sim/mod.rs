@@ -7,6 +7,7 @@ mod call;
 mod error;
 mod generate;
 mod handoff;
+mod images;
 mod metrics;
 mod pooling;
 mod prompt;
@@ -22,6 +23,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
@@ -66,6 +68,14 @@ pub struct Options {
     pub cached_counts: CachedCounts,
     /// Bytes per token differ by `cache_salt` and by text, instead of being four.
     pub varied_tokens: bool,
+    /// Each byte outside ASCII is a token of its own.
+    pub byte_fallback: bool,
+    /// What an image counts as. Without it, an image counts as its JSON.
+    pub image_tokens: Option<u32>,
+    /// How long a request with an image URL waits before it queues. Nothing is fetched.
+    pub image_fetch: Duration,
+    /// A request whose body has this text gets a 500.
+    pub poison: Option<String>,
     /// Sequences that may wait on one engine; more get a 503.
     pub max_queue: usize,
     pub api_key: Option<String>,
@@ -92,6 +102,10 @@ impl Default for Options {
             hold_back: HoldBack::Nothing,
             cached_counts: CachedCounts::Exact,
             varied_tokens: false,
+            byte_fallback: false,
+            image_tokens: None,
+            image_fetch: Duration::ZERO,
+            poison: None,
             max_queue: 16_384,
             api_key: None,
             metrics: true,

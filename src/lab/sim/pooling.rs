@@ -14,14 +14,24 @@ use super::prompt::Prompt;
 use super::server::{Server, unix_time};
 
 const DIMENSIONS: usize = 32;
+/// In all the vectors of one answer.
+const MAX_NUMBERS: usize = 1 << 20;
 
 pub async fn embed(server: &Server, call: Call) -> Result<Response, Refusal> {
     let prompts = Prompt::batch(call.tokenizer, &call.body["input"], "input")?;
+    let dimensions = call.count("dimensions")?.map_or(DIMENSIONS, |count| count as usize);
+    if dimensions.saturating_mul(prompts.len()) > MAX_NUMBERS {
+        return Err(Refusal::invalid(
+            "dimensions",
+            format!("An answer may have at most {MAX_NUMBERS} numbers."),
+        ));
+    }
     let tokens = prefill(server, &call, &prompts).await?;
     let data = prompts.iter().enumerate().map(|(index, prompt)| {
-        let vector = unit_vector(prompt.hash());
+        let vector = unit_vector(prompt.hash(), dimensions);
         let embedding = if call.body["encoding_format"] == "base64" {
-            json!(BASE64_STANDARD.encode(vector.map(f32::to_le_bytes).as_flattened()))
+            let bytes: Vec<u8> = vector.into_iter().flat_map(f32::to_le_bytes).collect();
+            json!(BASE64_STANDARD.encode(bytes))
         } else {
             json!(vector)
         };
@@ -81,9 +91,9 @@ async fn prefill(server: &Server, call: &Call, prompts: &[Prompt]) -> Result<u32
     Ok(prompts.iter().map(Prompt::tokens).sum())
 }
 
-fn unit_vector(seed: u64) -> [f32; DIMENSIONS] {
+fn unit_vector(seed: u64, dimensions: usize) -> Vec<f32> {
     let mut random = fastrand::Rng::with_seed(seed);
-    let vector: [f32; DIMENSIONS] = std::array::from_fn(|_| random.f32() - 0.5);
+    let vector: Vec<f32> = (0..dimensions).map(|_| random.f32() - 0.5).collect();
     let length = vector.iter().map(|x| x * x).sum::<f32>().sqrt();
-    vector.map(|x| x / length)
+    vector.into_iter().map(|x| x / length).collect()
 }

@@ -4,17 +4,24 @@ use serde_json::Value;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::error::Refusal;
-use super::tokenizer::{Id, Tokenizer, role_id};
+use super::images;
+use super::tokenizer::{Id, Tokenizer, image_ids, role_id};
 
 #[derive(Clone)]
 pub struct Prompt {
     tokenizer: Tokenizer,
+    image_tokens: Option<u32>,
     ids: Vec<Id>,
 }
 
 impl Prompt {
     pub fn new(tokenizer: Tokenizer) -> Self {
-        Self { tokenizer, ids: Vec::new() }
+        Self { tokenizer, image_tokens: None, ids: Vec::new() }
+    }
+
+    /// An empty prompt in which each image will count as `image_tokens`, if that is given.
+    pub fn with_images(tokenizer: Tokenizer, image_tokens: Option<u32>) -> Self {
+        Self { image_tokens, ..Self::new(tokenizer) }
     }
 
     pub fn from_text(tokenizer: Tokenizer, text: &str) -> Self {
@@ -75,6 +82,7 @@ impl Prompt {
                 Some(role) => self.push_turn(role, &message["content"]),
                 None => self.push_turn("item", message),
             }
+            self.push_content(message.get("reasoning").unwrap_or(&message["reasoning_content"]));
             self.push_content(&message["tool_calls"]);
         }
     }
@@ -88,7 +96,6 @@ impl Prompt {
         self.tokenizer.encode(text, &mut self.ids);
     }
 
-    /// A part that is not text, such as an image or a tool call, counts as its JSON.
     fn push_content(&mut self, content: &Value) {
         match content {
             Value::Null => {}
@@ -98,10 +105,22 @@ impl Prompt {
                     self.push_content(part);
                 }
             }
-            part => match part["text"].as_str() {
-                Some(text) => self.push_text(text),
-                None => self.push_text(&part.to_string()),
-            },
+            part => self.push_part(part),
+        }
+    }
+
+    /// A part that is neither text, thinking nor an image of known size counts as its JSON.
+    fn push_part(&mut self, part: &Value) {
+        if let Some(text) = part["text"].as_str().or(part["thinking"].as_str()) {
+            return self.push_text(text);
+        }
+        let Some(tokens) = self.image_tokens else { return self.push_text(&part.to_string()) };
+        if let Some(image) = images::source(part) {
+            self.ids.extend(image_ids(image, tokens));
+        } else if images::within(part).is_empty() {
+            self.push_text(&part.to_string());
+        } else {
+            self.push_content(images::inner_parts(part));
         }
     }
 
@@ -110,6 +129,6 @@ impl Prompt {
             return Some(Self::from_text(tokenizer, text));
         }
         let ids = value.as_array()?.iter().map(|id| Some(u32::try_from(id.as_u64()?).ok()?.to_le_bytes()));
-        ids.collect::<Option<_>>().map(|ids| Self { tokenizer, ids })
+        ids.collect::<Option<_>>().map(|ids| Self { ids, ..Self::new(tokenizer) })
     }
 }

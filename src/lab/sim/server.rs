@@ -147,6 +147,14 @@ impl Server {
     }
 
     async fn post(&self, path: &str, body: bytes::Bytes, headers: &HeaderMap) -> Result<Response, Refusal> {
+        if let Some(poison) = &self.options.poison
+            && memchr::memmem::find(&body, poison.as_bytes()).is_some()
+        {
+            return Err(Refusal::new(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                "The engine failed on this request.",
+            ));
+        }
         let call = move || Call::parse(&body, headers, &self.options);
         let sickness = *self.sickness.lock();
         match sickness {

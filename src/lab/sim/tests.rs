@@ -1,6 +1,7 @@
 //! The simulator through its sockets.
 
 mod continuing;
+mod costs;
 mod habits;
 mod sickness;
 

@@ -9,6 +9,8 @@ pub enum Tokenizer {
     Even,
     /// Bytes per token are four, times the tenant's factor, times one that each text's opening picks.
     Varied { tenant_factor: f64 },
+    /// Four bytes of ASCII are one token, and so is each other byte.
+    ByteFallback,
 }
 
 /// An id, as bytes so that a block can be hashed in place.
@@ -39,6 +41,11 @@ impl Tokenizer {
                 split_evenly(opening, out);
                 split(rest, 4.0 * tenant_factor * factor(opening, CONTENT_SPREAD), out);
             }
+            (Self::ByteFallback, _) => {
+                for run in text.as_bytes().chunk_by(|left, right| left.is_ascii() && right.is_ascii()) {
+                    split_evenly(run, out);
+                }
+            }
             _ => split_evenly(text.as_bytes(), out),
         }
     }
@@ -47,6 +54,12 @@ impl Tokenizer {
 /// The one token that opens a message.
 pub fn role_id(role: &str) -> Id {
     id(xxh3_64(role.as_bytes()) as u32)
+}
+
+/// The tokens that stand for an image. The same image always has the same ones.
+pub fn image_ids(image: &str, tokens: u32) -> impl Iterator<Item = Id> {
+    let mut random = fastrand::Rng::with_seed(xxh3_64(image.as_bytes()));
+    (0..tokens).map(move |_| id(random.u32(..)))
 }
 
 fn split_evenly(text: &[u8], out: &mut Vec<Id>) {
@@ -92,7 +105,12 @@ mod tests {
     fn a_growing_text_keeps_every_token_but_its_last() {
         let mut random = fastrand::Rng::with_seed(1);
         let text: String = (0..300).map(|_| random.alphanumeric()).collect();
-        for tokenizer in [Tokenizer::Even, Tokenizer::varied(None), Tokenizer::varied(Some("tenant"))] {
+        for tokenizer in [
+            Tokenizer::Even,
+            Tokenizer::ByteFallback,
+            Tokenizer::varied(None),
+            Tokenizer::varied(Some("tenant")),
+        ] {
             let whole = encoded(tokenizer, &text);
             for length in 1..text.len() {
                 let part = encoded(tokenizer, &text[..length]);
