@@ -41,6 +41,7 @@ SICKNESSES = (
 RECOVERY_SECONDS = 60
 # Memory is flat if it grows by less than this between the third and the last sixth of a process's life.
 FLAT_MIB = 2
+BELIEVED_REJECTIONS = 3
 # The gateway keeps its latest few thousand requests, so in a shorter run it is still filling up.
 FLAT_SECONDS = 540
 
@@ -247,7 +248,7 @@ async def run(site: Site) -> None:
     site.check(
         "each fault is noticed, and so is its end", not faults.surprises, "; ".join(faults.surprises) or done
     )
-    await _check_endings(site, streams, others)
+    await _check_endings(site, streams, others, faults.done["sick (status 400)"])
     for failure, count in failures.items():
         print(f"           {count} in or after {failure}")
     await site.check_idle()
@@ -265,13 +266,21 @@ async def run(site: Site) -> None:
     site.check("descriptors are flat", after < 1.5 * before, f"{before:.0f}, then {after:.0f}")
 
 
-async def _check_endings(site: Site, streams: list[Ending], others: list[Ending]) -> None:
+async def _check_endings(site: Site, streams: list[Ending], others: list[Ending], rejecting: int) -> None:
     unclear = [ending for ending in streams + others if ending.kind in ("broken", "wrong")]
     site.check(
         "every request gets the unbroken answer or an explicit error",
         not unclear,
         f"{len(streams + others):,} requests; {tally(unclear)} otherwise",
     )
+    # A replica's first 400s cannot be told from a client's own mistakes, so they are passed on.
+    believed = [ending for ending in streams + others if ending.detail.startswith("400")]
+    site.check(
+        "a replica that answers 400 to everything is soon doubted",
+        len(believed) <= BELIEVED_REJECTIONS * rejecting,
+        f"{len(believed)} reached a client, in {rejecting} such faults",
+    )
+    streams, others = ([ending for ending in part if ending not in believed] for part in (streams, others))
     kinds = Counter(ending.kind for ending in streams)
     lost = [ending for ending in streams if ending.kind not in (WHOLE, RESUMED)]
     counts = f"{kinds[WHOLE]:,} whole, {kinds[RESUMED]:,} resumed, {len(lost):,} lost"

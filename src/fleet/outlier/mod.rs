@@ -122,6 +122,7 @@ impl OutlierDetector {
             self.entries += usize::from(peers.answered_at.insert(subject.replica, now).is_none());
         }
         peers.observe_rejections(now, subject.replica, observation);
+        self.all_models.observe_rejections(now, subject.replica, observation);
         peers.observe(now, subject, observation, replicas);
         self.is_stale |= peers.has_doubts();
 
@@ -142,11 +143,14 @@ impl OutlierDetector {
 
     /// Whether a rejection by this replica should be checked with a sibling.
     pub fn doubts_rejection(&self, subject: Subject) -> bool {
-        self.kinds.get(&subject.kind).is_some_and(|peers| {
+        let keeps_rejecting = |peers: &Peers| {
             let mut rejecters = peers.rejecters.iter().filter(|rejecter| rejecter.replica == subject.replica);
-            peers.suspect(subject.replica).is_some_and(Suspect::is_failing)
-                || rejecters.any(|rejecter| rejecter.count > 0 && rejecter.has_sibling_answered)
-        })
+            rejecters.any(|rejecter| rejecter.count > 0 && rejecter.has_sibling_answered)
+        };
+        keeps_rejecting(&self.all_models)
+            || self.kinds.get(&subject.kind).is_some_and(|peers| {
+                keeps_rejecting(peers) || peers.suspect(subject.replica).is_some_and(Suspect::is_failing)
+            })
     }
 
     /// How long like requests take to begin, unless the replica has begun one since `sent`.

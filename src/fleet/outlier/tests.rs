@@ -232,3 +232,15 @@ fn long_calls_that_were_sent_together_do_not_confirm_each_others_silence() {
     pool.observe(on(slow, 40), overdue);
     assert!(is_confirmed(&pool));
 }
+
+#[test]
+fn a_replica_that_rejects_everything_is_not_believed_once_for_each_kind() {
+    let mut pool = Pool::new(2, 0);
+    let on = |replica, kind| Subject { replica, kind, ..Subject::default() };
+    let (sick, sibling) = (pool.ids[0], pool.ids[1]);
+    pool.observe(on(sick, 1), Observation::Rejected);
+    pool.observe(on(sibling, 2), Observation::Began(Duration::ZERO));
+    assert!(pool.detector.doubts_rejection(on(sick, 3)));
+    pool.observe(on(sick, 4), Observation::Began(Duration::ZERO));
+    assert!(!pool.detector.doubts_rejection(on(sick, 3)));
+}
