@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rig import results, tools
 from rig.stage import Stage, run_main
-from soaking import faults, floods
+from soaking import faults, floods, memory
 from soaking.site import Site
 
 CASES = {
@@ -20,6 +20,8 @@ CASES = {
     "stalled": floods.stalled_readers,
     "drippers": floods.header_drippers,
     "uploads": floods.uploads,
+    "memory": memory.mix,
+    "burst": memory.burst,
     "connections": floods.connection_limit,
     "descriptors": floods.no_descriptors,
 }

@@ -12,6 +12,7 @@ use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use super::replicas::{self, PoolView};
 use super::spending::aside;
 use super::{Admin, Problem, Shared};
+use crate::process::Resource;
 
 pub(super) async fn metrics(
     State(admin): Shared,
@@ -49,9 +50,15 @@ fn process(admin: &Admin, sheet: &mut Sheet) -> Written {
         "connections",
         "Open HTTP/1 connections and HTTP/2 streams.",
         &[],
-        status.connections.get() as f64,
+        status.budget.open_connections() as f64,
     )?;
-    sheet.put("body_bytes", "Memory held for request bodies.", &[], status.body_bytes.get() as f64)?;
+    let (budget, memory) = (&status.budget, Resource::Memory);
+    sheet.put("body_bytes", "Memory held for request bodies.", &[], budget.total(Resource::Bodies) as f64)?;
+    sheet.put("memory_bytes", "Memory that counts against max_memory.", &[], budget.total(memory) as f64)?;
+    sheet.put("memory_limit_bytes", "max_memory, or its default.", &[], budget.limit(memory) as f64)?;
+    for (cause, count) in budget.evictions() {
+        sheet.put("evictions_total", "What was ended to make room.", &[("cause", cause)], count as f64)?;
+    }
     sheet.put(
         "draining",
         "Whether the process is on its way out.",
@@ -201,6 +208,16 @@ fn tenants(admin: &Admin, sheet: &mut Sheet) -> Written {
                 &[name],
                 reserved as f64,
             )?;
+            let [memory, cache, connections] = [Resource::Memory, Resource::Cache, Resource::Connections]
+                .map(|resource| tenant.share.used(resource) as f64);
+            sheet.put(
+                "tenant_memory_bytes",
+                "Its part of max_memory, without the cache.",
+                &[name],
+                memory,
+            )?;
+            sheet.put("tenant_cache_bytes", "Its part of the response cache.", &[name], cache)?;
+            sheet.put("tenant_connections", "Its part of max_connections.", &[name], connections)?;
         }
         for (model, totals) in &usage {
             let model = ("model", &**model);

@@ -135,7 +135,7 @@ async fn status(State(admin): Shared) -> Json<Value> {
         "ready": admin.fleet.is_ready(),
         "draining": status.draining.load(Relaxed),
         "requests": status.requests.get(),
-        "connections": status.connections.get(),
+        "connections": status.budget.open_connections(),
         "reload_error": *status.reload_error.lock(),
         "store_up": admin.store.as_ref().map(|store| store.is_up()),
     }))

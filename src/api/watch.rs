@@ -88,14 +88,24 @@ impl Watcher {
         }
         self.partial.extend_from_slice(bytes);
         if self.partial.len() > MAX_EVENT {
-            let start = std::mem::take(&mut self.partial);
-            self.oversized.insert(Box::default()).feed(&start, &mut self.report.usage);
-            self.has_output = true;
-            self.events = self.events.saturating_add(1);
-            // The last event of the Responses API repeats the whole answer, so it is the likeliest to be this long.
-            self.report.finished += u32::from(Event::parse(&start).name == b"response.completed");
-            out.extend_from_slice(&start);
+            self.spill(out);
         }
+    }
+
+    /// The memory that an unfinished event takes.
+    pub fn held(&self) -> usize {
+        self.partial.capacity()
+    }
+
+    /// Passes on the unfinished event as it comes, with only its usage read.
+    pub fn spill(&mut self, out: &mut Vec<u8>) {
+        let start = std::mem::take(&mut self.partial);
+        self.oversized.insert(Box::default()).feed(&start, &mut self.report.usage);
+        self.has_output = true;
+        self.events = self.events.saturating_add(1);
+        // The last event of the Responses API repeats the whole answer, so it is the likeliest to be this long.
+        self.report.finished += u32::from(Event::parse(&start).name == b"response.completed");
+        out.extend_from_slice(&start);
     }
 
     fn event(&mut self, bytes: &[u8], out: &mut Vec<u8>) {

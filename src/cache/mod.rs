@@ -1,42 +1,40 @@
 //! The exact-response cache, and the sharing of one call between identical requests in flight.
 
+mod entries;
+mod rules;
 mod single_flight;
 mod stage;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use dashmap::DashMap;
 use dashmap::mapref::entry::Entry as Slot;
-use moka::notification::RemovalCause;
 
 use crate::api::{ReplyEnd, ReplyHead};
 use crate::config;
+use crate::process::{Budget, Held, Resource, Shrink};
 use crate::store::Purge;
+pub use entries::Entry;
+use entries::{Cause, Entries};
+use rules::Variant;
+pub use rules::may_reuse;
 use single_flight::Flight;
-pub use single_flight::{Follower, Leader};
+pub use single_flight::{Followed, Follower, Leader};
 pub use stage::{SharedStage, Stage};
 
-#[derive(Default)]
 pub struct Cache {
     /// `None` without a `[cache]` table.
-    stored: ArcSwapOption<Entries>,
+    config: ArcSwapOption<config::Cache>,
+    entries: Entries,
     /// The calls under way for each key, oldest first: at most one for each request in flight, and never
     /// an empty list. An answer is stored only if its flight is still here when it ends, and under the
     /// lock of its shard. So once a purge has been through this map, each answer that was under way is
     /// either stored already or never will be.
     flights: DashMap<Key, Vec<Arc<Flight>>>,
-    /// For lack of room, by age, and by purge.
-    evictions: Arc<[AtomicU64; 3]>,
-}
-
-struct Entries {
-    config: config::Cache,
-    /// Bounded by `max_size`; the least useful go first.
-    entries: moka::sync::Cache<Key, Arc<Entry>>,
+    budget: Arc<Budget>,
 }
 
 /// A hash of everything that the answer depends on, and of who is asking.
@@ -50,14 +48,6 @@ pub struct Label {
     pub models: [Arc<str>; 2],
 }
 
-pub struct Entry {
-    pub head: ReplyHead,
-    pub body: Bytes,
-    pub end: ReplyEnd,
-    pub stored: Instant,
-    label: Label,
-}
-
 /// How a request may use the cache.
 #[derive(Clone, Debug, Default)]
 pub struct JoinPolicy {
@@ -67,6 +57,8 @@ pub struct JoinPolicy {
     pub deadline: Option<Instant>,
     /// Of its own call, if it makes one.
     pub stage: SharedStage,
+    /// Its header lines for a replica, which an answer may vary with.
+    pub headers: Bytes,
 }
 
 impl JoinPolicy {
@@ -97,58 +89,60 @@ pub struct Stats {
 /// Requests of one burst may reach the cache in another order than they arrived.
 const SAME_DEADLINE: Duration = Duration::from_millis(100);
 
-/// What an entry costs beside its text.
-const ENTRY_OVERHEAD: usize = 512;
-
 impl Cache {
+    pub fn new(budget: &Arc<Budget>) -> Arc<Self> {
+        let cache = Arc::new(Self {
+            config: ArcSwapOption::empty(),
+            entries: Entries::default(),
+            flights: DashMap::new(),
+            budget: budget.clone(),
+        });
+        budget.set_cache(Arc::<Self>::downgrade(&cache));
+        cache
+    }
+
     /// Takes on `config`. Entries are kept unless it differs from the last.
     pub fn apply(&self, config: Option<&config::Cache>) {
-        if self.stored.load().as_ref().map(|stored| &stored.config) == config {
-            return;
+        if self.config.load().as_deref() != config {
+            self.config.store(config.cloned().map(Arc::new));
+            self.entries.clear();
         }
-        self.stored.store(config.map(|config| {
-            let evictions = self.evictions.clone();
-            let entries = moka::sync::Cache::builder()
-                .max_capacity(config.max_size.0)
-                .time_to_live(config.ttl.0)
-                .weigher(|_, entry: &Arc<Entry>| {
-                    let size = entry.body.len() + entry.head.headers.len() + entry.end.terminator.len();
-                    u32::try_from(size + ENTRY_OVERHEAD).unwrap_or(u32::MAX)
-                })
-                .eviction_listener(move |_, _, cause| {
-                    let causes = [RemovalCause::Size, RemovalCause::Expired, RemovalCause::Explicit];
-                    if let Some(place) = causes.iter().position(|known| *known == cause) {
-                        evictions[place].fetch_add(1, Relaxed);
-                    }
-                })
-                .build();
-            Arc::new(Entries { config: config.clone(), entries })
-        }));
+        self.shrink();
     }
 
-    /// A stored answer that is fresh enough.
-    pub fn get(&self, key: &Key, policy: &JoinPolicy) -> Option<Arc<Entry>> {
-        let entry = self.stored.load().as_ref()?.entries.get(key)?;
-        policy.max_age.is_none_or(|most| entry.stored.elapsed() < most).then_some(entry)
+    /// A stored answer that is fresh enough, and is for a request with these headers.
+    pub fn get(&self, key: &Key, label: &Label, policy: &JoinPolicy) -> Option<Arc<Entry>> {
+        let ttl = self.config.load().as_ref()?.ttl.0;
+        let max_age = policy.max_age.map_or(ttl, |most| most.min(ttl));
+        self.entries.get(&label.tenant, key, |entry| {
+            entry.stored.elapsed() < max_age
+                && entry.variant == Variant::of(&entry.head.headers, &policy.headers)
+        })
     }
 
-    pub fn lookup(self: &Arc<Self>, key: Key, label: &Label, policy: &JoinPolicy) -> Lookup {
-        if let Some(entry) = self.get(&key, policy) {
+    /// Whether any answer is stored for a tenant.
+    pub fn has_any(&self, tenant: &str) -> bool {
+        self.entries.has_any(tenant)
+    }
+
+    /// `memory` is any that the request holds.
+    pub fn lookup(self: &Arc<Self>, key: Key, label: &Label, policy: &JoinPolicy, memory: &Held) -> Lookup {
+        if let Some(entry) = self.get(&key, label, policy) {
             return Lookup::Hit(entry);
         }
         let slot = self.flights.entry(key);
         // A flight may have ended since the first look.
-        if let Some(entry) = self.get(&key, policy) {
+        if let Some(entry) = self.get(&key, label, policy) {
             return Lookup::Hit(entry);
         }
         if policy.max_age != Some(Duration::ZERO)
             && let Slot::Occupied(listed) = &slot
-            && let Some(follower) = listed.get().iter().rev().find_map(|flight| flight.join(policy))
+            && let Some(follower) = listed.get().iter().rev().find_map(|flight| flight.join(policy, memory))
         {
             return Lookup::Join(follower);
         }
-        let room = self.stored.load().as_ref().map_or(1, |stored| stored.config.max_entry.0 as usize);
-        let (flight, follower) = Flight::new(label.clone(), policy.clone(), room);
+        let room = self.config.load().as_ref().map_or(1, |config| config.max_entry.0 as usize);
+        let (flight, follower) = Flight::new(label.clone(), policy.clone(), room, memory);
         slot.or_default().push(flight.clone());
         Lookup::Lead(Leader::new(self.clone(), key, flight), follower)
     }
@@ -164,31 +158,35 @@ impl Cache {
             flights.retain(|flight| !matches(&flight.label));
             !flights.is_empty()
         });
-        let Some(stored) = self.stored.load_full() else { return 0 };
-        let doomed = stored.entries.iter().filter(|(_, entry)| matches(&entry.label));
-        doomed.filter(|(key, _)| stored.entries.remove(&**key).is_some()).count()
+        self.entries.purge(matches)
+    }
+
+    /// Frees the memory of expired answers.
+    pub fn expire(&self) {
+        self.entries.expire(self.config.load().as_ref().map_or(Duration::ZERO, |config| config.ttl.0));
     }
 
     pub fn stats(&self) -> Option<Stats> {
-        let stored = self.stored.load_full()?;
-        stored.entries.run_pending_tasks();
-        let [size, expired, purged] = [0, 1, 2].map(|cause| self.evictions[cause].load(Relaxed));
+        self.config.load().as_ref()?;
+        self.expire();
+        let causes = [("size", Cause::Size), ("expired", Cause::Expired), ("purged", Cause::Purged)];
         Some(Stats {
-            entries: stored.entries.entry_count(),
-            bytes: stored.entries.weighted_size(),
+            entries: self.entries.count() as u64,
+            bytes: self.budget.total(Resource::Cache) as u64,
             flights: self.flights.len(),
-            evictions: [("size", size), ("expired", expired), ("purged", purged)],
+            evictions: causes.map(|(name, cause)| (name, self.entries.evictions(cause))),
         })
     }
 
     /// Ends `flight`, and stores its answer unless it was purged or overtaken meanwhile. Only a stored
     /// answer overtakes older flights: a call that came to nothing leaves them as they were.
-    fn finish_flight(&self, key: &Key, flight: &Arc<Flight>, entry: Option<Entry>) {
+    fn finish_flight(&self, key: &Key, flight: &Arc<Flight>, entry: Option<(Entry, Held)>) {
         let Slot::Occupied(mut listed) = self.flights.entry(*key) else { return };
         let flights = listed.get_mut();
         let Some(place) = flights.iter().position(|other| Arc::ptr_eq(other, flight)) else { return };
-        if let (Some(entry), Some(stored)) = (entry, &*self.stored.load()) {
-            stored.entries.insert(*key, Arc::new(entry));
+        if let Some((entry, memory)) = entry {
+            self.entries.insert(*key, entry, &memory);
+            self.shrink();
             flights.drain(..=place);
         } else {
             flights.remove(place);
@@ -196,6 +194,13 @@ impl Cache {
         if flights.is_empty() {
             listed.remove();
         }
+    }
+}
+
+impl Shrink for Cache {
+    fn shrink(&self) {
+        let max_size = self.config.load().as_ref().map_or(0, |config| config.max_size.0 as usize);
+        self.entries.shrink(max_size, &self.budget);
     }
 }
 

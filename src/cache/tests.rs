@@ -3,9 +3,12 @@ use futures_util::FutureExt;
 use super::single_flight::Lost;
 use super::*;
 use crate::config::Size;
+use crate::process::Limits;
 
 fn cache(max_entry: u64) -> Arc<Cache> {
-    let cache = Arc::new(Cache::default());
+    let budget = Arc::new(Budget::default());
+    budget.configure(Limits { connections: 1, memory: 1 << 30, bodies: 1 << 30 }, []);
+    let cache = Cache::new(&budget);
     cache.apply(Some(&config::Cache {
         max_entry: Size(max_entry),
         max_size: Size(1 << 16),
@@ -14,9 +17,12 @@ fn cache(max_entry: u64) -> Arc<Cache> {
     cache
 }
 
+fn label(key: u8) -> Label {
+    Label { tenant: format!("t{key}").into(), models: ["alias".into(), "real".into()] }
+}
+
 fn lookup(cache: &Arc<Cache>, key: u8, policy: &JoinPolicy) -> Lookup {
-    let label = Label { tenant: format!("t{key}").into(), models: ["alias".into(), "real".into()] };
-    cache.lookup([key; 32], &label, policy)
+    cache.lookup([key; 32], &label(key), policy, &Held::new(&cache.budget, &Arc::default(), Resource::Memory))
 }
 
 fn lead(cache: &Arc<Cache>, key: u8) -> (Leader, Follower) {
@@ -55,7 +61,7 @@ fn read(follower: &mut Follower) -> Result<(String, bool), Lost> {
 }
 
 fn stored(cache: &Cache, key: u8) -> Option<Bytes> {
-    cache.get(&[key; 32], &JoinPolicy::default()).map(|entry| entry.body.clone())
+    cache.get(&[key; 32], &label(key), &JoinPolicy::default()).map(|entry| entry.body.clone())
 }
 
 #[test]

@@ -16,6 +16,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use super::resources;
 use crate::admin::{self, Admin};
 use crate::cache::Cache;
 use crate::config::Config;
@@ -41,9 +42,6 @@ pub struct Instance {
 /// Replicas and the store get this long to be found before the first request is taken. It waits in the backlog meanwhile.
 const DISCOVERY_PATIENCE: Duration = Duration::from_secs(2);
 
-/// Descriptors kept back for probes, the admin port, logs and connections that are being turned away.
-const RESERVED_DESCRIPTORS: u64 = 256;
-
 const POLL: Duration = Duration::from_millis(10);
 
 impl Instance {
@@ -66,17 +64,18 @@ impl Instance {
 
         let (store, messages) = config.store.as_ref().map(Store::start).transpose()?.unzip();
         let store = store.map(Arc::new);
+        let observer = Arc::new(Observer::new(&config)?);
         let gateway = Arc::new(Gateway {
             fleet: Fleet::start(store.clone()),
             tenants: Arc::new(Tenants::new(store.clone())),
-            cache: Arc::new(Cache::default()),
-            observer: Arc::new(Observer::new(&config)?),
+            cache: Cache::new(&observer.status.budget),
+            observer,
             config: Arc::new(ArcSwap::new(config.clone())),
-            max_connections: max_connections(),
         });
         apply(&gateway, config, plan);
         let mut tasks = JoinSet::new();
         tasks.spawn(proxy::keep_warm(Arc::downgrade(&gateway)));
+        tasks.spawn(resources::give_back(gateway.cache.clone()));
         if let Some(messages) = messages {
             tasks.spawn(listen_to_others(gateway.clone(), messages));
         }
@@ -190,7 +189,7 @@ impl Instance {
             if status.busy.get() > 0 {
                 last_busy = Instant::now();
             } else if last_busy.elapsed() > 5 * POLL
-                && (status.connections.get() == 0 || last_busy.elapsed() > linger)
+                && (status.budget.open_connections() == 0 || last_busy.elapsed() > linger)
             {
                 // The pause lets HTTP/2 flush its last frames.
                 break;
@@ -214,8 +213,10 @@ fn apply(gateway: &Gateway, config: Arc<Config>, plan: Plan) {
         tracing::warn!("{warning}");
     }
     gateway.fleet.apply(plan);
-    gateway.cache.apply(config.cache.as_ref());
     gateway.tenants.apply(&config);
+    let shares = gateway.tenants.all().into_iter().map(|tenant| tenant.share.clone());
+    gateway.observer.status.budget.configure(resources::limits(&config.server), shares);
+    gateway.cache.apply(config.cache.as_ref());
     gateway.config.store(config);
 }
 
@@ -262,10 +263,4 @@ fn listen(address: SocketAddr, sockets: &mut Fds) -> anyhow::Result<SocketAddr> 
     let (bound, listener) = bind().with_context(|| format!("cannot listen on {address}"))?;
     sockets.add(bound.to_string(), listener.into_raw_fd());
     Ok(bound)
-}
-
-/// Each connection may need a second descriptor, for its replica.
-fn max_connections() -> usize {
-    let descriptors = rlimit::increase_nofile_limit(1 << 20).unwrap_or(1024);
-    ((descriptors - RESERVED_DESCRIPTORS.min(descriptors / 2)) / 2).min(65_536) as usize
 }

@@ -6,6 +6,7 @@ mod demo;
 mod instance;
 mod keygen;
 mod logging;
+mod resources;
 mod serve;
 mod supervisor;
 mod upgrade;

@@ -13,8 +13,9 @@ use futures_util::future::{Fuse, FusedFuture};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Instance, logging, supervisor, upgrade};
+use super::{Instance, logging, resources, supervisor, upgrade};
 use crate::config::{Config, Secret};
+use crate::process::system::MemoryLimit;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,8 +52,6 @@ pub struct Source {
 /// A changed file is loaded once it has looked the same twice, so that a half-written one is not.
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 
-const MAX_DEFAULT_THREADS: usize = 8;
-
 impl Source {
     pub fn load(&self) -> anyhow::Result<Config> {
         let mut config = self.read()?;
@@ -86,6 +85,7 @@ impl Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    resources::fit_allocator();
     let config = args.overlay(args.source.load()?);
     let _log = logging::start();
     let runtime = runtime(config.server.threads)?;
@@ -96,7 +96,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 pub fn runtime(threads: Option<NonZeroUsize>) -> std::io::Result<Runtime> {
-    let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(MAX_DEFAULT_THREADS);
+    let limit = MemoryLimit::detect();
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(limit.worker_threads());
     let mut builder = match threads.map_or_else(cores, usize::from) {
         1 => Builder::new_current_thread(),
         threads => {
@@ -105,7 +106,7 @@ pub fn runtime(threads: Option<NonZeroUsize>) -> std::io::Result<Runtime> {
             builder
         }
     };
-    builder.max_blocking_threads(64).enable_all().build()
+    builder.max_blocking_threads(limit.blocking_threads()).enable_all().build()
 }
 
 async fn serve(args: &Args, config: Config) -> anyhow::Result<()> {

@@ -26,6 +26,8 @@ pub struct Server {
     pub access_log: String,
     pub max_body: Size,
     pub max_body_memory: Size,
+    /// By default it follows from the limit that the system sets.
+    pub max_memory: Option<Size>,
     pub max_connections: Option<NonZeroUsize>,
     pub idle_timeout: Time,
     pub header_timeout: Time,
@@ -52,6 +54,7 @@ impl Default for Server {
             access_log: "stdout".into(),
             max_body: Size::mebibytes(32),
             max_body_memory: Size::mebibytes(512),
+            max_memory: None,
             max_connections: None,
             // Longer than the 60 s of common balancers, so that they close first.
             idle_timeout: Time::seconds(75),

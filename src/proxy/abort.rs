@@ -5,7 +5,7 @@ use crate::api::ApiError;
 #[derive(Debug)]
 pub enum Abort {
     ClientLeft,
-    /// The client took nothing for `write_timeout`.
+    /// The client took nothing for `write_timeout`, or was taking nothing when it had to give way.
     ClientStalled,
     /// The whole request's deadline passed.
     TimedOut,

@@ -16,6 +16,4 @@ pub struct Gateway {
     pub tenants: Arc<Tenants>,
     pub cache: Arc<Cache>,
     pub observer: Arc<Observer>,
-    /// Connections beyond this are refused, unless the config sets a number.
-    pub max_connections: usize,
 }

@@ -1,100 +1,71 @@
-//! The loop that takes requests off a connection.
+//! The loop that takes requests off an HTTP/1 connection, or the one request off an HTTP/2 stream.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use async_trait::async_trait;
 use bytes::{Buf, BytesMut};
-use pingora_core::apps::{HttpServerApp, HttpServerOptions, ReusedHttpStream};
 use pingora_core::protocols::Stream;
 use pingora_core::protocols::http::ServerSession;
-use pingora_core::protocols::http::v2::server::{H2Options, default_h2_options};
-use pingora_core::server::ShutdownWatch;
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
 use super::downstream::Downstream;
 use super::gateway::Gateway;
 use super::pipeline;
-use super::responder::{Responder, no_room};
+use super::responder::Responder;
 use crate::api::{ApiError, Code};
 use crate::config::Config;
+use crate::process::{OpenSlot, Resource};
+
+/// What a connection or a stream costs with no request: its task, and room for a usual head.
+pub(super) const CONNECTION_BYTES: usize = 16 << 10;
 
 /// The longest request head.
 const MAX_HEAD: usize = 64 << 10;
 
+/// A head is held as it came, parsed, as the lines to forward, and as the head for a replica.
+const HEAD_COPIES: usize = 4;
+
 /// A usual request, head and body, comes in one read of this size.
 const FIRST_READ: usize = 4 << 10;
 
-/// This many connections over the limit get `REFUSAL_PATIENCE` to send their request, so that its
-/// refusal has the shape of its API. Any more are refused at once, or with TLS just closed.
-pub(super) const MAX_TURNED_AWAY: usize = 32;
+/// How long a connection over the limit has to send its request, which may be of a tenant that is inside its share.
+const NEWCOMER_PATIENCE: Duration = Duration::from_secs(1);
 
-const REFUSAL_PATIENCE: Duration = Duration::from_secs(1);
-
-pub struct App {
-    gateway: Arc<Gateway>,
-    options: HttpServerOptions,
-}
-
-impl App {
-    pub(super) fn new(gateway: Arc<Gateway>) -> Self {
-        let mut options = HttpServerOptions::default();
-        options.h2_idle_timeout = Some(gateway.config.load().server.idle_timeout.0);
-        Self { gateway, options }
-    }
-}
-
-#[async_trait]
-impl HttpServerApp for App {
-    async fn process_new_http(
-        self: &Arc<Self>,
-        session: ServerSession,
-        _: &ShutdownWatch,
-    ) -> Option<ReusedHttpStream> {
-        let (gateway, status) = (&self.gateway, &self.gateway.observer.status);
-        let _open = status.connections.hold(1);
-        let limit = gateway.config.load().server.max_connections.map_or(gateway.max_connections, Into::into);
-        let excess = status.connections.get().saturating_sub(limit);
-        let refuse_after =
-            (excess > 0).then_some(if excess > MAX_TURNED_AWAY { Duration::ZERO } else { REFUSAL_PATIENCE });
-        let (mut downstream, is_http2) = Downstream::new(session);
-        downstream.turned_away = excess > 0;
-        let mut first = true;
-        loop {
-            let head = if is_http2 {
-                Some((Instant::now(), Ok(())))
-            } else {
-                next_request(&mut downstream, gateway, first, refuse_after).await
-            };
-            let (start, head) = head?;
-            let busy = status.busy.hold(1);
-            let responder = Responder::begin(gateway, &mut downstream, start, std::mem::take(&mut first));
-            match head {
-                Ok(()) => pipeline::handle(responder).await,
-                Err(error) => Box::pin(responder.settle(Err(error.into()))).await,
-            }
-            drop(busy);
-            if !downstream.keep_alive {
-                Box::pin(downstream.close()).await;
-                return None;
-            }
+pub(super) async fn serve(gateway: Arc<Gateway>, session: ServerSession, open: OpenSlot) {
+    let bytes_when_idle = open.bytes();
+    let (mut downstream, is_http2) = Downstream::new(session, open);
+    let mut first = true;
+    loop {
+        let head = if is_http2 {
+            Some((Instant::now(), Ok(())))
+        } else {
+            next_request(&mut downstream, &gateway, first, bytes_when_idle).await
+        };
+        let Some((start, head)) = head else { return };
+        let busy = gateway.observer.status.busy.count();
+        let responder = Responder::begin(&gateway, &mut downstream, start, std::mem::take(&mut first));
+        match head {
+            Ok(()) => pipeline::handle(responder).await,
+            Err(error) => Box::pin(responder.settle(Err(error.into()))).await,
+        }
+        drop(busy);
+        downstream.open.resize(bytes_when_idle);
+        if !downstream.keep_alive {
+            return Box::pin(downstream.close()).await;
         }
     }
+}
 
-    fn h2_options(&self) -> Option<H2Options> {
-        // The default windows let 64 KiB through for each round trip, which would throttle long prompts.
-        let mut options = default_h2_options();
-        options
-            .initial_window_size(1 << 20)
-            .initial_connection_window_size(4 << 20)
-            .max_concurrent_streams(1024);
-        Some(options)
-    }
+/// What an HTTP/2 stream costs with its head.
+pub(super) fn stream_bytes(session: &ServerSession) -> usize {
+    let head = session.req_header();
+    let lines = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32);
+    CONNECTION_BYTES + head_bytes(head.raw_path().len() + lines.sum::<usize>())
+}
 
-    fn server_options(&self) -> Option<&HttpServerOptions> {
-        Some(&self.options)
-    }
+fn head_bytes(length: usize) -> usize {
+    HEAD_COPIES * length.saturating_sub(FIRST_READ)
 }
 
 /// Waits for an HTTP/1 request and has Pingora parse and check its head. Returns when it began to
@@ -103,38 +74,61 @@ async fn next_request(
     downstream: &mut Downstream,
     gateway: &Gateway,
     first: bool,
-    refuse_after: Option<Duration>,
+    bytes_when_idle: usize,
 ) -> Option<(Instant, Result<(), ApiError>)> {
     let (mut stream, mut input) = downstream.take_stream()?;
-    let config = gateway.config.load_full();
-    if let Some(patience) = refuse_after {
-        let start = Instant::now();
-        let head = timeout(patience, Box::pin(read_head(&mut stream, &mut input, &config))).await;
-        let head = head.unwrap_or_else(|_| Some(Err(no_room())))?;
-        return Some((start, Box::pin(downstream.begin_request(stream, input, head)).await));
-    }
-    let patience = if first { config.server.header_timeout.0 } else { config.server.idle_timeout.0 };
-    let await_start = async {
-        loop {
-            // Some clients follow a body with an empty line.
-            input.advance(input.len() - input.trim_ascii_start().len());
-            if !input.is_empty() {
-                return Some(());
-            }
-            input.reserve(FIRST_READ);
-            stream.read_buf(&mut input).await.ok().filter(|count| *count > 0)?;
-        }
+    let (config, open) = (gateway.config.load_full(), &downstream.open);
+    let mut start = None;
+    let read = async {
+        let patience = if first { config.server.header_timeout.0 } else { config.server.idle_timeout.0 };
+        timeout(patience, await_start(&mut stream, &mut input)).await.ok()??;
+        start = Some(Instant::now());
+        read_head(&mut stream, &mut input, &config, |length| {
+            open.resize(bytes_when_idle + head_bytes(length))
+        })
+        .await
     };
-    timeout(patience, await_start).await.ok()??;
-    let start = Instant::now();
-    let head = read_head(&mut stream, &mut input, &config).await?;
-    Some((start, downstream.begin_request(stream, input, head).await))
+    let give_way = async {
+        if first && open.is_over_limit {
+            return Box::pin(timeout(NEWCOMER_PATIENCE, open.slot.evicted()))
+                .await
+                .unwrap_or(Resource::Connections);
+        }
+        open.slot.evicted().await
+    };
+    let read = tokio::select! {
+        biased;
+        head = read => Ok(head?),
+        lacking = give_way => Err(lacking),
+    };
+    let head = match read {
+        Ok(head) => head,
+        // An answer on a pooled connection would be taken for that of its next request.
+        Err(_) if !first && start.is_none() => return None,
+        Err(lacking) => Err(open.budget().refusal(lacking)),
+    };
+    downstream.turned_away = head.as_ref().is_err_and(|error| error.code == Code::QueueFull);
+    Some((start.unwrap_or_else(Instant::now), downstream.begin_request(stream, input, head).await))
 }
 
+async fn await_start(stream: &mut Stream, input: &mut BytesMut) -> Option<()> {
+    loop {
+        // Some clients follow a body with an empty line.
+        input.advance(input.len() - input.trim_ascii_start().len());
+        if !input.is_empty() {
+            return Some(());
+        }
+        input.reserve(FIRST_READ);
+        stream.read_buf(input).await.ok().filter(|count| *count > 0)?;
+    }
+}
+
+/// Tells `on_growth` how much has come, each time that the first read is not enough.
 async fn read_head(
     stream: &mut Stream,
     input: &mut BytesMut,
     config: &Config,
+    on_growth: impl Fn(usize),
 ) -> Option<Result<(), ApiError>> {
     let is_whole = |bytes: &[u8]| {
         memchr::memchr_iter(b'\n', bytes)
@@ -142,13 +136,14 @@ async fn read_head(
     };
     let read = async {
         let mut searched = 0;
-        while !is_whole(&input[searched..]) {
+        // An end beyond the limit does not count, however the bytes were cut into reads.
+        while !is_whole(&input[searched..input.len().min(MAX_HEAD)]) {
             if input.first().is_some_and(|byte| !byte.is_ascii_alphabetic()) {
                 return Some(Err(
                     Code::InvalidRequest.because("This is not HTTP. This port has no TLS: use http://.")
                 ));
             }
-            if input.len() > MAX_HEAD {
+            if input.len() >= MAX_HEAD {
                 return Some(Err(
                     Code::InvalidRequest.because("The request's headers are longer than 64 KiB.")
                 ));
@@ -156,6 +151,7 @@ async fn read_head(
             searched = input.len().saturating_sub(2);
             input.reserve(FIRST_READ);
             stream.read_buf(input).await.ok().filter(|count| *count > 0)?;
+            on_growth(input.len());
         }
         Some(Ok(()))
     };

@@ -17,7 +17,8 @@ use crate::api::{ApiError, Code, Endpoint};
 use crate::api::{ReplyEnd, ReplyHead};
 use crate::fleet::{Pool, Replica};
 use crate::observe::Phase;
-use crate::tenant::{QuotaRequest, Tenant};
+use crate::process::{self, Held, Resource};
+use crate::tenant::{Intent, QuotaRequest, Tenant};
 use crate::upstream::MAX_ANSWER;
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -43,12 +44,10 @@ pub async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
     match (method.as_str(), path.split('/').collect::<Vec<_>>().as_slice()) {
         ("GET" | "HEAD", ["", "v1", "models", name @ ..]) => {
             let tenant = responder.identify()?;
-            models(
-                responder,
-                &tenant,
-                &percent_encoding::percent_decode_str(&name.join("/")).decode_utf8_lossy(),
-            )
-            .await
+            let memory = responder.admit(&tenant).await?.sibling(Resource::Memory);
+            let name = name.join("/");
+            let name = percent_encoding::percent_decode_str(&name).decode_utf8_lossy();
+            counted(models(responder, &tenant, &name).await?, memory).await
         }
         ("GET" | "DELETE", ["", "v1", "responses", id])
         | ("GET", ["", "v1", "responses", id, "input_items"])
@@ -60,19 +59,22 @@ pub async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
             let (replica, route) = route
                 .and_then(|route| Some((route.only.clone()?, route)))
                 .ok_or_else(routing::unknown_response)?;
-            responder.permit = Some(
-                responder
-                    .admit(
-                        &tenant,
-                        QuotaRequest { model: route.model, counts: true, ..QuotaRequest::default() },
-                    )
-                    .await?,
-            );
-            ask(responder, &tenant, &route.pool, &replica, method.as_str(), &path).await
+            responder.take_seat(&tenant, Intent::default()).await?;
+            let memory = responder.admit(&tenant).await?.sibling(Resource::Memory);
+            let quota = QuotaRequest { model: route.model, counts: true, ..QuotaRequest::default() };
+            responder.permit = Some(responder.reserve(quota).await?);
+            counted(ask(responder, &tenant, &route.pool, &replica, method.as_str(), &path).await?, memory)
+                .await
         }
         _ if Endpoint::at(&path).is_some() => Err(Code::NotFound.because("This route takes POST.").into()),
         _ => Err(no_such_route(&path).into()),
     }
+}
+
+/// Keeps the reply's body in the tenant's share of memory until the client has taken it.
+async fn counted(reply: Reply, mut memory: Held) -> Result<Reply, Abort> {
+    memory.claim(reply.first.len()).await?;
+    Ok(Reply { first: process::attach(reply.first, memory), ..reply })
 }
 
 fn no_such_route(path: &str) -> ApiError {

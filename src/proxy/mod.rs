@@ -6,6 +6,7 @@ mod downstream;
 mod forward;
 mod gateway;
 mod header_lines;
+mod http2;
 mod keepalive;
 mod listener;
 mod metadata_routes;

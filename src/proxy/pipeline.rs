@@ -1,8 +1,8 @@
 //! The path of a request, cached or not:
 //!
 //! ```text
-//! identify → read and scan → cache → reserve → queue → place → attempt → relay → settle
-//!                                                ↑ retry, fall back or resume ↲
+//! identify → admit → read and scan → cache → reserve → queue → place → attempt → relay → settle
+//!                                                        ↑ retry, fall back or resume ↲
 //! ```
 //!
 //! Whatever a step takes is a guard, so leaving at any `?` gives everything back.
@@ -19,7 +19,8 @@ use super::responder::Responder;
 use super::single_flight::{self, Cached};
 use super::{metadata_routes, relay};
 use crate::api::{ApiError, Endpoint};
-use crate::tenant::Permit;
+use crate::process::Resource;
+use crate::tenant::{Intent, Permit};
 
 /// Serves one request and publishes its record, however it ends.
 pub async fn handle(mut responder: Responder<'_>) {
@@ -33,7 +34,6 @@ pub async fn handle(mut responder: Responder<'_>) {
 
 /// Everything up to the first token.
 async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
-    responder.check_room()?;
     let head = responder.downstream.request()?;
     let Some((path, endpoint)) = Endpoint::at(head.uri.path()).filter(|_| head.method == Method::POST) else {
         return Box::pin(metadata_routes::answer(responder)).await;
@@ -45,8 +45,17 @@ async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
     let options = RequestOptions::read(responder.downstream.request()?, &tenant, &responder.config)?;
     responder.note_targets(&options);
 
+    // Admit, by the limits that need no body.
+    let announced = body::Announced::of(&responder.downstream.request()?.headers);
+    let intent = Intent {
+        spends_tokens: !single_flight::may_answer(responder, &tenant, &options),
+        has_upload: announced.is_upload(),
+    };
+    responder.take_seat(&tenant, intent).await?;
+    let memory = responder.admit(&tenant).await?.sibling(Resource::Bodies);
+
     // Read and scan.
-    let body = body::read(responder.downstream, responder.gateway, &responder.config.server).await?;
+    let body = body::read(responder.downstream, announced, memory, &responder.config.server).await?;
     let request = PreparedRequest::prepare(responder.arrival(path, tenant, options, body)).await?;
     responder.note_request(&request);
 
@@ -57,9 +66,9 @@ async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
     };
 
     // Reserve.
-    let permit = responder.admit(&request.tenant, miss.quota(&request)).await?;
+    let permit = responder.reserve(miss.quota(&request)).await?;
 
-    let reply = miss.share(&responder.record, Box::pin(forward(request, permit)));
+    let reply = miss.share(responder, request.tenant.anonymous, Box::pin(forward(request, permit)));
     responder.await_first_token(reply).await?
 }
 

@@ -20,6 +20,7 @@ use crate::api::{ApiError, Endpoint};
 use crate::config::Pin;
 use crate::fleet::{self, Destination, Role};
 use crate::observe::{Record, TraceContext};
+use crate::process::{Held, Resource};
 use crate::tenant::Tenant;
 
 const ROUND: Duration = Duration::from_millis(500);
@@ -128,7 +129,8 @@ async fn send(
 ) -> Duration {
     let messages = json!([{"role": "system", "content": pin.text}, {"role": "user", "content": "."}]);
     let bytes = json!({"model": pin.model, "messages": messages, "max_tokens": 1}).to_string().into();
-    let body = Body { bytes, memory: gateway.observer.status.body_bytes.hold(0) };
+    let body =
+        Body { bytes, memory: Held::new(&gateway.observer.status.budget, &tenant.share, Resource::Bodies) };
     // A cache that is full of sessions is tried again later, while other replicas are warmed.
     let patience = Some(Duration::ZERO);
     let options = RequestOptions {

@@ -13,7 +13,7 @@ use crate::api::{self, Code, ReplyEnd, ReplyHead};
 use crate::observe::EndedBy;
 
 /// A stream gives back a buffer that has grown past this.
-const KEPT_BUFFER: usize = 4 << 10;
+pub const KEPT_BUFFER: usize = 4 << 10;
 
 /// A body this long may keep a slow client busy, so its time is waited for and recorded.
 const LONG_BODY: usize = 64 << 10;
@@ -40,13 +40,22 @@ pub async fn relay(responder: &mut Responder<'_>, reply: Reply) -> Result<LastWr
     let stored = matches!(&body, ReplyBody::Ended(end) if end.complete);
     let mut start = (!responder.downstream.begun)
         .then(|| responder.head(head.status, None, &head.headers, head.events, stored));
-    let mut out = Vec::from(first);
     drop(head);
+    let mut out = Vec::new();
+    if first.len() > KEPT_BUFFER {
+        // It may be shared with the cache or with other clients, and must not be copied for each.
+        send(responder, start.take(), &first).await?;
+        drop(first);
+    } else {
+        out = first.into();
+    }
     let end = loop {
         if let ReplyBody::Ended(end) = body {
             break end;
         }
-        send(responder, start.take(), &out).await?;
+        if start.is_some() || !out.is_empty() {
+            send(responder, start.take(), &out).await?;
+        }
         out.clear();
         out.shrink_to(KEPT_BUFFER);
         let status = &responder.gateway.observer.status;
@@ -102,6 +111,10 @@ async fn finish(
     end: ReplyEnd,
     by: EndedBy,
 ) -> Result<LastWrite, Abort> {
+    // The call, which counted these until now, is over.
+    if out.len() + end.terminator.len() > LONG_BODY {
+        responder.hold_output(out.capacity() + 2 * end.terminator.len());
+    }
     if out.len() > LONG_BODY {
         send(responder, start.take(), &std::mem::take(&mut out)).await?;
     }

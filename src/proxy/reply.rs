@@ -6,6 +6,7 @@ use super::abort::Abort;
 use super::forward::{Answer, Call, StartedResponse};
 use crate::api::{Code, ReplyEnd, ReplyHead};
 use crate::cache::Follower;
+use crate::process;
 
 pub struct Reply {
     pub head: ReplyHead,
@@ -32,14 +33,19 @@ pub enum Source {
 }
 
 impl Reply {
-    pub fn from_replica(call: Call, response: StartedResponse) -> Self {
+    pub fn from_replica(call: Call, mut response: StartedResponse) -> Self {
+        let memory = response.memory.take();
         let source = if call.retries.has_fallen_back() { Source::Fallback } else { Source::Replica };
         let (head, mut first, mut answer) = Answer::begin(call, response);
         let body = match answer.end_if_over(&mut first) {
             Some(end) => ReplyBody::Ended(end),
             None => ReplyBody::Upstream(Box::new(answer)),
         };
-        Self { head, first: first.into(), body, source }
+        let first = match memory {
+            Some(memory) => process::attach(first.into(), memory),
+            None => first.into(),
+        };
+        Self { head, first, body, source }
     }
 
     /// One that the gateway has whole.
@@ -55,7 +61,7 @@ impl ReplyBody {
             Self::Ended(end) => Ok(Some(std::mem::take(end))),
             Self::Upstream(answer) => Ok(answer.next(out).await),
             Self::Shared(follower) => Box::pin(follower.read(out)).await.map_err(|_| {
-                let message = "This answer was shared with other requests, and this one fell more than max_entry behind them.";
+                let message = "This answer was shared with other requests, and this one fell further behind them than max_entry or max_memory allows.";
                 Code::Timeout.because(message).into()
             }),
         }

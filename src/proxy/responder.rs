@@ -17,11 +17,11 @@ use super::record_guard::SharedRecord;
 use super::request::body::Body;
 use super::request::{Arrival, PreparedRequest, RequestOptions};
 use crate::api::{ApiError, Code, Endpoint};
-use crate::cache::{SharedStage, Stage};
+use crate::cache::{Followed, SharedStage, Stage};
 use crate::config::Config;
 use crate::observe::{self, CacheResult, EndedBy, Outcome, Phase, Record, Timeline, TraceContext};
-use crate::process::Held;
-use crate::tenant::{Permit, QuotaRequest, Tenant};
+use crate::process::{Admission, Counted, Held};
+use crate::tenant::{Intent, Permit, QuotaRequest, Seat, Tenant};
 
 pub struct Responder<'a> {
     pub gateway: &'a Arc<Gateway>,
@@ -34,6 +34,8 @@ pub struct Responder<'a> {
     pub permit: Option<Permit>,
     /// The stage of its own call, or of the one that it has joined.
     pub awaited: Option<SharedStage>,
+    /// That call, if it runs in a task of its own.
+    pub followed: Option<Followed>,
     pub arrived: Instant,
     pub streamed: bool,
     /// Once the answer has begun as events: whether the last write ended in the middle of one.
@@ -44,7 +46,9 @@ pub struct Responder<'a> {
     /// Header lines that go on the answer, whatever it turns out to be.
     lines: Vec<u8>,
     limit_lines: Vec<u8>,
-    in_flight: Held,
+    in_flight: Counted,
+    seat: Option<Seat>,
+    admission: Option<Admission>,
 }
 
 /// What is left to do for the client once the request is settled.
@@ -53,6 +57,17 @@ pub enum LastWrite {
     /// Break the transfer off, so that the client cannot take it for whole.
     Break,
 }
+
+/// What a request costs beside its body and its answer: its state, and buffers for a read and a write.
+const REQUEST_BYTES: usize = 64 << 10;
+
+/// A last write goes out with its request's seat given back, so that a client that has seen the end finds it free. Of
+/// one that may have to wait for the client, only this much does.
+const TAIL: usize = 64;
+
+/// A socket takes this much without waiting. An HTTP/2 client can hold up less, by granting no window.
+const UNBLOCKED_WRITE: usize = 64 << 10;
+const UNBLOCKED_HTTP2_WRITE: usize = 4 << 10;
 
 const MAX_REQUEST_ID: usize = 128;
 const MAX_REMOVED_NAMES: usize = 16;
@@ -93,6 +108,7 @@ impl<'a> Responder<'a> {
             hide_timing: false,
             permit: None,
             awaited: None,
+            followed: None,
             arrived,
             streamed: false,
             inside_event: None,
@@ -100,12 +116,10 @@ impl<'a> Responder<'a> {
             status: None,
             lines,
             limit_lines: Vec::new(),
-            in_flight: gateway.observer.status.requests.hold(1),
+            in_flight: gateway.observer.status.requests.count(),
+            seat: None,
+            admission: None,
         }
-    }
-
-    pub fn check_room(&self) -> Result<(), ApiError> {
-        if self.downstream.turned_away { Err(no_room()) } else { Ok(()) }
     }
 
     pub fn note_endpoint(&mut self, endpoint: Endpoint) {
@@ -170,12 +184,36 @@ impl<'a> Responder<'a> {
         record.cache = self.config.cache.as_ref().map(|_| CacheResult::Bypass);
     }
 
-    /// Passes the tenant's limits, and notes what is left of them.
-    pub async fn admit(&mut self, tenant: &Arc<Tenant>, quota: QuotaRequest) -> Result<Permit, ApiError> {
-        let (permit, status) = tenant.admit(quota).await;
+    /// Passes those of the tenant's limits that need no body.
+    pub async fn take_seat(&mut self, tenant: &Arc<Tenant>, intent: Intent) -> Result<(), ApiError> {
+        let seat = tenant.enter(intent).await.map_err(|refused| {
+            let (error, status) = *refused;
+            response_head::limit_lines(status, &mut self.limit_lines);
+            error
+        })?;
+        self.seat = Some(seat);
+        Ok(())
+    }
+
+    /// Takes the connection, and the memory that any request needs, from the tenant's share. Returns that memory.
+    pub async fn admit(&mut self, tenant: &Tenant) -> Result<&Held, ApiError> {
+        let admission = self.downstream.open.admit(&tenant.share, REQUEST_BYTES).await?;
+        Ok(&self.admission.insert(admission).memory)
+    }
+
+    /// Passes the tenant's rate limits, and notes what is left of them.
+    pub async fn reserve(&mut self, quota: QuotaRequest) -> Result<Permit, Abort> {
+        let (permit, status) = self.seat.as_mut().ok_or(Abort::Internal)?.admit(quota).await;
         self.limit_lines.clear();
         response_head::limit_lines(status, &mut self.limit_lines);
-        permit
+        Ok(permit?)
+    }
+
+    /// Counts `bytes` that are kept until the client has taken them.
+    pub fn hold_output(&mut self, bytes: usize) {
+        if let Some(admission) = &mut self.admission {
+            admission.memory.set(REQUEST_BYTES + bytes);
+        }
     }
 
     /// Where the call that it waits for stands.
@@ -238,12 +276,20 @@ impl<'a> Responder<'a> {
     /// it in the metrics.
     pub async fn settle(mut self, last_write: Result<LastWrite, Abort>) {
         let last_write = last_write.unwrap_or_else(|abort| self.fail(abort));
+        if let Some(call) = self.followed.take() {
+            call.await_end_if_deserted().await;
+        }
         drop(self.record);
         drop(self.in_flight);
-        match last_write {
-            LastWrite::Send(head, body) => drop(self.downstream.send(head, &body, true).await),
-            LastWrite::Break => self.downstream.abort(),
+        let LastWrite::Send(mut head, mut body) = last_write else { return self.downstream.abort() };
+        if body.len() > if self.downstream.is_http2() { UNBLOCKED_HTTP2_WRITE } else { UNBLOCKED_WRITE } {
+            let most = body.split_to(body.len() - TAIL);
+            if self.downstream.send(head.take(), &most, false).await.is_err() {
+                return self.downstream.abort();
+            }
         }
+        drop(self.seat);
+        let _ = self.downstream.send(head, &body, true).await;
     }
 
     fn fail(&mut self, abort: Abort) -> LastWrite {
@@ -296,11 +342,6 @@ impl<'a> Responder<'a> {
         body.extend(error.event(self.endpoint));
         LastWrite::Send(None, body.into())
     }
-}
-
-pub fn no_room() -> ApiError {
-    Code::QueueFull
-        .because("The gateway has all the connections that max_connections allows. Try again shortly.")
 }
 
 fn new_id() -> String {

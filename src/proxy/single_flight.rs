@@ -9,13 +9,15 @@ use futures_util::future::Either;
 
 use super::abort::Abort;
 use super::record_guard::SharedRecord;
+use super::relay::KEPT_BUFFER;
 use super::reply::{Reply, ReplyBody, Source};
-use super::request::PreparedRequest;
+use super::request::{PreparedRequest, RequestOptions};
 use super::responder::Responder;
 use crate::api::{ApiError, Code};
 use crate::cache::{self, Follower, JoinPolicy, Label, Leader, Lookup, Stage};
+use crate::config::CacheMode;
 use crate::observe::{CacheResult, Phase};
-use crate::tenant::QuotaRequest;
+use crate::tenant::{QuotaRequest, Tenant};
 
 pub enum Cached {
     Answer(Reply),
@@ -33,6 +35,15 @@ pub struct Miss {
 
 /// After this many calls that it joined came to nothing, a request makes its own.
 const MAX_JOINS: usize = 2;
+
+/// Whether a request of which only the head is known could be a hit, or join a call.
+pub fn may_answer(responder: &Responder<'_>, tenant: &Tenant, options: &RequestOptions) -> bool {
+    responder.config.cache.is_some()
+        && tenant.config.cache != CacheMode::Never
+        && options.cache != Some(false)
+        && options.max_age != Some(Duration::ZERO)
+        && (responder.gateway.cache.has_any(&tenant.name) || tenant.in_flight().0 > 0)
+}
 
 pub async fn look_up(responder: &mut Responder<'_>, request: &PreparedRequest) -> Result<Cached, Abort> {
     match request.cache_key {
@@ -52,7 +63,8 @@ impl Miss {
     /// Runs `call`, where identical requests can join it if its answer is cacheable.
     pub fn share<F>(
         self,
-        record: &SharedRecord,
+        responder: &mut Responder<'_>,
+        is_anonymous: bool,
         call: F,
     ) -> impl Future<Output = Result<Reply, Abort>> + use<F>
     where
@@ -61,10 +73,12 @@ impl Miss {
         let Some((leader, follower)) = self.flight else {
             return Either::Left(futures_util::TryFutureExt::err_into(call));
         };
+        responder.followed = Some(follower.followed());
+        let record = &responder.record;
         record.lock().cache = Some(if self.is_refresh { CacheResult::Refreshed } else { CacheResult::Miss });
-        let task = tokio::spawn(lead(call, leader, record.clone()));
+        let task = tokio::spawn(lead(leader, call, record.clone(), is_anonymous));
         Either::Right(async move {
-            match follow(follower).await {
+            match follow(follower, None).await {
                 Some(reply) => Ok(Reply { source: Source::Replica, ..reply }),
                 None => Ok(task.await.ok().flatten().ok_or(Abort::Internal)??),
             }
@@ -87,13 +101,14 @@ async fn hit_or_join(
         priority: options.priority,
         deadline: options.ttft.map(|ttft| request.arrived + ttft),
         stage: request.stage.clone(),
+        headers: options.forwarded.clone().into(),
     };
     let mut joins = 0;
     loop {
         let lookup = if options.only_if_cached {
-            Lookup::Hit(cache.get(&key, &policy).ok_or_else(not_cached)?)
+            Lookup::Hit(cache.get(&key, &label, &policy).ok_or_else(not_cached)?)
         } else {
-            cache.lookup(key, &label, &policy)
+            cache.lookup(key, &label, &policy, &request.memory)
         };
         responder.permit = None;
         responder.awaited = Some(request.stage.clone());
@@ -101,13 +116,10 @@ async fn hit_or_join(
         let follower = match lookup {
             Lookup::Hit(entry) => {
                 responder.awaited = None;
-                responder.permit = Some(responder.admit(&request.tenant, no_tokens()).await?);
+                let body = entry.read(&request.memory).await?;
+                responder.permit = Some(responder.reserve(no_tokens()).await?);
                 responder.record.lock().cache = Some(CacheResult::Hit { age: entry.stored.elapsed() });
-                return Ok(Cached::Answer(Reply::whole(
-                    entry.head.clone(),
-                    entry.body.clone(),
-                    entry.end.clone(),
-                )));
+                return Ok(Cached::Answer(Reply::whole(entry.head.clone(), body, entry.end.clone())));
             }
             Lookup::Lead(leader, follower) => {
                 let is_refresh = options.max_age == Some(Duration::ZERO);
@@ -119,11 +131,12 @@ async fn hit_or_join(
             }
             Lookup::Join(follower) => follower,
         };
-        responder.permit = Some(responder.admit(&request.tenant, no_tokens()).await?);
+        responder.permit = Some(responder.reserve(no_tokens()).await?);
         responder.record.lock().cache = Some(CacheResult::Joined);
         responder.record.lock().timeline.enter(Phase::Replica);
         responder.awaited = Some(follower.stage());
-        if let Some(reply) = responder.await_first_token(follow(follower)).await? {
+        responder.followed = Some(follower.followed());
+        if let Some(reply) = responder.await_first_token(follow(follower, Some(&options.forwarded))).await? {
             return Ok(Cached::Answer(reply));
         }
         // Its own wait may have run out in that call's hold, and then its refusal must say so.
@@ -142,9 +155,12 @@ fn not_cached() -> ApiError {
     Code::NotCached.because("This answer is not in the cache, and Cache-Control says only-if-cached.")
 }
 
-/// `None` if the call was given up before it had anything to share.
-async fn follow(mut follower: Follower) -> Option<Reply> {
+/// `None` if the call has nothing to share with a request that joined it with these headers.
+async fn follow(mut follower: Follower, joined_with: Option<&[u8]>) -> Option<Reply> {
     let head = follower.head().await?;
+    if joined_with.is_some_and(|headers| !follower.suits(&head, headers)) {
+        return None;
+    }
     if let Some((body, end)) = follower.whole() {
         return Some(Reply::whole(head, body, end));
     }
@@ -155,19 +171,26 @@ async fn follow(mut follower: Follower) -> Option<Reply> {
 }
 
 /// Makes the call and passes its answer to the followers, for as long as there is one. Returns
-/// what is for the first client alone: a refusal, an error, or another model's answer.
+/// what is for the first client alone: a refusal, an error, another model's answer, or one that the
+/// replica keeps private. `leader` comes first so that it is dropped last, when the call has given everything back.
 async fn lead(
-    call: impl Future<Output = Result<Reply, ApiError>>,
     leader: Leader,
+    call: impl Future<Output = Result<Reply, ApiError>>,
     record: SharedRecord,
+    is_anonymous: bool,
 ) -> Option<Result<Reply, ApiError>> {
     let mut deserted = pin!(leader.deserted());
     let result = tokio::select! {
         result = call => result,
         () = &mut deserted => return None,
     };
+    let is_shareable = |reply: &Reply| {
+        reply.head.status == 200
+            && reply.source != Source::Fallback
+            && cache::may_reuse(&reply.head.headers, is_anonymous)
+    };
     let Reply { head, first, mut body, .. } = match result {
-        Ok(reply) if reply.head.status == 200 && reply.source != Source::Fallback => reply,
+        Ok(reply) if is_shareable(&reply) => reply,
         private => {
             let fell_back = private.as_ref().is_ok_and(|reply| reply.source == Source::Fallback);
             record.lock().cache = Some(if fell_back { CacheResult::Bypass } else { CacheResult::Miss });
@@ -175,15 +198,14 @@ async fn lead(
         }
     };
     drop(record);
-    let mut head = Some(head);
-    let mut out = Vec::from(first);
+    if let ReplyBody::Ended(end) = body {
+        leader.write(Some(head), &first, Some(end));
+        return None;
+    }
+    leader.write(Some(head), &first, None);
+    drop(first);
+    let mut out = Vec::new();
     loop {
-        if let ReplyBody::Ended(end) = body {
-            leader.write(head, &out, Some(end));
-            return None;
-        }
-        leader.write(head.take(), &out, None);
-        out.clear();
         let next = async {
             leader.room().await;
             body.next(&mut out).await
@@ -192,8 +214,14 @@ async fn lead(
             end = next => end.ok()?,
             () = &mut deserted => return None,
         };
-        if let Some(end) = end {
-            body = ReplyBody::Ended(end);
+        if end.is_some() {
+            // The replica's slot and the tenant's reservation go back before any client sees the end.
+            drop(body);
+            leader.write(None, &out, end);
+            return None;
         }
+        leader.write(None, &out, None);
+        out.clear();
+        out.shrink_to(KEPT_BUFFER);
     }
 }

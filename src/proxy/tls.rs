@@ -4,16 +4,14 @@
 //! has a time limit of ours, and so that new credentials forget the sessions that the old ones let in.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
 use async_trait::async_trait;
-use pingora_core::apps::{HttpServerApp, HttpServerOptions, ReusedHttpStream, ServerApp};
+use pingora_core::apps::ServerApp;
 use pingora_core::listeners::tls::Acceptor;
 use pingora_core::listeners::{L4BufferSettings, ListenerConfig};
 use pingora_core::protocols::http::ServerSession;
-use pingora_core::protocols::http::v2::server::H2Options;
 use pingora_core::protocols::{ALPN, Ssl, Stream, l4};
 use pingora_core::server::ShutdownWatch;
 use pingora_core::services::listening::Service;
@@ -21,11 +19,12 @@ use rustls::ServerConfig;
 use rustls::pki_types::ServerName;
 use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::gateway::Gateway;
-use super::listener::{App, MAX_TURNED_AWAY};
+use super::{http2, listener};
 use crate::config;
+use crate::process::OpenSlot;
 use crate::upstream::trust::{crypto, read_pair, roots};
 
 /// The files of a `[tls]` table, read and found to fit together.
@@ -34,19 +33,20 @@ pub struct TlsConfig(Acceptor);
 /// The credentials that new connections get.
 pub struct ReloadableTls(ArcSwap<TlsConfig>);
 
-/// Hands connections to the app, after a handshake if TLS is on.
+/// Serves connections, after a handshake if TLS is on.
 pub struct TlsApp {
-    app: Arc<App>,
     gateway: Arc<Gateway>,
     tls: Option<Arc<ReloadableTls>>,
 }
+
+/// A record on its way in, and one on its way out.
+const TLS_BYTES: usize = 48 << 10;
 
 /// The gateway as a Pingora service at `address`.
 pub fn service(gateway: Arc<Gateway>, address: &str, tls: Option<Arc<ReloadableTls>>) -> Service<TlsApp> {
     // Requests are read in large pieces and events written whole, so a buffer would only hold memory.
     let listener = ListenerConfig::tcp(address).l4_buffer(L4BufferSettings::unbuffered());
-    let app = Arc::new(App::new(gateway.clone()));
-    let mut service = Service::new("gateway".into(), TlsApp { app, gateway, tls });
+    let mut service = Service::new("gateway".into(), TlsApp { gateway, tls });
     service.add_listener(listener);
     service
 }
@@ -86,74 +86,39 @@ impl ReloadableTls {
 #[async_trait]
 impl ServerApp for TlsApp {
     async fn process_new(self: &Arc<Self>, stream: Stream, shutdown: &ShutdownWatch) -> Option<Stream> {
+        let open = self.gateway.observer.status.budget.open(listener::CONNECTION_BYTES, None);
         match &self.tls {
-            Some(tls) => Box::pin(self.secure(tls, stream, shutdown)).await,
-            None => self.app.process_new(stream, shutdown).await,
+            Some(tls) => Box::pin(self.secure(tls, stream, open, shutdown)).await?,
+            None => listener::serve(self.gateway.clone(), ServerSession::new_http1(stream), open).await,
         }
+        None
     }
 }
 
 impl TlsApp {
-    async fn secure(&self, tls: &ReloadableTls, stream: Stream, shutdown: &ShutdownWatch) -> Option<Stream> {
-        let (gateway, connections) = (&self.gateway, &self.gateway.observer.status.connections);
-        let open = connections.hold(1);
-        let (limit, header_timeout, idle_timeout) = {
-            let server = &gateway.config.load().server;
-            let limit = server.max_connections.map_or(gateway.max_connections, Into::into);
-            (limit, server.header_timeout.0, server.idle_timeout.0)
-        };
-        if connections.get().saturating_sub(limit) > MAX_TURNED_AWAY {
-            return None;
-        }
+    async fn secure(
+        &self,
+        tls: &ReloadableTls,
+        stream: Stream,
+        open: OpenSlot,
+        shutdown: &ShutdownWatch,
+    ) -> Option<()> {
+        open.resize(listener::CONNECTION_BYTES + TLS_BYTES);
         let socket = *stream.into_any().downcast::<l4::stream::Stream>().ok()?;
-        let credentials = tls.0.load_full();
-        let handshake = timeout(header_timeout, Box::pin(credentials.0.tls_handshake(socket))).await.ok()?;
+        let (credentials, patience) = (tls.0.load_full(), self.gateway.config.load().server.header_timeout.0);
+        let handshake = tokio::select! {
+            handshake = timeout(patience, Box::pin(credentials.0.tls_handshake(socket))) => handshake.ok()?,
+            _ = open.slot.evicted() => return None,
+        };
         // Scanners and TCP health checks fail here all day, so it is no warning.
         let stream = Box::new(handshake.inspect_err(|error| tracing::debug!("{error}")).ok()?);
         drop(credentials);
-        if stream.selected_alpn_proto() != Some(ALPN::H2) {
-            // From here on the app counts it.
-            drop(open);
-            return self.app.process_new(stream, shutdown).await;
+        if stream.selected_alpn_proto() == Some(ALPN::H2) {
+            Box::pin(http2::serve(&self.gateway, stream, open, shutdown.clone())).await;
+        } else {
+            Box::pin(listener::serve(self.gateway.clone(), ServerSession::new_http1(stream), open)).await;
         }
-        // Pingora's idle timer starts only once the client has sent its preface.
-        let connection = Arc::new(Http2 { app: self.app.clone(), used: AtomicBool::new(false) });
-        let unused = async {
-            sleep(idle_timeout).await;
-            if connection.used.load(Relaxed) {
-                std::future::pending().await
-            }
-        };
-        tokio::select! {
-            stream = connection.process_new(stream, shutdown) => stream,
-            () = unused => None,
-        }
-    }
-}
-
-/// The app, noting whether one HTTP/2 connection has had a request.
-struct Http2 {
-    app: Arc<App>,
-    used: AtomicBool,
-}
-
-#[async_trait]
-impl HttpServerApp for Http2 {
-    async fn process_new_http(
-        self: &Arc<Self>,
-        session: ServerSession,
-        shutdown: &ShutdownWatch,
-    ) -> Option<ReusedHttpStream> {
-        self.used.store(true, Relaxed);
-        self.app.process_new_http(session, shutdown).await
-    }
-
-    fn h2_options(&self) -> Option<H2Options> {
-        self.app.h2_options()
-    }
-
-    fn server_options(&self) -> Option<&HttpServerOptions> {
-        self.app.server_options()
+        Some(())
     }
 }
 

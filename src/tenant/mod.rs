@@ -4,6 +4,7 @@ mod account;
 mod bucket;
 mod permit;
 mod request_rate;
+mod seat;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,10 +15,12 @@ use rustc_hash::FxHashMap;
 use subtle::ConstantTimeEq;
 
 use crate::config::{self, Config, Secret};
+use crate::process::Share;
 use crate::store::Store;
 use account::TenantAccount;
 pub use account::{TokenUsage, Totals};
 pub use permit::{Permit, QuotaRequest, RateLimitStatus};
+pub use seat::{Intent, Seat};
 
 /// Every tenant, by key.
 pub struct Tenants {
@@ -46,6 +49,8 @@ pub struct Tenant {
     pub config: config::Tenant,
     /// No tenants are configured, so this one stands for every caller.
     pub anonymous: bool,
+    /// The connections and memory that it holds. It outlives a reload.
+    pub share: Arc<Share>,
     /// Derived from the secret and the tenant's name or group.
     scope: [u8; 32],
     /// Outlives a reload, so that counts carry over.
@@ -61,12 +66,15 @@ impl Tenants {
     /// Takes on `config`. A tenant that keeps its name keeps what it has spent.
     pub fn apply(&self, config: &Config) {
         let old = self.table.load();
-        let accounts: HashMap<&str, _> =
-            old.all.iter().map(|tenant| (&*tenant.name, &tenant.account)).collect();
+        let known: HashMap<&str, _> = old.all.iter().map(|tenant| (&*tenant.name, tenant)).collect();
         let secret = config.server.secret.as_ref().map_or("", Secret::expose);
         let root = blake3::derive_key("hopwise 2026-12 prefix scopes", secret.as_bytes());
         let make = |name: &str, settings: &config::Tenant| {
-            let account = accounts.get(name).map_or_else(Arc::default, |account| Arc::clone(account));
+            let (account, share) = known
+                .get(name)
+                .map(|tenant| (tenant.account.clone(), tenant.share.clone()))
+                .unwrap_or_default();
+            share.set_weight(settings.weight.unwrap_or(1.0));
             account.lock().configure(settings, std::time::Instant::now());
             let scope = settings
                 .prefix_group
@@ -79,6 +87,7 @@ impl Tenants {
                 anonymous: config.tenants.is_empty(),
                 scope: blake3::keyed_hash(&root, scope.as_bytes()).into(),
                 account,
+                share,
                 store: self.store.clone(),
             })
         };

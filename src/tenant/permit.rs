@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::bucket::Balance;
+use super::seat::{Seat, SharedLease};
 use super::{Tenant, TokenUsage};
 use crate::api::{ApiError, Code};
 use crate::config::Price;
-use crate::store::{Lease, Limit, SharedClaim, SharedDecision};
+use crate::store::{Limit, SharedDecision};
 
 /// What a request asks of its tenant's limits.
 #[derive(Clone, Debug, Default)]
@@ -28,7 +29,7 @@ pub struct QuotaRequest {
     pub sequences: u32,
 }
 
-/// A request's hold on its tenant's limits.
+/// A request's hold on its tenant's rate limits.
 pub struct Permit {
     /// What will be charged. Whoever learns more updates it.
     pub used: TokenUsage,
@@ -36,7 +37,7 @@ pub struct Permit {
     quota: QuotaRequest,
     reserved: f64,
     admitted: bool,
-    lease: Option<Lease>,
+    lease: Option<Arc<SharedLease>>,
 }
 
 /// What is left of the limits, for `x-ratelimit-*`.
@@ -57,42 +58,31 @@ pub struct Allowance {
 /// No tokenizer averages more, so a prompt that is too long even at this rate can never fit.
 const MOST_BYTES_PER_TOKEN: u64 = 6;
 
-/// A client can see the end of one request, and bring its next here, before the gateway that served
-/// the first has told the store.
-const SETTLING: Duration = Duration::from_millis(10);
-
-impl Tenant {
-    pub async fn admit(self: &Arc<Self>, quota: QuotaRequest) -> (Result<Permit, ApiError>, RateLimitStatus) {
+impl Seat {
+    pub async fn admit(&mut self, quota: QuotaRequest) -> (Result<Permit, ApiError>, RateLimitStatus) {
         // What can be given back is taken first. A request, which cannot, is taken last.
-        let mut permit = match self.reserve(quota) {
+        let mut permit = match self.tenant.reserve(quota) {
             Ok(permit) => permit,
-            Err(error) => return (Err(error), self.standing(None)),
+            Err(error) => return (Err(error), self.tenant.standing(None)),
         };
-        let mut shared = None;
-        if let Some(store) = &self.store
-            && let Some(claim) = permit.claim()
-        {
-            let lease = *permit.lease.insert(store.lease(&self.name));
-            shared = store.admit(lease, &self.name, claim).await;
-            if shared.is_some_and(|decision| decision.refused == Some(Limit::Concurrency)) {
-                tokio::time::sleep(SETTLING).await;
-                shared = store.admit(lease, &self.name, claim).await;
-            }
-        }
-        let refused = match shared {
-            Some(SharedDecision { refused: Some(limit), .. }) => Some(limit),
-            // The local rate is spent as well, so that it is up to date if the store fails.
-            _ => (!permit.spend_request() && shared.is_none()).then_some(Limit::Requests),
-        };
+        let shared = self.ask_store(u8::from(permit.quota.counts).into(), permit.reserved).await;
+        let refused_by_store = shared.and_then(|decision| decision.refused);
+        // The store has nothing to refund of a claim that it refused.
+        permit.lease = self.lease.clone().filter(|_| refused_by_store.is_none());
+        // The local rate is spent as well, so that it is up to date if the store fails.
+        let refused = refused_by_store
+            .or_else(|| (!permit.spend_request() && shared.is_none()).then_some(Limit::Requests));
         if let Some(limit) = refused {
             let reserved = permit.reserved;
             drop(permit);
-            return (Err(self.refusal(limit, reserved, shared)), self.standing(shared));
+            return (Err(self.tenant.refusal(limit, reserved, shared)), self.tenant.standing(shared));
         }
         permit.admitted = true;
-        (Ok(permit), self.standing(shared))
+        (Ok(permit), self.tenant.standing(shared))
     }
+}
 
+impl Tenant {
     fn reserve(self: &Arc<Self>, quota: QuotaRequest) -> Result<Permit, ApiError> {
         let mut account = self.account.lock();
         let (mut reserved, mut refused) = (0.0, None);
@@ -110,14 +100,10 @@ impl Tenant {
             reserved = account.reservation(&quota, tokens.burst);
             refused = (tokens.level(Instant::now()) < reserved).then_some(Limit::Tokens);
         }
-        if self.config.max_concurrent.is_some_and(|most| account.active >= most.get()) {
-            refused = Some(Limit::Concurrency);
-        }
         if let Some(limit) = refused {
             drop(account);
             return Err(self.refusal(limit, reserved, None));
         }
-        account.active += 1;
         account.reserved += reserved as u64;
         if let Some(tokens) = &mut account.tokens {
             tokens.take(reserved, Instant::now());
@@ -133,7 +119,7 @@ impl Tenant {
     }
 
     /// What is left of the request and token limits: the store's figures, if it answered.
-    fn balances(&self, shared: Option<SharedDecision>) -> [Option<Balance>; 2] {
+    pub(super) fn balances(&self, shared: Option<SharedDecision>) -> [Option<Balance>; 2] {
         let account = self.account.lock();
         let now = Instant::now();
         let mut requests = account.requests.as_ref().map(|rate| rate.balance(now));
@@ -145,7 +131,7 @@ impl Tenant {
         [requests, tokens]
     }
 
-    fn standing(&self, shared: Option<SharedDecision>) -> RateLimitStatus {
+    pub(super) fn standing(&self, shared: Option<SharedDecision>) -> RateLimitStatus {
         let [requests, tokens] = self.balances(shared).map(|balance| {
             let balance = balance?;
             let reset = balance.wait_for(balance.burst);
@@ -154,7 +140,12 @@ impl Tenant {
         RateLimitStatus { requests, tokens }
     }
 
-    fn refusal(&self, limit: Limit, tokens_needed: f64, shared: Option<SharedDecision>) -> ApiError {
+    pub(super) fn refusal(
+        &self,
+        limit: Limit,
+        tokens_needed: f64,
+        shared: Option<SharedDecision>,
+    ) -> ApiError {
         let [requests, tokens] = self.balances(shared);
         let wait = |balance: Balance, amount| (balance.per_minute, balance.wait_for(amount));
         let (name, value_and_wait) = match limit {
@@ -196,19 +187,6 @@ impl Permit {
         self.quota.max_output.map_or(u32::MAX, |each| each.saturating_mul(self.quota.sequences))
     }
 
-    /// What to ask of the store, if the tenant has any limit.
-    fn claim(&self) -> Option<SharedClaim> {
-        let [requests, tokens] = self.tenant.balances(None);
-        let max_concurrent = self.tenant.config.max_concurrent.map_or(0, |most| most.get());
-        (requests.or(tokens).is_some() || max_concurrent > 0).then(|| SharedClaim {
-            requests: requests
-                .map(|balance| balance.costing(u8::from(self.quota.counts).into()))
-                .unwrap_or_default(),
-            tokens: tokens.map(|balance| balance.costing(self.reserved)).unwrap_or_default(),
-            max_concurrent,
-        })
-    }
-
     fn spend_request(&self) -> bool {
         !self.quota.counts
             || self.tenant.account.lock().requests.as_mut().is_none_or(|rate| rate.spend(Instant::now()))
@@ -220,7 +198,6 @@ impl Drop for Permit {
         self.used = self.charge().0;
         let beyond_reserved = f64::from(self.used.prompt) + f64::from(self.used.output) - self.reserved;
         let mut account = self.tenant.account.lock();
-        account.active -= 1;
         account.reserved -= self.reserved as u64;
         if let Some(tokens) = &mut account.tokens {
             tokens.take(beyond_reserved, Instant::now());
@@ -235,11 +212,8 @@ impl Drop for Permit {
                 self.quota.price,
             );
         }
-        if let (Some(store), Some(lease)) = (&self.tenant.store, self.lease) {
-            store.settle(
-                lease,
-                account.tokens.map(|bucket| bucket.costing(beyond_reserved)).unwrap_or_default(),
-            );
+        if let Some(lease) = &self.lease {
+            *lease.owed.lock() += beyond_reserved;
         }
     }
 }

@@ -21,7 +21,7 @@ fn named(tenants: &Tenants, key: &str) -> Arc<Tenant> {
     tenants.identify([key.as_bytes()]).unwrap()
 }
 
-fn admit(tenant: &Arc<Tenant>, max_output: Option<u32>) -> Result<Permit, ApiError> {
+fn admit(tenant: &Arc<Tenant>, max_output: Option<u32>) -> Result<(Permit, Seat), ApiError> {
     let need = QuotaRequest {
         counts: true,
         spends_tokens: true,
@@ -29,7 +29,9 @@ fn admit(tenant: &Arc<Tenant>, max_output: Option<u32>) -> Result<Permit, ApiErr
         sequences: 1,
         ..QuotaRequest::default()
     };
-    tenant.admit(need).now_or_never().unwrap().0
+    let intent = Intent { spends_tokens: true, has_upload: false };
+    let mut seat = tenant.enter(intent).now_or_never().unwrap().map_err(|refused| refused.0)?;
+    Ok((seat.admit(need).now_or_never().unwrap().0?, seat))
 }
 
 fn refusal(tenant: &Arc<Tenant>, max_output: u32) -> ApiError {
@@ -83,7 +85,7 @@ fn debt_is_carried_also_through_a_reload() {
     let text =
         |burst| format!("tenants.a = {{ keys = ['a'], tokens_per_minute = 1, token_burst = {burst} }}");
     let tenants = load(&text(100));
-    admit(&named(&tenants, "a"), None).unwrap().used = TokenUsage { output: 300, ..TokenUsage::default() };
+    admit(&named(&tenants, "a"), None).unwrap().0.used = TokenUsage { output: 300, ..TokenUsage::default() };
     tenants.apply(&config(&text(200)));
     assert!(refusal(&named(&tenants, "a"), 1).retry_after.unwrap() > Duration::from_secs(100 * 60));
 }

@@ -8,7 +8,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, BufMut, BytesMut};
 use futures_util::FutureExt;
 use pingora_core::protocols::l4::ext::get_tcp_info;
 use rustls::pki_types::ServerName;
@@ -40,7 +40,9 @@ const MAX_HEAD: usize = 64 << 10;
 
 /// The read buffer starts small, which is all that tokens need, and grows for bulk.
 const SMALL_READ: usize = 2 << 10;
-const LARGE_READ: usize = 64 << 10;
+
+/// The most that one read takes, which is what a client that does not read keeps in memory.
+pub const MAX_READ: usize = 16 << 10;
 
 /// A fast replica takes any amount in one write, which would keep this thread from its streams.
 const MAX_WRITE: usize = 512 << 10;
@@ -143,6 +145,12 @@ impl Connection {
         self.reused && self.input.is_empty()
     }
 
+    /// How much of the body is still to come, if its length was stated.
+    pub fn remaining(&self) -> Option<usize> {
+        let Framing::Length(bytes) = self.framing else { return None };
+        Some(bytes.min(u32::MAX.into()) as usize)
+    }
+
     /// Whether the whole body has been read.
     pub fn is_done(&self) -> bool {
         self.framing == Framing::Done
@@ -171,9 +179,9 @@ impl Connection {
     async fn fill(&mut self) -> io::Result<usize> {
         // With the buffer used up, this takes back its front without allocating.
         self.input.reserve(if self.input.is_empty() { SMALL_READ } else { SMALL_READ / 4 });
-        let count = self.stream.read_buf(&mut self.input).await?;
+        let count = self.stream.read_buf(&mut (&mut self.input).limit(MAX_READ)).await?;
         if self.input.len() == self.input.capacity() {
-            self.input.reserve((2 * count).min(LARGE_READ));
+            self.input.reserve((2 * count).min(MAX_READ));
         }
         Ok(count)
     }

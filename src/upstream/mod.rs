@@ -11,7 +11,7 @@ mod tcp_stats;
 pub mod trust;
 
 pub use client::{Body, HttpClient};
-pub use connection::Connection;
+pub use connection::{Connection, MAX_READ};
 pub use head::{UpstreamHead, is_hop_by_hop};
 pub use options::ClientOptions;
 pub use pool::{ConnectError, ConnectionPool, MAX_ANSWER};

@@ -21,7 +21,7 @@ fn files(folder: &Path) -> Vec<PathBuf> {
 fn a_module_imports_only_from_the_layers_below_its_own() {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
     let folders = source.read_dir().unwrap().filter(|entry| entry.as_ref().unwrap().path().is_dir());
-    assert_eq!(folders.count(), LAYERS.concat().len() - 1, "every module has a layer");
+    assert_eq!(folders.count(), LAYERS.concat().len(), "every module has a layer");
     for (height, layer) in LAYERS.iter().enumerate() {
         for module in *layer {
             let allowed = [LAYERS[..height].concat(), vec![module]].concat();

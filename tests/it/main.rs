@@ -32,6 +32,7 @@ mod ranks;
 mod resume;
 mod rollouts;
 mod routing;
+mod shares;
 mod sickness;
 mod single_flight;
 mod streaming;

@@ -102,6 +102,14 @@ impl Transcript {
         self.written.text.capacity() + self.written.reasoning.capacity() + self.closing.capacity()
     }
 
+    /// Frees the text so far, without which the answer cannot be continued.
+    pub fn forget(&mut self) {
+        self.written.text = String::new();
+        self.written.reasoning = String::new();
+        self.written.is_cut = true;
+        self.written.is_unsound = true;
+    }
+
     pub fn prefix(&self, may_trim: bool) -> Prefix {
         self.written.prefix(may_trim && self.endpoint != Endpoint::Completions)
     }

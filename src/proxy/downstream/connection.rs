@@ -22,12 +22,13 @@ use tokio::time::{Sleep, timeout};
 
 use super::alarm::Alarm;
 use crate::api::{ApiError, Code};
-use crate::process::Status;
+use crate::process::{OpenSlot, Status};
 use crate::proxy::abort::Abort;
 use crate::upstream::TcpStats;
 
 pub struct Downstream {
     pub(super) wire: Wire,
+    pub open: OpenSlot,
     /// What an HTTP/1 client has sent beyond its request. Reading stops at `MAX_SPARE`.
     spare: BytesMut,
     socket: Option<Arc<SocketDigest>>,
@@ -38,7 +39,7 @@ pub struct Downstream {
     pub(super) alarm: Arc<Alarm>,
     /// The TLS handshake, if it was for this request.
     pub handshake: Option<Duration>,
-    /// It came when the gateway already had all the connections that it takes.
+    /// It is refused for want of room before it has sent a request, and is closed without lingering.
     pub turned_away: bool,
     pub keep_alive: bool,
     /// The rest is about the current request.
@@ -69,7 +70,7 @@ const LINGER: Duration = Duration::from_secs(5);
 
 impl Downstream {
     /// Also returns whether this is one HTTP/2 stream, rather than an HTTP/1 connection.
-    pub fn new(session: ServerSession) -> (Self, bool) {
+    pub fn new(session: ServerSession, open: OpenSlot) -> (Self, bool) {
         let is_http2 = session.is_http2();
         let socket = session.digest().and_then(|digest| digest.socket_digest.clone());
         let tls = session.digest().and_then(|digest| digest.timing_digest.get(1).cloned().flatten());
@@ -81,6 +82,7 @@ impl Downstream {
                 ServerSession::H1(session) => Wire::Stream(session.into_inner()),
                 session => Wire::Session(Box::new(session)),
             },
+            open,
             spare: BytesMut::new(),
             socket,
             retransmits: 0,
@@ -142,7 +144,7 @@ impl Downstream {
         if head.is_ok() {
             self.chunked = session.req_header().version == Version::HTTP_11;
             self.head_only = session.req_header().method == Method::HEAD;
-            self.keep_alive = self.chunked && session.get_keepalive().is_some() && !self.turned_away;
+            self.keep_alive = self.chunked && session.get_keepalive().is_some() && !self.open.is_over_limit;
             self.unread = !session.is_body_done();
         }
         self.wire = Wire::Session(session);
@@ -156,6 +158,10 @@ impl Downstream {
     pub fn request(&self) -> Result<&RequestHeader, Abort> {
         let Wire::Session(session) = &self.wire else { return Err(Abort::ClientLeft) };
         Ok(session.req_header())
+    }
+
+    pub fn is_http2(&self) -> bool {
+        matches!(&self.wire, Wire::Session(session) if session.is_http2())
     }
 
     pub fn address(&self) -> Option<IpAddr> {
@@ -177,7 +183,12 @@ impl Downstream {
     /// The next piece of the body, and whether it is the last.
     pub async fn read_body(&mut self) -> Result<(Bytes, bool), Abort> {
         let Wire::Session(session) = &mut self.wire else { return Err(Abort::ClientLeft) };
-        let piece = session.read_request_body().await.map_err(|error| match error.etype().as_str() {
+        let read = tokio::select! {
+            biased;
+            read = session.read_request_body() => read,
+            lacking = self.open.slot.evicted() => return Err(self.open.budget().eviction(lacking).into()),
+        };
+        let piece = read.map_err(|error| match error.etype().as_str() {
             "InvalidChunk" => {
                 Code::InvalidRequest.because("The body's chunked encoding is malformed.").into()
             }
@@ -212,7 +223,7 @@ impl Downstream {
         };
     }
 
-    /// Runs `work` for as long as the client stays, its deadline allows and the process lives.
+    /// Runs `work` for as long as the client stays, its deadline allows, it need not give way and the process lives.
     pub async fn wait<T>(
         &mut self,
         status: &Status,
@@ -230,6 +241,8 @@ impl Downstream {
                     let aside = &mut Context::from_waker(&waker);
                     if pin!(gone(&mut self.wire, &mut self.spare)).poll(aside).is_ready() {
                         return Poll::Ready(Some(Err(Abort::ClientLeft)));
+                    } else if let Poll::Ready(lacking) = self.open.slot.poll_evicted(aside) {
+                        return Poll::Ready(Some(Err(self.open.budget().eviction(lacking).into())));
                     } else if self.tick.as_mut().poll(aside).is_ready() {
                         return Poll::Ready(None);
                     }
@@ -268,7 +281,11 @@ impl Downstream {
             }
             std::io::Result::Ok(())
         };
-        let _ = timeout(LINGER, close).await;
+        tokio::select! {
+            biased;
+            _ = timeout(LINGER, close) => (),
+            _ = self.open.slot.evicted() => (),
+        }
     }
 }
 

@@ -71,19 +71,28 @@ impl Downstream {
         });
         // Nearly every write completes at once, and then needs neither a clock nor a timer.
         let written = match (&mut write).now_or_never() {
-            Some(written) => Ok(written),
+            Some(written) => Some(written),
             None => {
                 let start = Instant::now();
-                let written = Box::pin(timeout(self.write_timeout, write)).await;
+                let evicted = self.open.slot.evicted();
+                let written = Box::pin(async {
+                    tokio::select! {
+                        biased;
+                        written = timeout(self.write_timeout, write) => written.ok(),
+                        _ = evicted => None,
+                    }
+                });
+                let written = written.await;
+                self.alarm.raise();
                 self.blocked += start.elapsed();
                 written
             }
         };
-        self.keep_alive &= written == Ok(true);
+        self.keep_alive &= written == Some(true);
         match written {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(Abort::ClientLeft),
-            Err(_) => Err(Abort::ClientStalled),
+            Some(true) => Ok(()),
+            Some(false) => Err(Abort::ClientLeft),
+            None => Err(Abort::ClientStalled),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use super::holdback::Holdback;
 use super::outcome::{Cause, Failure, Outcome};
 use super::request_head;
 use super::screen::{self, Opening};
@@ -13,6 +14,7 @@ use super::settle::Attempt;
 use crate::api::{Edits, Watcher};
 use crate::fleet::{Assignment, Settings};
 use crate::observe::{FailedAttempt, Phase};
+use crate::process::Held;
 use crate::proxy::request::PreparedRequest;
 use crate::upstream::{ConnectError, Connection, UpstreamHead};
 
@@ -24,6 +26,8 @@ pub struct StartedResponse {
     pub(super) watcher: Watcher,
     /// What is ready for the client.
     pub(super) first: Vec<u8>,
+    /// Counts `first`, if that is long.
+    pub memory: Option<Held>,
     /// The connection broke just after the first token.
     pub(super) broken: bool,
     /// It looks like an answer, as far as it has come.
@@ -42,10 +46,6 @@ pub(super) struct Sending<'a> {
     /// Whether the request has somewhere better to go, if it gives up waiting for this cause.
     pub may_leave: &'a (dyn Fn(Cause) -> bool + Sync),
 }
-
-/// How much of an answer is held back so that it can be checked and tried again. A longer one is
-/// passed on as it comes.
-const MAX_HELD: usize = 4 << 20;
 
 /// How often a request that has had no answer looks whether it should go on waiting.
 const WATCHDOG_INTERVAL: Duration = Duration::from_secs(1);
@@ -69,16 +69,16 @@ pub(super) async fn send(mut attempt: Attempt, sending: Sending<'_>) -> Result<S
     let mut watcher = Watcher::new(request.scan.endpoint, request.adds_usage(assignment.replica.dialect()));
     watcher.hides_abort = settings.config.resume && request.choices == 1;
     let exchange = Exchange { sending, assignment, settings, was_stale: AtomicBool::new(false) };
-    let mut first = Vec::new();
+    let mut held = Holdback::new(&request.memory);
     let begun = async {
         let (mut connection, mut head) = exchange.await_head().await?;
         head.events &= head.status == 200;
-        let read = exchange.await_output(&mut connection, &head, &mut watcher, &mut first).await;
+        let read = exchange.await_output(&mut connection, &head, &mut watcher, &mut held).await;
         let broken = read.is_err();
         let opening = Opening {
             head: &mut head,
             watcher: &mut watcher,
-            body: &mut first,
+            body: &mut held.bytes,
             read,
             is_done: connection.is_done(),
         };
@@ -108,7 +108,8 @@ pub(super) async fn send(mut attempt: Attempt, sending: Sending<'_>) -> Result<S
     if head.status >= 300 {
         attempt.outcome = Outcome::Rejected(head.status);
     }
-    Ok(StartedResponse { attempt, connection, head, watcher, first, broken, is_valid, was_stale })
+    let Holdback { bytes: first, memory, .. } = held;
+    Ok(StartedResponse { attempt, connection, head, watcher, first, memory, broken, is_valid, was_stale })
 }
 
 struct Exchange<'a> {
@@ -182,16 +183,18 @@ impl Exchange<'_> {
         connection: &mut Connection,
         head: &UpstreamHead,
         watcher: &mut Watcher,
-        out: &mut Vec<u8>,
+        held: &mut Holdback<'_>,
     ) -> Result<(), Failure> {
-        if !head.events {
-            connection.read_up_to(MAX_HELD, out).await.map_err(|error| screen::broken(&error))?;
+        while !head.events && !connection.is_done() && held.make_room(connection.remaining(), 0) {
+            let read = connection.read(|bytes| held.bytes.extend_from_slice(bytes)).await;
+            read.map_err(|error| screen::broken(&error))?;
         }
         let mut stall_at = None;
-        while !watcher.has_output
+        while head.events
+            && !watcher.has_output
             && watcher.terminator.is_none()
             && !connection.is_done()
-            && out.len() <= MAX_HELD
+            && held.make_room(None, watcher.held())
         {
             let limit = self.settings.config.stall_timeout;
             if watcher.events > 0 && stall_at.is_none() {
@@ -201,7 +204,7 @@ impl Exchange<'_> {
                 }
                 stall_at = Some(tokio::time::Instant::now() + limit.0);
             }
-            let read = connection.read(|bytes| watcher.feed(bytes, out));
+            let read = connection.read(|bytes| watcher.feed(bytes, &mut held.bytes));
             let read = match stall_at {
                 None => read.await,
                 Some(at) => Box::pin(tokio::time::timeout_at(at, read)).await.map_err(|_| {
@@ -211,7 +214,7 @@ impl Exchange<'_> {
             read.map_err(|error| screen::broken(&error))?;
         }
         if head.events && connection.is_done() {
-            watcher.close(out);
+            watcher.close(&mut held.bytes);
         }
         self.assignment.replica.progressed(Instant::now());
         Ok(())

@@ -5,6 +5,7 @@ mod attempt;
 mod bill;
 mod call;
 pub mod failover;
+mod holdback;
 mod outcome;
 mod prefill_decode;
 mod rank;

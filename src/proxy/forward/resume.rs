@@ -14,7 +14,7 @@ use crate::api::resume::{self, Diverged, Prefix, Transcript};
 use crate::api::{Code, Endpoint, Field, ReplyEnd, Usage};
 use crate::engine::{Continuation, TOKENIZE_PATH};
 use crate::observe::{Resume, ResumeResult};
-use crate::process::Held;
+use crate::process::{Held, Resource};
 use crate::proxy::request::PreparedRequest;
 use crate::tenant::TokenUsage;
 
@@ -71,16 +71,13 @@ impl Resumption {
             scan.endpoint == Endpoint::Responses && scan.get(Field::Store).is_some_and(Json::is_true);
         let has_state = scan.background()
             || scan.get(Field::PreviousResponse).or(scan.get(Field::Conversation)).is_some();
-        // Kept bodies leave a quarter of the memory to new requests.
-        let bodies = &request.gateway.observer.status.body_bytes;
-        let has_room = bodies.get() as u64 <= request.gateway.config.load().server.max_body_memory.0 / 4 * 3;
-        if is_stored || has_state || !has_room {
+        if is_stored || has_state || !request.memory.may_keep() {
             return None;
         }
         Some(Self {
             engine: stream.attempt.assignment.replica.dialect().continuation_at(scan.endpoint)?,
             transcript: Transcript::new(scan.endpoint),
-            transcript_memory: bodies.hold(0),
+            transcript_memory: request.memory.sibling(Resource::Bodies),
             request: request.clone(),
             first_usage: None,
             failed_moves: 0,
@@ -91,8 +88,11 @@ impl Resumption {
     /// Takes in events on their way to the client, and rewrites those of a continuation.
     pub fn pass(&mut self, events: &mut Vec<u8>) -> Result<(), Diverged> {
         let passed = self.transcript.pass(events);
-        // The transcript has a bound of its own, and the stream goes on whether there is room or not.
-        self.transcript_memory.grow_to(self.transcript.bytes(), usize::MAX);
+        if !self.transcript_memory.try_grow(self.transcript.bytes()) {
+            // The stream goes on, but can no longer be resumed.
+            self.transcript.forget();
+            self.transcript_memory.set(self.transcript.bytes());
+        }
         passed
     }
 

@@ -9,9 +9,11 @@ use super::attempt::StartedResponse;
 use super::outcome::{Cause, Outcome};
 use super::settle::{Attempt, Output};
 use crate::api::{ApiError, Code, Endpoint, ReplyEnd, ReplyHead, UsageFinder, Watcher};
+use crate::cache;
 use crate::config::Time;
+use crate::process::{Held, Resource};
 use crate::proxy::request::PreparedRequest;
-use crate::upstream::Connection;
+use crate::upstream::{Connection, MAX_READ};
 
 /// Dropping it settles its attempt with what was seen.
 pub(super) struct UpstreamStream {
@@ -27,6 +29,8 @@ pub(super) struct UpstreamStream {
     choices: u32,
     form: Form,
     storable: bool,
+    /// For a long event, from its start until the client has taken it.
+    memory: Held,
     /// Its own client may cancel it, through another request.
     is_background: bool,
     broken: bool,
@@ -103,7 +107,8 @@ impl UpstreamStream {
             form,
             storable: request.cache_key.is_some()
                 && head.status == 200
-                && !head.get("cache-control").is_some_and(|rules| rules.contains("no-store")),
+                && cache::may_reuse(&head.passed, request.tenant.anonymous),
+            memory: request.memory.sibling(Resource::Memory),
             is_background: request.scan.background(),
             broken,
             timer: None,
@@ -134,6 +139,9 @@ impl UpstreamStream {
             self.was_held_up = true;
             // What piled up meanwhile comes all at once, so that is left out as well.
             self.reported = began;
+        }
+        if self.count_unfinished_event(out) {
+            return Step::More;
         }
         let events = self.watcher.events;
         let stall_at = began + self.stall_timeout.0.saturating_sub(self.waited);
@@ -229,6 +237,18 @@ impl UpstreamStream {
                 }
             }
         }
+    }
+
+    /// Says whether there was no memory for it, so that it has been put in `out` as far as it has come.
+    fn count_unfinished_event(&mut self, out: &mut Vec<u8>) -> bool {
+        // It may grow in the next read, and is copied once it is whole.
+        let wanted = if self.watcher.held() > MAX_READ { 3 * self.watcher.held() } else { 0 };
+        if self.memory.try_grow(wanted) {
+            self.memory.set(wanted);
+            return false;
+        }
+        self.watcher.spill(out);
+        true
     }
 
     fn step(&self) -> Step {

@@ -3,16 +3,16 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use http::HeaderMap;
 
 use crate::api::{ApiError, Code};
-use crate::config::Server;
-use crate::process::Held;
+use crate::config::{Server, Size};
+use crate::process::{Held, Resource};
 use crate::proxy::abort::Abort;
 use crate::proxy::downstream::Downstream;
-use crate::proxy::gateway::Gateway;
 use crate::proxy::header_lines::text;
 
-/// A body, and its share of `max_body_memory`.
+/// A body, and its part of `max_body_memory` and `max_memory`.
 pub struct Body {
     pub bytes: Bytes,
     pub memory: Held,
@@ -21,19 +21,44 @@ pub struct Body {
 /// An upload may take `body_timeout`, and a second more for each this many bytes.
 const LEAST_BYTES_PER_SECOND: f64 = 8192.0;
 
-/// Bodies longer than this leave a quarter of the memory to shorter ones.
-const LARGE: usize = 1 << 20;
+/// A fast upload yields its thread after each this many bytes.
+const TURN: usize = 1 << 20;
 
-pub async fn read(downstream: &mut Downstream, gateway: &Gateway, server: &Server) -> Result<Body, Abort> {
-    let headers = &downstream.request()?.headers;
-    let stated =
-        headers.get(http::header::CONTENT_LENGTH).and_then(|length| text(length).parse().ok()).unwrap_or(0);
-    let expects =
-        headers.get(http::header::EXPECT).is_some_and(|what| text(what).eq_ignore_ascii_case("100-continue"));
-    let mut memory = gateway.observer.status.body_bytes.hold(0);
+/// A body no longer than this comes with its head, unless its client waits to be asked for it.
+const SHORT: usize = 16 << 10;
+
+/// What a request's head says of its body.
+#[derive(Clone, Copy)]
+pub struct Announced {
+    length: Option<usize>,
+    expects_continue: bool,
+}
+
+impl Announced {
+    pub fn of(headers: &HeaderMap) -> Self {
+        let expect = headers.get(http::header::EXPECT).map(text);
+        Self {
+            length: headers.get(http::header::CONTENT_LENGTH).and_then(|length| text(length).parse().ok()),
+            expects_continue: expect.is_some_and(|what| what.eq_ignore_ascii_case("100-continue")),
+        }
+    }
+
+    /// Whether refusing the request now would spare its client an upload.
+    pub fn is_upload(self) -> bool {
+        self.expects_continue || self.length.is_none_or(|length| length > SHORT)
+    }
+}
+
+pub async fn read(
+    downstream: &mut Downstream,
+    announced: Announced,
+    mut memory: Held,
+    server: &Server,
+) -> Result<Body, Abort> {
+    let stated = announced.length.unwrap_or(0);
     // All at once, so that uploads which will not fit are refused before they crowd out each other.
-    reserve(&mut memory, stated, stated, server)?;
-    if expects {
+    reserve(&mut memory, stated, stated, server).await?;
+    if announced.expects_continue {
         downstream.invite_body().await?;
     }
     let (start, mut body) = (Instant::now(), Vec::new());
@@ -47,9 +72,9 @@ pub async fn read(downstream: &mut Downstream, gateway: &Gateway, server: &Serve
             let room = if length <= stated {
                 stated
             } else {
-                (2 * length).min(server.max_body.0 as usize).max(length)
+                (length + length / 2).min(server.max_body.0 as usize).max(length)
             };
-            reserve(&mut memory, length, room, server)?;
+            reserve(&mut memory, length, room, server).await?;
             if is_last && body.is_empty() {
                 break piece;
             }
@@ -59,7 +84,7 @@ pub async fn read(downstream: &mut Downstream, gateway: &Gateway, server: &Serve
         if is_last {
             break body.into();
         }
-        if length / LARGE > (length - piece.len()) / LARGE {
+        if length / TURN > (length - piece.len()) / TURN {
             // A fast upload is always ready, and would keep this thread from its streams.
             tokio::task::yield_now().await;
         }
@@ -67,20 +92,18 @@ pub async fn read(downstream: &mut Downstream, gateway: &Gateway, server: &Serve
     Ok(Body { bytes, memory })
 }
 
-fn reserve(memory: &mut Held, length: usize, room: usize, server: &Server) -> Result<(), ApiError> {
-    let (most, all) = (server.max_body, server.max_body_memory);
+async fn reserve(memory: &mut Held, length: usize, room: usize, server: &Server) -> Result<(), ApiError> {
+    let most = server.max_body;
     if length as u64 > most.0 {
         return Err(Code::BodyTooLarge
             .because(format!("The request body is over the limit of {most} ({} bytes, max_body).", most.0)));
     }
-    let limit = if room > LARGE { (all.0 / 4 * 3).max(most.0) } else { all.0 };
-    if !memory.grow_to(room, limit as usize) {
-        let message = format!(
-            "The gateway holds all the request bodies that max_body_memory ({all}) allows. Try again shortly."
-        );
-        return Err(Code::QueueFull.because(message));
+    let all = Size(memory.budget().limit(Resource::Memory) as u64);
+    if length as u64 >= all.0 {
+        return Err(Code::BodyTooLarge
+            .because(format!("The request body is more than the gateway can hold in max_memory ({all}).")));
     }
-    Ok(())
+    memory.claim(room).await
 }
 
 fn too_slow(received: usize, server: &Server) -> ApiError {

@@ -13,7 +13,7 @@ use crate::api::{ApiError, Edits, Endpoint, Field, PromptSink, Scan};
 use crate::cache::{self, SharedStage};
 use crate::engine::{Dialect, Engine};
 use crate::fleet::{self, Destination};
-use crate::process::Held;
+use crate::process::{Held, Resource};
 use crate::proxy::abort::Abort;
 use crate::proxy::auth;
 use crate::proxy::gateway::Gateway;
@@ -56,7 +56,8 @@ pub struct PreparedRequest {
     scope: [u8; 32],
     /// Those that do not depend on the replica.
     edits: Edits,
-    _memory: Held,
+    /// Its body's. Whatever else the request holds is a sibling of this.
+    pub memory: Held,
 }
 
 /// A longer body is scanned on another thread, so that it holds up no stream.
@@ -125,7 +126,7 @@ impl PreparedRequest {
             streamed: scan.streamed(),
             choices: scan.choices(),
             stage: SharedStage::default(),
-            _memory: body.memory,
+            memory: body.memory,
             gateway,
             record,
             tenant,
@@ -155,7 +156,7 @@ impl PreparedRequest {
             tenant: self.tenant.clone(),
             options,
             body: Body {
-                memory: self.gateway.observer.status.body_bytes.hold(bytes.len()),
+                memory: self.memory.sibling(Resource::Bodies).with(bytes.len()),
                 bytes: bytes.into(),
             },
         };

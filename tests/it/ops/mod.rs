@@ -3,6 +3,7 @@
 mod admin;
 mod discovery;
 mod drain;
+mod http2;
 mod overload;
 mod packages;
 mod reload;

@@ -237,3 +237,25 @@ async fn limits_are_local_while_the_store_is_dead_and_shared_when_it_is_back() {
     await_store(&gateways, true).await;
     assert_eq!(exhaust(&gateways, &request, "requests_per_minute").await, 10);
 }
+
+#[tokio::test]
+async fn shared_limits_are_checked_before_the_upload_which_holds_a_shared_seat() {
+    let (Some(valkey), replica) = (Valkey::start().await, Mock::start()) else { return };
+    let [first, second] =
+        valkey.gateways(&tenant(&replica, "max_concurrent = 1, requests_per_minute = 1")).await;
+    let request = Request::chat("Hi").key("a").header("expect", "100-continue");
+    let offer = async |gateway: &Gateway| {
+        let mut client = gateway.connect().await;
+        client.write(request.head()).await;
+        (client.response().await, client)
+    };
+    let (invitation, mut upload) = offer(&first).await;
+    assert_eq!(invitation.status, 100);
+    assert!(offer(&second).await.0.error(429, "rate_limit_exceeded").contains("max_concurrent"));
+    upload.write(&request.body).await;
+    upload.response().await.ok();
+    eventually("the request rate to be what refuses", async || {
+        offer(&second).await.0.error(429, "rate_limit_exceeded").contains("requests_per_minute")
+    })
+    .await;
+}

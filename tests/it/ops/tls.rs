@@ -19,10 +19,10 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
 use super::*;
 
 /// What `hopwise certs` makes.
-struct Certs(TempDir);
+pub(super) struct Certs(TempDir);
 
 impl Certs {
-    async fn new(name: &str) -> Self {
+    pub async fn new(name: &str) -> Self {
         let certs = Self(TempDir::new().unwrap());
         certs.renew(name).await;
         certs
@@ -50,12 +50,12 @@ impl Certs {
         )
     }
 
-    fn config(&self, replica: &Mock) -> String {
+    pub fn config(&self, replica: &Mock) -> String {
         pool("main", &[replica]) + &format!("tls.certificates = [{}]\n", self.entry())
     }
 
     /// A client that trusts only this CA, shows the certificate of `identity`, and resumes its sessions.
-    fn client(&self, identity: Option<&Self>) -> Client {
+    pub fn client(&self, identity: Option<&Self>) -> Client {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(self.path("ca.pem")).unwrap()).unwrap();
         let builder = ClientConfig::builder_with_provider(crypto())
@@ -99,10 +99,10 @@ fn crypto() -> Arc<CryptoProvider> {
     CryptoProvider::get_default().unwrap().clone()
 }
 
-struct Client(ClientConfig);
+pub(super) struct Client(ClientConfig);
 
 impl Client {
-    async fn connect(&self, to: &Endpoints, name: &str, protocol: &str) -> Option<TlsStream<TcpStream>> {
+    pub async fn connect(&self, to: &Endpoints, name: &str, protocol: &str) -> Option<TlsStream<TcpStream>> {
         let mut config = self.0.clone();
         config.alpn_protocols = vec![protocol.into()];
         let (name, socket) = (name.to_owned().try_into().unwrap(), to.connect().await.socket);
@@ -110,14 +110,14 @@ impl Client {
     }
 
     /// Whether a request on a new connection is answered.
-    async fn is_served(&self, gateway: &Endpoints, name: &str) -> bool {
+    pub async fn is_served(&self, gateway: &Endpoints, name: &str) -> bool {
         let Some(socket) = self.connect(gateway, name, "http/1.1").await else { return false };
         let mut connection = Connection::over(socket);
         connection.write(Request::chat("Hi").bytes()).await;
         connection.try_response().await.map(Response::ok).is_some()
     }
 
-    async fn http2(&self, gateway: &Endpoints) -> Http2 {
+    pub async fn http2(&self, gateway: &Endpoints) -> Http2 {
         let socket = self.connect(gateway, "localhost", "h2").await.unwrap();
         assert_eq!(socket.get_ref().1.alpn_protocol(), Some(&b"h2"[..]));
         let (sender, connection) =
@@ -127,19 +127,27 @@ impl Client {
     }
 }
 
-struct Http2(SendRequest<Full<Bytes>>);
+pub(super) struct Http2(SendRequest<Full<Bytes>>);
 
 impl Http2 {
+    pub fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+
     /// Sends the body of `request` as a chat, and returns at the head of the answer.
-    async fn open(&self, request: &Request) -> http::Response<Incoming> {
+    pub async fn open(&self, request: &Request) -> http::Response<Incoming> {
         let head = http::Request::post("https://localhost/v1/chat/completions")
             .header("content-type", "application/json");
+        let head = request
+            .header_value("authorization")
+            .into_iter()
+            .fold(head, |head, key| head.header("authorization", key));
         let request = head.body(Full::from(request.body.clone())).unwrap();
         within("an answer's head", self.0.clone().send_request(request)).await.unwrap()
     }
 }
 
-async fn rest(response: http::Response<Incoming>) -> Response {
+pub(super) async fn rest(response: http::Response<Incoming>) -> Response {
     let status = response.status().as_u16();
     let body = within("an answer's end", response.into_body().collect()).await.unwrap().to_bytes().into();
     Response { status, headers: Headers::default(), body, complete: true }
