@@ -54,6 +54,16 @@ groups:
         annotations:
           summary: At this rate, class {{ $labels.class }} will miss its objective for the month
           action: Add replicas, or set targets that the fleet can meet.
+      - alert: HopwiseTenantLate
+        expr: |
+          (sum by (job, class, tenant) (rate(hopwise_tenant_target_requests_total{on_time="false"}[15m])) > 1 / 60)
+            / sum by (job, class, tenant) (rate(hopwise_tenant_target_requests_total[15m]))
+            / on (job, class) group_left () (1 - max by (job, class) (hopwise_class_objective)) > 14.4
+        for: 15m
+        labels: { severity: ticket }
+        annotations:
+          summary: Tenant {{ $labels.tenant }} is often late in class {{ $labels.class }}
+          action: Open its troubled requests on the dashboard. It may be asking for more than its share.
 
   - name: hopwise-health
     rules:

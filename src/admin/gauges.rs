@@ -19,14 +19,14 @@ pub(super) async fn metrics(
 ) -> Result<([(HeaderName, &'static str); 1], String), Problem> {
     let render = move || {
         let mut sheet = Sheet::default();
-        admin.observer.metrics.expect(admin.config.load().classes.keys());
         process(&admin, &mut sheet)?;
         for view in replicas::view(&admin) {
             pool(&view, &mut sheet)?;
         }
         tenants(&admin, &mut sheet)?;
-        TextEncoder
-            .encode_to_string(&[admin.observer.metrics.registry.gather(), sheet.registry.gather()].concat())
+        TextEncoder.encode_to_string(
+            &[admin.observer.metrics.gather(&admin.config.load()), sheet.registry.gather()].concat(),
+        )
     };
     let text = aside(render)
         .await?
@@ -195,7 +195,7 @@ fn pool(PoolView { pool, queue, space, replicas }: &PoolView, sheet: &mut Sheet)
     Ok(())
 }
 
-/// Tenants appear once they have sent something.
+/// Tenants appear once they have sent something. A model that a reload has removed is left out.
 fn tenants(admin: &Admin, sheet: &mut Sheet) -> Written {
     for tenant in admin.tenants.all() {
         let ((in_flight, reserved), usage) = (tenant.in_flight(), tenant.usage());
@@ -219,7 +219,9 @@ fn tenants(admin: &Admin, sheet: &mut Sheet) -> Written {
             sheet.put("tenant_cache_bytes", "Its part of the response cache.", &[name], cache)?;
             sheet.put("tenant_connections", "Its part of max_connections.", &[name], connections)?;
         }
-        for (model, totals) in &usage {
+        for (model, totals) in
+            usage.iter().filter(|(model, _)| &**model == "other" || admin.fleet.has_model(model))
+        {
             let model = ("model", &**model);
             sheet.put(
                 "tenant_requests_total",

@@ -102,7 +102,7 @@ fn describe(pool: &Pool, replica: &Replica, learned: &ReplicaSnapshot) -> Value 
         "up_seconds": replica.up_since().map(|since| since.elapsed().as_secs()),
         "engine": profile.dialect.name,
         "models": profile.models.as_ref().map(|_| profile.names().collect::<Vec<_>>()),
-        "context_tokens": profile.context_tokens,
+        "context_tokens": profile.context_tokens(),
         "slots": profile.slots,
         "ranks": ranks.count(),
         "in_flight": learned.in_flight,

@@ -54,9 +54,23 @@ pub(super) async fn list(State(admin): Shared, selection: Selected) -> Answer {
     aside(describe_all).await.map(Json)
 }
 
-pub(super) async fn one(State(admin): Shared, Path(id): Path<String>) -> Answer {
-    let found =
-        aside(move || admin.observer.history.find(&id, Instant::now()).map(|record| describe(&record)));
+/// Whose request is meant, where several tenants have used one id.
+#[derive(Deserialize)]
+pub(super) struct Owner {
+    tenant: Option<String>,
+}
+
+pub(super) async fn one(State(admin): Shared, Path(id): Path<String>, Query(owner): Query<Owner>) -> Answer {
+    let found = aside(move || {
+        let mut records = admin.observer.history.find(&id, Instant::now());
+        let is_meant = |record: &Arc<Record>| match owner.tenant.as_deref() {
+            None => true,
+            wanted => record.tenant.as_deref() == wanted,
+        };
+        let mut described = describe(&records.remove(records.iter().position(is_meant)?));
+        described["also_used_by"] = records.iter().map(|record| json!(record.tenant)).collect();
+        Some(described)
+    });
     let message = "No request with that id is kept here. It may still be running, have gone to another gateway, or be left only in the access log.";
     found.await?.map(Json).ok_or(Problem(StatusCode::NOT_FOUND, message.into()))
 }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::json::Json;
+use super::scan::is_usage_key;
 use super::{Field, Scan};
 
 /// Fields to set or remove. A later edit of a field replaces an earlier one.
@@ -29,7 +30,7 @@ impl Edits {
     pub fn include_usage(&mut self, scan: &Scan) {
         let mut options = String::from("{");
         scan.get(Field::StreamOptions).unwrap_or(Json(b"{}")).members(|key, value| {
-            if key != b"include_usage" {
+            if !is_usage_key(key) {
                 let key = serde_json::Value::from(String::from_utf8_lossy(key));
                 options += &format!("{key}:{},", String::from_utf8_lossy(value.0));
             }
@@ -40,11 +41,22 @@ impl Edits {
     /// Holds each choice to `cap` output tokens, whichever field states the maximum and if none does.
     pub fn cap_output(&mut self, scan: &Scan, cap: u32) {
         let most = scan.max_output().map_or(cap, |stated| stated.min(cap));
-        for (place, &field) in scan.output_fields().iter().enumerate() {
-            let within = |value: Json<'_>| value.count().is_some_and(|tokens| (1..=cap).contains(&tokens));
-            // Not every engine knows the newer fields, so the first is always stated.
-            if scan.get(field).map_or(place == 0, |value| !within(value)) {
-                self.set(field, most.to_string());
+        // Not every engine knows the newer fields, so the first is always stated.
+        let Some(&first) = scan.output_fields().first() else { return };
+        if scan.get(first).is_none() {
+            self.set(first, most.to_string());
+        }
+        // llama.cpp obeys each of these on every route, and takes a number in quotes for no maximum at all.
+        for field in [
+            Field::MaxTokens,
+            Field::MaxCompletionTokens,
+            Field::MaxOutputTokens,
+            Field::Control("n_predict"),
+        ] {
+            let Some(value) = scan.get(field) else { continue };
+            let within = value.count().filter(|tokens| (1..=cap).contains(tokens));
+            if within.is_none() || !value.0.iter().all(u8::is_ascii_digit) {
+                self.set(field, within.unwrap_or(most).to_string());
             }
         }
     }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::json::{self, Json, Reader};
 use super::{ApiError, Code, Endpoint};
-use crate::engine::CONTROL_FIELDS;
+use crate::engine::{ADAPTER_FIELDS, CONTROL_FIELDS};
 
 /// A request body and the places of its known fields.
 #[derive(Debug)]
@@ -57,7 +57,7 @@ pub enum Field {
     Prompt,
     Query,
     Documents,
-    /// Steers an engine, and is removed unless the operator allows it.
+    /// Steers an engine or picks an adapter, and so may have to be removed.
     Control(&'static str),
     /// A repeated or differently capitalised field. Engines disagree on which copy counts, so a
     /// limit could be checked against one and the other be obeyed. Always removed.
@@ -102,18 +102,16 @@ impl Field {
     fn exact(key: &[u8]) -> Option<Self> {
         let known = NAMES.iter().find(|(name, _)| name.as_bytes() == key).map(|(_, field)| *field);
         known.or_else(|| {
-            CONTROL_FIELDS.iter().find(|name| name.as_bytes() == key).map(|name| Self::Control(name))
+            CONTROL_FIELDS
+                .iter()
+                .chain(ADAPTER_FIELDS)
+                .find(|name| name.as_bytes() == key)
+                .map(|name| Self::Control(name))
         })
     }
 
     fn of(key: &[u8]) -> Option<Self> {
-        Self::exact(key).or_else(|| {
-            // Go, and so Ollama, matches keys under Unicode case folding.
-            let foldable =
-                key.len() <= 64 && key.iter().any(|byte| byte.is_ascii_uppercase() || !byte.is_ascii());
-            let folded = foldable.then(|| String::from_utf8_lossy(key).to_uppercase().to_lowercase())?;
-            Self::exact(folded.as_bytes()).map(|_| Self::Shadow)
-        })
+        Self::exact(key).or_else(|| Self::exact(fold(key)?.as_bytes()).map(|_| Self::Shadow))
     }
 }
 
@@ -144,13 +142,24 @@ impl Scan {
     }
 
     pub fn streamed(&self) -> bool {
-        self.endpoint.generates() && self.get(Field::Stream).is_some_and(Json::is_true)
+        self.endpoint.generates() && self.get(Field::Stream).is_some_and(is_truthy)
     }
 
+    /// Whether `model` is the request's model, with no escapes that an engine might read otherwise.
+    pub fn names_model(&self, model: &str) -> bool {
+        let name = self.get(Field::Model).and_then(|value| value.0.strip_prefix(b"\"")?.strip_suffix(b"\""));
+        name == Some(model.as_bytes()) && !model.contains('\\')
+    }
+
+    /// Whether every engine would read the request as asking for a stream's usage.
     pub fn wants_usage(&self) -> bool {
-        self.get(Field::StreamOptions)
-            .and_then(|options| options.get("include_usage"))
-            .is_some_and(Json::is_true)
+        let Some(options) = self.get(Field::StreamOptions) else { return false };
+        let (mut asks, mut declines) = (false, false);
+        options.members(|key, value| {
+            asks |= key == b"include_usage";
+            declines |= is_usage_key(key) && !value.is_true();
+        });
+        asks && !declines
     }
 
     /// The fields that bound this endpoint's output. Every engine understands the first.
@@ -214,6 +223,26 @@ impl Scan {
     pub fn background(&self) -> bool {
         self.get(Field::Background).is_some_and(|value| value.0 != b"false")
     }
+}
+
+/// True, or one of the spellings that Python's engines take for it.
+fn is_truthy(value: Json<'_>) -> bool {
+    let is_yes =
+        |text: &str| ["true", "t", "yes", "y", "on"].iter().any(|yes| text.eq_ignore_ascii_case(yes));
+    value.is_true()
+        || value.0 != b"false"
+            && (value.number() == Some(1.0) || value.text().is_some_and(|text| is_yes(&text)))
+}
+
+/// Whether some engine reads `key` as `include_usage`.
+pub(super) fn is_usage_key(key: &[u8]) -> bool {
+    key == b"include_usage" || fold(key).is_some_and(|key| key == "include_usage")
+}
+
+/// Go, and so Ollama, matches keys under Unicode case folding. `None` if that changes nothing.
+fn fold(key: &[u8]) -> Option<String> {
+    let foldable = key.len() <= 64 && key.iter().any(|byte| byte.is_ascii_uppercase() || !byte.is_ascii());
+    foldable.then(|| String::from_utf8_lossy(key).to_uppercase().to_lowercase())
 }
 
 fn find_members(body: &[u8]) -> json::Result<(Vec<Member>, Range<usize>)> {

@@ -217,6 +217,7 @@ fn apply(gateway: &Gateway, config: Arc<Config>, plan: Plan) {
     let shares = gateway.tenants.all().into_iter().map(|tenant| tenant.share.clone());
     gateway.observer.status.budget.configure(resources::limits(&config.server), shares);
     gateway.cache.apply(config.cache.as_ref());
+    gateway.observer.apply(&config);
     gateway.config.store(config);
 }
 

@@ -31,8 +31,26 @@ const CONTROL_HEADERS: &[&str] = &[
     "x-tenant-id", "x-dynamo-*", "x-worker-instance-id", "x-prefill-instance-id", "x-dp-rank", "x-prefill-dp-rank",
 ];
 
+/// Fields by which an engine, or a router in front of one, runs other weights than `model` names.
+/// A tenant that is held to some models may never send them.
+#[rustfmt::skip]
+pub const ADAPTER_FIELDS: &[&str] = &[
+    "lora", "lora_path", "lora_request", "lora_name", "lora_id", "adapter_id", "adapter_name", "adapters",
+];
+
+/// Headers that do the same.
+const MODEL_HEADERS: &[&str] = &["model", "x-model*", "x-lora*", "x-gateway-model-name*", "x-ai-eg-model"];
+
 pub fn is_control_header(name: &str) -> bool {
-    CONTROL_HEADERS
+    is_among(CONTROL_HEADERS, name)
+}
+
+pub fn is_model_header(name: &str) -> bool {
+    is_among(MODEL_HEADERS, name)
+}
+
+fn is_among(headers: &[&str], name: &str) -> bool {
+    headers
         .iter()
         .any(|known| known.strip_suffix('*').map_or(name == *known, |prefix| name.starts_with(prefix)))
 }

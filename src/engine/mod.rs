@@ -6,7 +6,7 @@ mod endpoint;
 
 use serde::{Deserialize, Serialize};
 
-pub use controls::{CONTROL_FIELDS, UNREPEATABLE_FIELDS, is_control_header};
+pub use controls::{ADAPTER_FIELDS, CONTROL_FIELDS, UNREPEATABLE_FIELDS, is_control_header, is_model_header};
 pub use dialect::{
     Addressing, Capacity, Continuation, DIALECTS, Dialect, GENERIC, Gauges, RANK_HEADER, TIME_FIELDS,
     TOKENIZE_PATH,

@@ -4,22 +4,19 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
-
+use super::listings::{Listing, Listings};
 use super::membership::FIRST_PROBE;
-use super::profile::{Names, Profile};
+use super::model_list::{Model, Names};
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Catalog {
-    /// By every name that reaches a model. A replica that is down still lists its models.
-    listed: HashMap<Arc<str>, Listing>,
-    /// Names that no replica lists any longer. Beyond [`MAX_FORMER`], the oldest are forgotten.
+    /// Of the replicas that answer, and of those that only prefill.
+    pub(super) listed: Listings,
+    pub(super) prefill: Listings,
+    /// Names that a replica has stopped listing. Beyond [`MAX_FORMER`], the oldest are forgotten.
     former: HashMap<Arc<str>, Former>,
-    /// Replicas that would not say what they serve, and so are tried for anything.
-    unlisted: u32,
-    unlisted_available: u32,
     /// It could serve when its members began to change.
-    was_ready: bool,
+    pub(super) was_ready: bool,
     /// A disaggregated pool has no prefill replica.
     pub(super) stalled: bool,
     /// Until when replicas are about to join, and until when some may be loading models that are not listed.
@@ -27,13 +24,10 @@ pub struct Catalog {
     pub(super) starting_until: Option<Instant>,
 }
 
-#[derive(Clone)]
-struct Listing {
-    available: u32,
-    /// As [`merge_names`] leaves them.
-    names: Names,
-    /// `None` under a second name.
-    entry: Option<Arc<Value>>,
+/// What a catalog knows, for a pool that may take over from its own.
+pub(super) struct Legacy {
+    names: Vec<(Arc<str>, Former)>,
+    was_ready: bool,
 }
 
 #[derive(Clone)]
@@ -47,71 +41,68 @@ const MAX_FORMER: usize = 4096;
 const REMEMBERED_FOR: Duration = Duration::from_secs(3600);
 
 impl Catalog {
-    /// The first catalog of a new pool, which may be about to serve whatever `others` do.
-    pub(super) fn succeeding(others: &[Arc<Self>]) -> Self {
-        let catalog = Self { changing_until: Some(Instant::now() + FIRST_PROBE), ..Self::default() };
-        catalog.remembering(others.iter().map(|other| &**other))
+    /// The first catalog of a new pool, which may be about to serve whatever others did.
+    pub(super) fn succeeding<'a>(others: impl IntoIterator<Item = &'a Legacy>) -> Self {
+        let mut catalog = Self { changing_until: Some(Instant::now() + FIRST_PROBE), ..Self::default() };
+        for legacy in others {
+            catalog.inherit(legacy);
+        }
+        catalog
     }
 
-    /// `takes` says whether the replica would be sent a request for a name. The empty name stands for any.
-    pub(super) fn add(&mut self, profile: &Profile, takes: impl Fn(&str) -> bool) {
-        let Some(models) = &profile.models else {
-            self.unlisted += 1;
-            self.unlisted_available += u32::from(takes(""));
-            return;
-        };
-        for model in models {
-            for (place, name) in model.names.iter().enumerate() {
-                let blank = || Listing { available: 0, names: model.names.clone(), entry: None };
-                let listing = self.listed.entry(name.clone()).or_insert_with(blank);
-                listing.available += u32::from(takes(name));
-                listing.names = merge_names(name, &listing.names, &model.names);
-                if place == 0 {
-                    listing.entry.get_or_insert_with(|| model.entry.clone());
-                }
-            }
+    pub(super) fn legacy(&self) -> Legacy {
+        let since = Instant::now();
+        let listed = self
+            .listed
+            .iter()
+            .map(|(name, listing)| (name.clone(), Former { listing: listing.clone(), since }));
+        Legacy { names: listed.chain(self.former.clone()).collect(), was_ready: self.is_ready() }
+    }
+
+    pub(super) fn inherit(&mut self, legacy: &Legacy) {
+        self.was_ready |= legacy.was_ready;
+        self.keep(legacy.names.iter().cloned(), Instant::now());
+    }
+
+    /// Notes names that are not listed any longer.
+    pub(super) fn remember(&mut self, gone: Vec<(Arc<str>, Listing)>, now: Instant) {
+        if !gone.is_empty() {
+            self.keep(gone.into_iter().map(|(name, listing)| (name, Former { listing, since: now })), now);
         }
     }
 
-    /// Adds what `earlier` catalogs knew and this one does not list.
-    pub(super) fn remembering<'a>(self, earlier: impl IntoIterator<Item = &'a Self>) -> Self {
-        self.remembering_at(Instant::now(), earlier)
-    }
-
-    fn remembering_at<'a>(mut self, now: Instant, earlier: impl IntoIterator<Item = &'a Self>) -> Self {
-        for catalog in earlier {
-            self.was_ready |= catalog.is_ready();
-            let listed = catalog.listed.iter().map(|(name, listing)| (name, listing, now));
-            let former = catalog.former.iter().map(|(name, former)| (name, &former.listing, former.since));
-            for (name, listing, since) in listed.chain(former) {
-                if !self.lists(name)
-                    && now < since + REMEMBERED_FOR
-                    && self.former.get(name).is_none_or(|known| known.since < since)
-                {
-                    self.former.insert(name.clone(), Former { listing: listing.clone(), since });
-                }
+    fn keep(&mut self, names: impl Iterator<Item = (Arc<str>, Former)>, now: Instant) {
+        for (name, former) in names {
+            if self.former.get(&name).is_none_or(|known| known.since <= former.since) {
+                self.former.insert(name, former);
             }
         }
+        self.former
+            .retain(|name, former| now < former.since + REMEMBERED_FOR && self.listed.get(name).is_none());
         if self.former.len() > MAX_FORMER {
             let mut all: Vec<_> = self.former.drain().collect();
             all.select_nth_unstable_by_key(MAX_FORMER, |(_, former)| std::cmp::Reverse(former.since));
             self.former = all.into_iter().take(MAX_FORMER).collect();
         }
-        self
     }
 
     pub fn lists(&self, model: &str) -> bool {
-        self.listed.contains_key(model)
+        self.listed.get(model).is_some()
+    }
+
+    /// When `model` stopped being listed, if that was lately.
+    pub(super) fn unlisted_since(&self, model: &str) -> Option<Instant> {
+        self.former(model).map(|former| former.since)
     }
 
     /// Whether `model` is not listed, and was lately.
     pub(super) fn remembers(&self, model: &str) -> bool {
-        self.former.get(model).is_some_and(|former| former.since.elapsed() < REMEMBERED_FOR)
+        self.former(model).is_some()
     }
 
     /// Whether `model` went with the change that is under way, and so is likely to come back with it.
     pub(super) fn awaits(&self, model: &str) -> bool {
-        self.former.get(model).is_some_and(|former| self.is_awaited(former))
+        self.former(model).is_some_and(|former| self.is_awaited(former))
     }
 
     pub(super) fn listed_names(&self, model: &str) -> Option<&Names> {
@@ -119,32 +110,26 @@ impl Catalog {
     }
 
     pub(super) fn former_names(&self, model: &str) -> Option<&Names> {
-        self.former.get(model).filter(|_| self.remembers(model)).map(|former| &former.listing.names)
+        self.former(model).map(|former| &former.listing.names)
     }
 
     pub fn takes_any_model(&self) -> bool {
-        self.unlisted > 0
+        self.listed.has_unlisted()
     }
 
     /// How many replicas could take a request for `model` now.
     pub fn replicas(&self, model: &str) -> u32 {
-        if self.stalled {
-            0
-        } else {
-            self.listed.get(model).map_or(0, |listing| listing.available) + self.unlisted_available
-        }
+        if self.stalled { 0 } else { self.listed.replicas(model) }
     }
 
     /// Whether it can serve, or could until a change of members that is still under way.
     pub fn is_ready(&self) -> bool {
-        let has_replica =
-            self.unlisted_available > 0 || self.listed.values().any(|listing| listing.available > 0);
-        has_replica && !self.stalled || self.was_ready && self.is_changing()
+        self.listed.has_replica() && !self.stalled || self.was_ready && self.is_changing()
     }
 
     /// No replica lists a model.
     pub fn is_blank(&self) -> bool {
-        self.listed.is_empty() && self.unlisted == 0
+        self.listed.iter().len() == 0 && !self.takes_any_model()
     }
 
     pub(super) fn is_changing(&self) -> bool {
@@ -155,15 +140,26 @@ impl Catalog {
         self.starting_until.is_some_and(|until| Instant::now() < until)
     }
 
-    /// The models that are listed or awaited, each under the name that it is listed by.
-    pub(super) fn entries(&self) -> impl Iterator<Item = (&Arc<str>, &Value)> {
-        let awaited = self.former.iter().filter(|(_, former)| self.is_awaited(former));
-        let all = awaited.map(|(name, former)| (name, &former.listing)).chain(&self.listed);
-        all.filter_map(|(name, listing)| Some((name, listing.entry.as_deref()?)))
+    /// The model that is listed or awaited under `name`, unless that is only a second name.
+    pub(super) fn model(&self, name: &str) -> Option<&Model> {
+        let awaited = || Some(&self.former(name).filter(|former| self.is_awaited(former))?.listing);
+        self.listed.get(name).or_else(awaited)?.model(name)
+    }
+
+    /// The names under which models are listed or awaited.
+    pub(super) fn ids(&self) -> impl Iterator<Item = &Arc<str>> {
+        let former = self.is_changing().then_some(self.former.keys()).into_iter().flatten();
+        let names = self.listed.iter().map(|(name, _)| name).chain(former.filter(|name| !self.lists(name)));
+        names.filter(|name| self.model(name).is_some())
     }
 
     pub fn sole_model(&self) -> Option<Arc<str>> {
-        <[_; 1]>::try_from(self.entries().collect::<Vec<_>>()).ok().map(|[(name, _)]| name.clone())
+        let mut ids = self.ids();
+        ids.next().filter(|_| ids.next().is_none()).cloned()
+    }
+
+    fn former(&self, model: &str) -> Option<&Former> {
+        self.former.get(model).filter(|former| former.since.elapsed() < REMEMBERED_FOR && !self.lists(model))
     }
 
     fn is_awaited(&self, former: &Former) -> bool {
@@ -171,51 +167,49 @@ impl Catalog {
     }
 }
 
-/// What two replicas' accounts of the model called `name` come to. The result is empty if they give that
-/// name to different models, so that it cannot lead from a model that a tenant may use to one that it may not.
-pub(super) fn merge_names(name: &str, one: &Names, other: &Names) -> Names {
-    let (Some(first), Some(second)) = (one.first(), other.first()) else { return Names::default() };
-    if first == second {
-        if other.iter().all(|name| one.contains(name)) {
-            return one.clone();
-        }
-        let more = other.iter().filter(|name| !one.contains(name));
-        one.iter().chain(more).take(MAX_NAMES).cloned().collect()
-    } else if **first == *name {
-        other.clone()
-    } else if **second == *name {
-        one.clone()
-    } else {
-        Names::default()
-    }
-}
-
-/// Further names that replicas give one model are not taken for the same model.
-const MAX_NAMES: usize = 32;
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::engine::GENERIC;
+    use crate::fleet::listings::{Fitness, Offer};
+    use crate::fleet::model_list::ModelLists;
 
-    fn listing(names: impl Iterator<Item = String>) -> Catalog {
-        let list = json!({"data": names.map(|id| json!({"id": id})).collect::<Vec<_>>()});
-        let mut catalog = Catalog::default();
-        catalog.add(&Profile::from_list(&list, &GENERIC), |_| true);
-        catalog
+    /// Makes the replicas those given, each with the entries that it lists.
+    fn set(catalog: &mut Catalog, replicas: &[(Value, Fitness)], now: Instant) {
+        let offer = |(place, (entries, fitness)): (usize, &(Value, Fitness))| {
+            let list = ModelLists::default().read(json!({"data": entries}).to_string().as_bytes(), &GENERIC);
+            (place.to_string().into(), Offer { list, fitness: *fitness })
+        };
+        let gone = catalog.listed.update(replicas.iter().enumerate().map(offer).collect());
+        catalog.remember(gone, now);
     }
 
     #[test]
     fn names_are_remembered_for_a_bounded_time_and_count() {
-        let now = Instant::now();
-        let old = Catalog::default().remembering_at(now, [&listing(["old".into()].into_iter())]);
-        assert!(old.remembers("old") && !old.lists("old") && !old.awaits("old"));
-        assert!(Catalog::default().remembering_at(now + REMEMBERED_FOR, [&old]).former.is_empty());
+        let (mut catalog, now) = (Catalog::default(), Instant::now());
+        let many: Value = (0..MAX_FORMER).map(|number| json!({"id": number.to_string()})).collect();
+        set(&mut catalog, &[(json!([{"id": "old"}]), Fitness::Healthy)], now);
+        set(&mut catalog, &[(many, Fitness::Healthy)], now);
+        assert!(catalog.remembers("old") && !catalog.lists("old") && !catalog.awaits("old"));
+        set(&mut catalog, &[(json!([{"id": "new"}]), Fitness::Healthy)], now + Duration::from_secs(1));
+        assert!(catalog.former.len() == MAX_FORMER && !catalog.remembers("old"));
+        set(&mut catalog, &[], now + 2 * REMEMBERED_FOR);
+        assert!(catalog.former.len() == 1 && catalog.is_blank());
+    }
 
-        let many = listing((0..MAX_FORMER).map(|number| number.to_string()));
-        let full = Catalog::default().remembering_at(now + Duration::from_secs(1), [&old, &many]);
-        assert!(full.former.len() == MAX_FORMER && !full.remembers("old"));
+    #[test]
+    fn what_a_replica_added_goes_with_it() {
+        let (mut catalog, now) = (Catalog::default(), Instant::now());
+        let first = (json!([{"id": "a", "aliases": ["x"]}]), Fitness::Healthy);
+        let second = (json!([{"id": "b", "aliases": ["x"]}, {"id": "a"}]), Fitness::Doubtful);
+        set(&mut catalog, &[first.clone(), second.clone(), second], now);
+        assert_eq!(["a", "b", "x"].map(|name| catalog.replicas(name)), [1, 2, 1]);
+        assert!(catalog.listed_names("x").unwrap().is_empty(), "two models have that name");
+        set(&mut catalog, &[first], now);
+        assert_eq!(["a", "b", "x"].map(|name| catalog.replicas(name)), [1, 0, 1]);
+        assert_eq!(catalog.listed_names("x").unwrap().join(" "), "a x");
+        assert_eq!(catalog.sole_model().as_deref(), Some("a"));
     }
 }

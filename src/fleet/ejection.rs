@@ -27,7 +27,9 @@ impl Pool {
     pub fn ejected_models(&self, replica: &Replica) -> Vec<String> {
         let standing =
             self.scheduler(replica.role).with(|state, _| state.standings.get(&replica.id).cloned());
-        let Some(standing) = standing else { return Vec::new() };
+        let Some(standing) = standing.filter(|standing| !standing.ejected_models.is_empty()) else {
+            return Vec::new();
+        };
         let profile = replica.profile();
         profile
             .names()
@@ -53,7 +55,8 @@ impl Pool {
     fn update_ejections(&self, role: Role) {
         let standings = self.scheduler(role).with(|state, _| state.standings.clone());
         for replica in self.replicas().iter().filter(|replica| replica.role == role) {
-            let has_one_model = || replica.profile().models.as_ref().is_none_or(|models| models.len() == 1);
+            let has_one_model =
+                || replica.profile().models.as_ref().is_none_or(|list| list.models.len() == 1);
             let is_ejected = standings.get(&replica.id).is_some_and(|standing| {
                 standing.is_ejected_for_all
                     || (!standing.ejected_models.is_empty() && standing.answers_nothing && has_one_model())

@@ -4,6 +4,7 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::discovery::{self, Sources};
+use super::model_list::ModelLists;
 use super::monitor::{self, PATIENCE};
 use super::{Plan, Settings};
 use crate::api::Endpoint;
@@ -61,14 +62,14 @@ async fn look(
     settings: &Settings,
     finding: &mut Finding,
 ) -> Result<String, ConnectError> {
-    let profile = monitor::describe(connections, settings, None).await?;
+    let profile = monitor::describe(connections, settings, &ModelLists::default(), None).await?;
     let dialect = profile.dialect;
     monitor::probe(connections, settings, dialect).await?;
     let scrape = monitor::scrape(connections, settings, dialect).await;
     let mut found = vec![dialect.name.to_owned()];
     let mut degraded = |text: String| finding.degraded.push(text);
     match &profile.models {
-        Some(models) if models.is_empty() => degraded("it lists no model, so it gets no requests".into()),
+        Some(list) if list.models.is_empty() => degraded("it lists no model, so it gets no requests".into()),
         Some(_) => found.push(format!("serves {}", profile.names().take(8).collect::<Vec<_>>().join(" "))),
         None => degraded(
             "/v1/models gave no list, so it is tried for any model: set the pool's api_key or models".into(),
@@ -77,7 +78,7 @@ async fn look(
     if scrape.asleep == Some(true) {
         degraded("it is asleep, so it gets no requests until it is woken".into());
     }
-    found.extend(profile.context_tokens.map(|tokens| format!("context {tokens}")));
+    found.extend(profile.context_tokens().map(|tokens| format!("context {tokens}")));
     found.extend(profile.slots.map(|slots| format!("{slots} slots")));
     let ranks = Some(scrape.loads.len()).filter(|count| *count > 1);
     found.extend(ranks.map(|count| format!("{count} ranks")));

@@ -1,12 +1,12 @@
 //! Replicas joining and leaving a pool, and the rule for which of them may get work.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use super::catalog::Catalog;
 use super::health::State;
+use super::listings::{Fitness, Offer};
 use super::profile::Profile;
 use super::replica::Member;
 use super::{Pool, Replica, Role, clock, model_key, monitor};
@@ -27,6 +27,7 @@ struct MemberState<'a> {
     replica: &'a Replica,
     state: State,
     profile: Arc<Profile>,
+    fitness: Fitness,
 }
 
 /// The longest that requests wait for a newcomer to be found and probed.
@@ -62,15 +63,24 @@ impl Members {
     }
 }
 
-impl MemberState<'_> {
-    fn is_willing(&self) -> bool {
-        let serves_any = self.profile.models.as_ref().is_none_or(|models| !models.is_empty());
-        serves_any && !self.replica.is_draining() && !self.replica.is_asleep()
+impl<'a> MemberState<'a> {
+    fn of(replica: &'a Replica) -> Self {
+        let (state, profile) = (replica.state(), replica.profile());
+        let serves_any = profile.models.as_ref().is_none_or(|list| !list.models.is_empty());
+        let fitness = if !serves_any || replica.is_draining() || replica.is_asleep() {
+            Fitness::Out
+        } else if state == State::Up {
+            Fitness::Healthy
+        } else if state.is_doubtful() {
+            Fitness::Doubtful
+        } else {
+            Fitness::Out
+        };
+        Self { replica, state, profile, fitness }
     }
 
-    /// The empty name stands for the pool's role as a whole.
-    fn duties(&self) -> impl Iterator<Item = (Role, &str)> {
-        self.profile.names().chain([""]).map(|name| (self.replica.role, name))
+    fn offer(&self) -> (Arc<str>, Offer) {
+        (self.replica.name.clone(), Offer { list: self.profile.models.clone(), fitness: self.fitness })
     }
 }
 
@@ -108,18 +118,6 @@ impl Pool {
         self.refresh_with(&self.members.lock());
     }
 
-    /// Remembers the models of pools that have gone.
-    pub(super) fn inherit(&self, departed: &[Arc<Catalog>]) {
-        if departed.is_empty() {
-            return;
-        }
-        let members = self.members.lock();
-        let own = self.catalog();
-        self.catalog
-            .store(Arc::new(Catalog::clone(&own).remembering(departed.iter().map(|catalog| &**catalog))));
-        drop(members);
-    }
-
     /// Whether every replica has been found and tried once.
     pub(super) fn is_settled(&self) -> bool {
         let members = self.members.lock();
@@ -135,7 +133,7 @@ impl Pool {
             state.replicas.insert(replica.id, replica.clone());
             replica
         });
-        self.spawn(monitor::watch(Arc::downgrade(self), replica.clone()));
+        self.spawn(monitor::watch(Arc::downgrade(self), replica.clone(), self.lists.clone()));
         replica
     }
 
@@ -153,55 +151,49 @@ impl Pool {
     /// A replica that is out on suspicion alone is a last resort for the models that no healthy one has:
     /// a doubtful answer is better than none.
     fn refresh_with(&self, members: &Members) {
-        let states: Vec<_> = members
-            .replicas
-            .values()
-            .map(|replica| MemberState { replica, state: replica.state(), profile: replica.profile() })
-            .collect();
-        let healthy = states.iter().filter(|member| member.state == State::Up && member.is_willing());
-        let covered: HashSet<_> = healthy.flat_map(MemberState::duties).collect();
-
-        let mut catalog = Catalog::default();
-        catalog.stalled = self.settings().is_disaggregated();
-        catalog.changing_until = members.changing_until(&states);
-        catalog.starting_until = members.starting_until(&states);
-        let mut changed = Vec::new();
-        for member in &states {
-            let replica = member.replica;
-            let is_healthy = member.state == State::Up && member.is_willing();
-            let is_last_resort = member.state.is_doubtful()
-                && member.is_willing()
-                && member.duties().any(|duty| !covered.contains(&duty));
-            let is_available = is_healthy || is_last_resort;
-            match replica.role {
-                Role::Main => catalog.add(&member.profile, |name| {
-                    is_healthy || is_last_resort && !covered.contains(&(Role::Main, name))
-                }),
-                Role::Prefill => catalog.stalled &= !is_available,
-            }
-            let was_available = replica.available.swap(is_available, Relaxed);
-            let was_last_resort = replica.last_resort.swap(is_last_resort, Relaxed);
-            if was_available != is_available || was_last_resort != is_last_resort {
-                changed.push(replica);
-            }
-        }
+        let states: Vec<_> = members.replicas.values().map(|replica| MemberState::of(replica)).collect();
+        let changing_until = members.changing_until(&states);
 
         // Whatever adds room goes first, so that no request sees an empty pool in between. The catalog
         // goes before any refusal, so that a request that is refused can be routed again by it.
-        let until = catalog.changing_until.map(clock);
-        if catalog.is_changing() {
-            self.expect_replicas(until);
+        if changing_until.is_some_and(|until| Instant::now() < until) {
+            self.expect_replicas(changing_until.map(clock));
         }
-        let (coming, going): (Vec<_>, Vec<_>) =
-            changed.into_iter().partition(|replica| replica.is_available());
-        for replica in coming {
+        let with = |fitness| states.iter().filter(move |member| member.fitness == fitness);
+        for member in with(Fitness::Healthy) {
+            self.set_standing(member.replica, true, false);
+        }
+        let [main, prefill] = [Role::Main, Role::Prefill].map(|role| {
+            states.iter().filter(|member| member.replica.role == role).map(MemberState::offer).collect()
+        });
+        let mut catalog = self.catalog.write();
+        catalog.was_ready = catalog.is_ready();
+        let gone = catalog.listed.update(main);
+        catalog.remember(gone, Instant::now());
+        catalog.prefill.update(prefill);
+        catalog.stalled = self.settings().is_disaggregated() && !catalog.prefill.has_replica();
+        catalog.changing_until = changing_until;
+        catalog.starting_until = members.starting_until(&states);
+        let (needed, spare): (Vec<_>, Vec<_>) = with(Fitness::Doubtful).partition(|member| {
+            let listings = if member.replica.role == Role::Main { &catalog.listed } else { &catalog.prefill };
+            listings.needs(member.profile.models.as_deref())
+        });
+        drop(catalog);
+        for member in needed {
+            self.set_standing(member.replica, true, true);
+        }
+        for member in spare.into_iter().chain(with(Fitness::Out)) {
+            self.set_standing(member.replica, false, false);
+        }
+        self.expect_replicas(changing_until.map(clock));
+    }
+
+    fn set_standing(&self, replica: &Replica, is_available: bool, is_last_resort: bool) {
+        let was_available = replica.available.swap(is_available, Relaxed);
+        let was_last_resort = replica.last_resort.swap(is_last_resort, Relaxed);
+        if was_available != is_available || was_last_resort != is_last_resort {
             self.scheduler(replica.role).update_standing(replica);
         }
-        self.catalog.store(Arc::new(catalog.remembering([&*self.catalog()])));
-        for replica in going {
-            self.scheduler(replica.role).update_standing(replica);
-        }
-        self.expect_replicas(until);
     }
 
     fn expect_replicas(&self, until: Option<Duration>) {

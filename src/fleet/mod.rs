@@ -6,7 +6,9 @@ mod ejection;
 mod health;
 mod inspect;
 mod job_guard;
+mod listings;
 mod membership;
+mod model_list;
 mod monitor;
 mod names;
 mod outlier;
@@ -37,7 +39,7 @@ pub use job_guard::{Assignment, JobResult};
 pub use outlier::Subject;
 pub use pool::{Pool, Role};
 pub use replica::Replica;
-pub use rollout::{Rollout, Sample, Side};
+pub use rollout::{Rollout, Side};
 pub use routing::Destination;
 pub use settings::Settings;
 use stored_responses::{Owner, Owners};
@@ -55,6 +57,7 @@ struct Layout {
     config: Arc<Config>,
     pools: BTreeMap<String, Arc<Pool>>,
     rollouts: BTreeMap<String, Arc<Rollout>>,
+    applied_at: Option<Instant>,
 }
 
 /// How often other gateways hear of this one's placements.
@@ -107,9 +110,7 @@ impl Fleet {
     /// A pool that goes lives on until its last request ends.
     pub fn apply(&self, plan: Plan) {
         let old = self.layout.load();
-        let catalogs: Vec<_> = old.pools.values().map(|pool| pool.catalog()).collect();
-        let departed = old.pools.iter().filter(|(name, _)| !plan.config.pools.contains_key(*name));
-        let departed: Vec<_> = departed.map(|(_, pool)| pool.catalog()).collect();
+        let legacies: Vec<_> = old.pools.iter().map(|(name, pool)| (name, pool.catalog().legacy())).collect();
         let pools = plan.config.pools.keys().zip(plan.settings).map(|(name, settings)| {
             // The two kinds of pool learn different things, so a change of kind starts afresh.
             let same = old
@@ -118,10 +119,13 @@ impl Fleet {
                 .filter(|pool| pool.settings().is_disaggregated() == settings.is_disaggregated());
             let pool = if let Some(pool) = same {
                 pool.reconfigure(settings);
-                pool.inherit(&departed);
+                for (_, legacy) in legacies.iter().filter(|(name, _)| !plan.config.pools.contains_key(*name))
+                {
+                    pool.catalog.write().inherit(legacy);
+                }
                 pool.clone()
             } else {
-                Pool::start(name, settings, Catalog::succeeding(&catalogs))
+                Pool::start(name, settings, Catalog::succeeding(legacies.iter().map(|(_, legacy)| legacy)))
             };
             (name.clone(), pool)
         });
@@ -134,6 +138,7 @@ impl Fleet {
             pools: pools.collect(),
             rollouts: rollouts.collect(),
             config: plan.config,
+            applied_at: Some(Instant::now()),
         }));
     }
 
@@ -171,8 +176,8 @@ impl Fleet {
                     pool.scheduler(role).apply_peer_events(gateway, events);
                 }
             }
-            Notice::Stored { key, pool, replica, model } => {
-                self.owners.insert(key, Owner { pool: pool.into(), replica, model: model.into() });
+            Notice::Stored { key, pool, replica, model, tenant } => {
+                self.owners.insert(tenant, key, Owner { pool: pool.into(), replica, model: model.into() });
             }
             Notice::Purged(_) => (),
         }

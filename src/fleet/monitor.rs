@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::health::State;
+use super::model_list::{Entry, ModelLists};
 use super::profile::Profile;
 use super::scrape::Scrape;
 use super::{Pool, Replica, Role, Settings};
@@ -32,9 +33,9 @@ const SCRAPES_PER_DESCRIPTION: u32 = 3;
 const TRUSTED_SAMPLES: u64 = 8;
 
 /// Runs until the replica has been removed and its last request has ended, or its pool is dropped.
-pub(super) async fn watch(pool: Weak<Pool>, replica: Arc<Replica>) {
+pub(super) async fn watch(pool: Weak<Pool>, replica: Arc<Replica>, lists: Arc<ModelLists>) {
     // Connections of its own, so that a slow probe takes none from requests.
-    let monitor = Monitor { connections: replica.member.connections(), pool, replica };
+    let monitor = Monitor { connections: replica.member.connections(), pool, replica, lists };
     tokio::select! {
         _ = monitor.watch_health() => (),
         _ = monitor.watch_load() => (),
@@ -83,6 +84,7 @@ struct Monitor {
     pool: Weak<Pool>,
     replica: Arc<Replica>,
     connections: ConnectionPool,
+    lists: Arc<ModelLists>,
 }
 
 impl Monitor {
@@ -124,7 +126,7 @@ impl Monitor {
         if self.has_been_up() {
             return probe(&self.connections, settings, self.replica.dialect()).await;
         }
-        self.adopt(describe(&self.connections, settings, None).await?);
+        self.adopt(describe(&self.connections, settings, &self.lists, None).await?);
         let dialect = self.replica.dialect();
         probe(&self.connections, settings, dialect).await?;
         let mut scraped = Scrape::default();
@@ -174,7 +176,8 @@ impl Monitor {
             scrapes = scrapes.wrapping_add(1);
             if scrapes.is_multiple_of(SCRAPES_PER_DESCRIPTION)
                 && let Ok(Ok(fresh)) =
-                    timeout(PATIENCE, describe(&self.connections, &settings, Some(dialect))).await
+                    timeout(PATIENCE, describe(&self.connections, &settings, &self.lists, Some(dialect)))
+                        .await
                 && fresh.models.is_some()
             {
                 self.adopt(fresh);
@@ -184,17 +187,7 @@ impl Monitor {
     }
 
     fn adopt(&self, fresh: Profile) {
-        let old = self.replica.profile();
-        // Entries carry the time of the answer, so only the rest shows a change.
-        let summary = |profile: &Profile| {
-            (profile.dialect, profile.slots, profile.context_tokens, profile.models.is_some())
-        };
-        let names = |profile: &Profile| -> Vec<_> {
-            profile.models.iter().flatten().map(|model| model.names.clone()).collect()
-        };
-        if let Some(pool) =
-            self.pool().filter(|_| summary(&old) != summary(&fresh) || names(&old) != names(&fresh))
-        {
+        if let Some(pool) = self.pool().filter(|_| !fresh.is_same_as(&self.replica.profile())) {
             pool.adopt(&self.replica, fresh);
         }
     }
@@ -208,39 +201,43 @@ fn not_ready(path: &str, status: u16) -> ConnectError {
 pub(super) async fn describe(
     connections: &ConnectionPool,
     settings: &Settings,
+    lists: &ModelLists,
     known: Option<&'static Dialect>,
 ) -> Result<Profile, ConnectError> {
     let get = async |path: &str| {
         let (head, body) = connections.call("GET", path, &settings.client, b"").await?;
         let json = serde_json::from_slice(&body).ok().filter(|_| head.status == 200);
-        Ok::<(u16, Value), ConnectError>((head.status, json.unwrap_or_default()))
+        Ok::<Value, ConnectError>(json.unwrap_or_default())
     };
-    let (status, mut list) = get("/v1/models").await?;
-    if status == 503 {
-        return Err(not_ready("/v1/models", status));
+    let (head, answer) = connections.call("GET", "/v1/models", &settings.client, b"").await?;
+    if head.status == 503 {
+        return Err(not_ready("/v1/models", head.status));
     }
+    let answer = if head.status == 200 { answer } else { Vec::new() };
+    let first = Entry::first(&answer);
     let mut dialect = settings.config.engine.map(Dialect::of);
-    let by_owner = Profile::recognise(&list);
+    let by_owner =
+        first.owner().and_then(|owner| DIALECTS.iter().find(|dialect| dialect.owned_by == Some(&*owner)));
     // Ollama gives a model's namespace as its owner, and that may be another engine's name. Its ids have tags.
-    let is_tagged = list["data"][0]["id"].as_str().is_some_and(|id| id.contains(':'));
+    let is_tagged = first.id.is_some_and(|id| id.contains(':'));
     if by_owner.or(known).is_none() || is_tagged && by_owner.is_some() && by_owner != known {
         for candidate in &DIALECTS {
             if let (None, Some(path)) = (dialect, candidate.version_path) {
-                dialect = get(path)
-                    .await
-                    .is_ok_and(|(_, answer)| answer["version"].is_string())
-                    .then_some(candidate);
+                dialect =
+                    get(path).await.is_ok_and(|answer| answer["version"].is_string()).then_some(candidate);
             }
         }
     }
     let dialect = dialect.or(by_owner).or(known).unwrap_or(&GENERIC);
-    let mut profile = Profile::from_list(&list, dialect);
+    let reported = lists.read(&answer, dialect);
+    let mut profile = Profile { dialect, models: reported.clone(), reported, slots: None };
     if !settings.config.models.is_empty() {
-        list = json!({"data": settings.config.models.iter().map(|id| json!({"id": id})).collect::<Vec<_>>()});
-        profile.models = Profile::from_list(&list, dialect).models;
+        let list =
+            json!({"data": settings.config.models.iter().map(|id| json!({"id": id})).collect::<Vec<_>>()});
+        profile.models = lists.read(list.to_string().as_bytes(), dialect);
     }
     if let Some(path) = dialect.slots_path {
-        let slots = get(path).await.ok().and_then(|(_, answer)| answer["total_slots"].as_u64());
+        let slots = get(path).await.ok().and_then(|answer| answer["total_slots"].as_u64());
         profile.slots = slots.filter(|slots| (1..=65_536).contains(slots)).map(|slots| slots as u32);
     }
     Ok(profile)

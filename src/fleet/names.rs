@@ -1,12 +1,13 @@
 //! One model may have several names, such as `smol` and `smol:latest`. They count as one.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::catalog::{Catalog, merge_names};
-use super::profile::Names;
+use super::catalog::Catalog;
+use super::listings::merge_names;
+use super::model_list::{Model, Names};
 use super::{Fleet, Layout};
 use crate::config::Price;
 
@@ -29,29 +30,58 @@ impl Fleet {
         own(name).or_else(|| own(models.get(name)?.model.as_deref()?)).unwrap_or_default()
     }
 
-    /// Every model that clients can name, by its canonical name, with its entry for `/v1/models`.
-    pub fn models(&self) -> BTreeMap<Arc<str>, Value> {
+    /// The canonical names of the models that clients can name, or of those of them that are `allowed`.
+    /// It stops at about `most`, so that its cost need not grow with the fleet's lists.
+    pub fn model_names(&self, allowed: Option<&[String]>, most: usize) -> BTreeSet<Arc<str>> {
         let layout = self.layout.load();
-        let mut models = BTreeMap::new();
-        for pool in layout.pools.values() {
-            for (name, entry) in pool.catalog().entries() {
-                if layout.names_of(name)[0] == *name {
-                    models.insert(name.clone(), entry.clone());
+        let canonical =
+            |name: &str| Some(layout.names_of(name)[0].clone()).filter(|name| layout.model(name).is_some());
+        if let Some(allowed) = allowed {
+            let mut names = BTreeSet::new();
+            for name in allowed.iter().filter_map(|name| canonical(name)) {
+                names.insert(name);
+                if names.len() >= most {
+                    break;
                 }
             }
+            return names;
         }
-        for (alias, model) in &layout.config.models {
-            let real = model.model.as_deref().and_then(|real| models.get(&layout.names_of(real)[0]));
-            if let Some(mut entry) = real.filter(|_| *layout.names_of(alias)[0] == **alias).cloned() {
-                entry["id"] = alias.as_str().into();
-                models.insert(alias.as_str().into(), entry);
-            }
+        let mut names: BTreeSet<_> =
+            layout.config.models.keys().filter_map(|name| canonical(name)).take(most).collect();
+        for pool in layout.pools.values() {
+            // A model may be listed under several of its names.
+            let ids: Vec<_> = pool.catalog().ids().take(most.saturating_mul(4)).cloned().collect();
+            names.extend(ids.iter().filter_map(|id| canonical(id)));
         }
-        models
+        names
+    }
+
+    /// The entry in `/v1/models` of a model, by its canonical name.
+    pub fn model_entry(&self, name: &str) -> Option<Value> {
+        self.layout.load().model(name).map(|model| model.entry(name))
+    }
+
+    /// Whether a model is configured or may be served, or has been since the last reload.
+    pub fn has_model(&self, name: &str) -> bool {
+        let layout = self.layout.load();
+        layout.config.models.contains_key(name)
+            || layout.pools.values().any(|pool| {
+                let catalog = pool.catalog();
+                catalog.lists(name)
+                    || catalog.takes_any_model()
+                    || catalog.unlisted_since(name) > layout.applied_at
+            })
     }
 }
 
 impl Layout {
+    /// The model that is listed under `name`, or that `name` is an alias for.
+    fn model(&self, name: &str) -> Option<Model> {
+        let listed = |name: &str| self.pools.values().find_map(|pool| pool.catalog().model(name).cloned());
+        let real = self.config.models.get(name).and_then(|model| model.model.as_deref());
+        real.and_then(|real| listed(&self.names_of(real)[0])).or_else(|| listed(name))
+    }
+
     fn names_of(&self, name: &str) -> Names {
         let found =
             self.gather(name, Catalog::listed_names).or_else(|| self.gather(name, Catalog::former_names));
@@ -72,7 +102,7 @@ impl Layout {
     }
 
     fn gather(&self, name: &str, read: for<'a> fn(&'a Catalog, &str) -> Option<&'a Names>) -> Option<Names> {
-        let accounts = self.pools.values().filter_map(|pool| read(&pool.catalog.load(), name).cloned());
+        let accounts = self.pools.values().filter_map(|pool| read(&pool.catalog(), name).cloned());
         accounts.reduce(|one, other| merge_names(name, &one, &other))
     }
 }

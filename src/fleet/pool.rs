@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use arc_swap::ArcSwap;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::task::JoinSet;
 
 use super::catalog::Catalog;
 use super::discovery::{self, Sources};
 use super::health::{Health, State};
 use super::membership::Members;
+use super::model_list::ModelLists;
 use super::profile::Profile;
 use super::ranks::Ranks;
 use super::retry_budget::RetryBudget;
@@ -28,8 +29,9 @@ pub struct Pool {
     pub(super) sources: Mutex<Sources>,
     /// Locked after `sources`, and before any scheduler.
     pub(super) members: Mutex<Members>,
-    /// Replaced only while `members` is locked.
-    pub(super) catalog: ArcSwap<Catalog>,
+    /// Written only for as long as one change takes, and with nothing locked after it.
+    pub(super) catalog: RwLock<Catalog>,
+    pub(super) lists: Arc<ModelLists>,
     pub retries: Mutex<RetryBudget>,
     pub messages_transfer: TransferSupport,
     pub responses_transfer: TransferSupport,
@@ -55,7 +57,8 @@ impl Pool {
             settings: ArcSwap::from_pointee(settings),
             sources: Mutex::default(),
             members: Mutex::new(Members::new(Instant::now())),
-            catalog: ArcSwap::from_pointee(catalog),
+            catalog: RwLock::new(catalog),
+            lists: Arc::default(),
             retries: Mutex::new(RetryBudget::new(Instant::now())),
             messages_transfer: TransferSupport::default(),
             responses_transfer: TransferSupport::default(),
@@ -83,8 +86,9 @@ impl Pool {
         self.settings.load_full()
     }
 
-    pub fn catalog(&self) -> Arc<Catalog> {
-        self.catalog.load_full()
+    /// Hold it only for a look-up: changes of health wait for it.
+    pub fn catalog(&self) -> RwLockReadGuard<'_, Catalog> {
+        self.catalog.read_recursive()
     }
 
     pub fn scheduler(&self, role: Role) -> &SchedulerDriver {
@@ -97,7 +101,7 @@ impl Pool {
 
     /// Whether replicas are about to join. Meanwhile a request that none serves waits in the queue.
     pub fn is_changing(&self) -> bool {
-        self.catalog.load().is_changing()
+        self.catalog().is_changing()
     }
 
     /// Gives a replica no new work, or takes that back. At the `deadline`, the work that it has moves if it can.

@@ -9,6 +9,7 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 use super::health::{Health, State};
+use super::model_list::ModelList;
 use super::profile::Profile;
 use super::ranks::Ranks;
 use super::{Role, clock, model_key};
@@ -105,8 +106,10 @@ impl Replica {
             connections: Arc::new(member.connections()),
             member,
             profile: ArcSwap::from_pointee(Profile {
-                models: Some(Vec::new()),
-                ..Profile::unlisted(&GENERIC)
+                dialect: &GENERIC,
+                models: Some(Arc::new(ModelList::empty())),
+                reported: None,
+                slots: None,
             }),
             health: Mutex::default(),
             ranks: Mutex::default(),
@@ -136,7 +139,12 @@ impl Replica {
     }
 
     pub fn context_tokens(&self) -> Option<u32> {
-        self.profile.load().context_tokens
+        self.profile.load().context_tokens()
+    }
+
+    /// Whether it, or the config, says what it serves.
+    pub fn lists_models(&self) -> bool {
+        self.profile.load().models.is_some()
     }
 
     pub fn state(&self) -> State {
@@ -198,9 +206,9 @@ impl Replica {
         let (profile, ranks) = (self.profile.load(), self.ranks());
         ReplicaFacts {
             identity: self.identity,
-            models: profile.names().map(model_key).collect(),
+            models: profile.models.as_ref().map(|list| list.keys.clone()).unwrap_or_default(),
             slots: profile.slots,
-            context_tokens: profile.context_tokens,
+            context_tokens: profile.context_tokens(),
             cache_tokens: ranks.cache_tokens,
             ranks: ranks.count(),
         }

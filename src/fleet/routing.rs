@@ -43,6 +43,9 @@ enum Reach {
     Any,
 }
 
+/// A misspelt name is compared with no more names than this, so that a 404 costs little.
+const MAX_COMPARED: usize = 256;
+
 impl Fleet {
     /// `conversation` gives a number that is the same for every turn of one conversation.
     pub fn route(&self, name: &str, conversation: &dyn Fn() -> u64) -> Option<Destination> {
@@ -64,10 +67,10 @@ impl Fleet {
             if let Some(route) = candidate
                 .filter(|route| baseline.is_none() || route.pool.catalog().replicas(&route.model) > 0)
             {
-                return Some(Destination { side: Some(rollout.side(true)), ..route });
+                return Some(Destination { side: Some(rollout.side(true, conversation())), ..route });
             }
         }
-        Some(Destination { side: Some(rollout.side(false)), ..baseline? })
+        Some(Destination { side: Some(rollout.side(false, conversation())), ..baseline? })
     }
 
     /// The pool that has taken over from the one in which a request for `name` found no replica.
@@ -107,13 +110,11 @@ impl Fleet {
         found.filter(|route| !Arc::ptr_eq(&route.pool, &refused.pool) || route.model != refused.model)
     }
 
-    /// Why there is no route to `name`, naming only the models that the caller may `see`.
-    pub fn no_route(&self, name: &str, see: impl Fn(&str) -> bool) -> ApiError {
+    /// Why there is no route to `name`, naming only the models that the caller is `allowed`.
+    pub fn no_route(&self, name: &str, allowed: Option<&[String]>) -> ApiError {
         let layout = self.layout.load();
-        let is_awaited = |pool: &Arc<Pool>| {
-            let catalog = pool.catalog();
-            catalog.is_blank() && layout.may_list_anything(&catalog) || knows(pool, &catalog, name)
-        };
+        let is_awaited =
+            |pool: &Arc<Pool>| layout.may_list_anything(pool) || knows(pool, &pool.catalog(), name);
         let is_passing = layout.config.models.contains_key(name) || layout.pools.values().any(is_awaited);
         let name: String = name.chars().take(128).collect();
         if is_passing {
@@ -122,8 +123,8 @@ impl Fleet {
             );
             return Code::NoReplica.because(message);
         }
-        let models = self.models();
-        let visible: Vec<&str> = models.keys().map(|model| &**model).filter(|model| see(model)).collect();
+        let models = self.model_names(allowed, MAX_COMPARED);
+        let visible: Vec<&str> = models.iter().map(|model| &**model).collect();
         let hint = match config::closest(&name, visible.iter().copied()) {
             Some(meant) => format!("Did you mean {meant:?}?"),
             None if (1..=8).contains(&visible.len()) => format!("Use one of: {}.", visible.join(", ")),
@@ -145,10 +146,11 @@ impl Layout {
         let mut best = None;
         let mut shares = Vec::new();
         for pool in self.pools.values().filter(|pool| named.is_none_or(|name| *name == *pool.name)) {
-            let catalog = pool.catalog.load();
+            let is_blank = pool.catalog().is_blank();
+            let is_unknown = is_blank && (named.is_some() || self.may_list_anything(pool));
+            let catalog = pool.catalog();
             let replicas = catalog.replicas(model);
             let lists = catalog.lists(model) || reach != Reach::Serving && catalog.awaits(model);
-            let is_unknown = catalog.is_blank() && (named.is_some() || self.may_list_anything(&catalog));
             let fit = Fit {
                 lists,
                 may_serve: lists || catalog.takes_any_model() || is_unknown,
@@ -181,11 +183,14 @@ impl Layout {
         None
     }
 
-    /// Whether a pool that lists nothing may yet serve any name. Once it has had time to start, that
+    /// Whether a pool lists nothing, and may yet serve any name. Once it has had time to start, that
     /// holds only while no other pool can say which names are right.
-    fn may_list_anything(&self, catalog: &Catalog) -> bool {
-        catalog.is_starting()
-            || self.pools.values().all(|pool| pool.settings().reserved || pool.catalog.load().is_blank())
+    fn may_list_anything(&self, pool: &Pool) -> bool {
+        let is_starting = pool.catalog().is_starting();
+        let is_blank = pool.catalog().is_blank();
+        is_blank
+            && (is_starting
+                || self.pools.values().all(|pool| pool.settings().reserved || pool.catalog().is_blank()))
     }
 }
 

@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
 
-use super::Record;
+use super::slowest::{SlowRequest, Slowest};
+use super::{FairBuffer, Record};
 
-/// With about 1.2 KB a record, these hold 9 MB at most. The oldest make room.
+/// With about 1.2 KB a record, these hold 9 MB at most. The tenant that holds the most makes room.
 const RECENT: usize = 4096;
 const TROUBLED: usize = 1024;
-const SLOWEST_A_MINUTE: usize = 32;
 const MINUTES: u64 = 60;
 
 /// Percentiles are kept for this many steps, at about 30 KB a step that had requests.
@@ -29,11 +29,10 @@ pub struct History {
     kept: Mutex<Kept>,
 }
 
-#[derive(Default)]
 struct Kept {
-    recent: VecDeque<Arc<Record>>,
+    recent: FairBuffer<Arc<Record>>,
     /// Those that were late or did not end well, so that a flood of good ones does not push them out.
-    troubled: VecDeque<Arc<Record>>,
+    troubled: FairBuffer<Arc<Record>>,
     /// One in which nothing ended is left out.
     minutes: VecDeque<Period<Minute>>,
     steps: VecDeque<Period<Step>>,
@@ -45,16 +44,9 @@ struct Period<T> {
     figures: T,
 }
 
-#[derive(Clone)]
-struct SlowRequest {
-    wait: Duration,
-    record: Arc<Record>,
-}
-
 #[derive(Default)]
 struct Minute {
-    /// Slowest first.
-    slowest: Vec<SlowRequest>,
+    slowest: Slowest,
     /// One for each class, and those come from the config.
     scores: Vec<Score>,
 }
@@ -82,14 +74,23 @@ pub struct Times(Option<Histogram<u32>>);
 
 impl Default for History {
     fn default() -> Self {
-        Self { began: Instant::now(), kept: Mutex::default() }
+        let kept = Kept {
+            recent: FairBuffer::new(RECENT),
+            troubled: FairBuffer::new(TROUBLED),
+            minutes: VecDeque::new(),
+            steps: VecDeque::new(),
+        };
+        Self { began: Instant::now(), kept: Mutex::new(kept) }
     }
 }
 
 impl History {
+    /// `on_time` is what it counts as for its class.
     pub(super) fn keep(&self, record: Arc<Record>, on_time: Option<bool>) {
         // Its own end tells the time, which spares reading the clock.
-        let ended = record.timeline.start + record.timeline.total.unwrap_or_default();
+        let (ended, tenant) = (record.ended_at(), record.tenant_key());
+        let is_troubled =
+            !record.outcome.is_ok() || on_time == Some(false) || record.on_time() == Some(false);
         let (age, wait) = (ended.saturating_duration_since(self.began).as_secs(), record.wait());
         let mut kept = self.kept.lock();
         if let Some(step) = latest(&mut kept.steps, age / STEP.as_secs(), STEPS + 1) {
@@ -102,44 +103,51 @@ impl History {
             if let Some(on_time) = on_time {
                 add_score(&mut minute.scores, record.class.as_deref().unwrap_or(""), 1, u64::from(!on_time));
             }
-            if minute.slowest.get(SLOWEST_A_MINUTE - 1).is_none_or(|least| wait > least.wait) {
-                minute.slowest.truncate(SLOWEST_A_MINUTE - 1);
-                let place = minute.slowest.partition_point(|other| other.wait >= wait);
-                minute.slowest.insert(place, SlowRequest { wait, record: record.clone() });
-            }
+            minute.slowest.offer(tenant, SlowRequest { wait, record: record.clone() });
         }
-        let is_troubled = on_time == Some(false) || !record.outcome.is_ok();
-        let old = is_troubled.then(|| push(&mut kept.troubled, record.clone(), TROUBLED));
-        let old = (old, push(&mut kept.recent, record, RECENT));
+        let (mut old_troubled, mut old_recent) = (None, None);
+        if is_troubled {
+            kept.troubled.push(tenant, record.clone(), 1, |old| old_troubled = Some(old));
+        }
+        kept.recent.push(tenant, record, 1, |old| old_recent = Some(old));
         // Freeing them is the dearest part, and needs no lock.
         drop(kept);
-        drop(old);
+        drop((old_troubled, old_recent));
     }
 
     /// Newest first, as are the troubled.
     pub fn recent(&self) -> Vec<Arc<Record>> {
-        self.kept.lock().recent.iter().rev().cloned().collect()
+        self.kept.lock().recent.items().into_iter().rev().cloned().collect()
     }
 
     pub fn troubled(&self) -> Vec<Arc<Record>> {
-        self.kept.lock().troubled.iter().rev().cloned().collect()
+        self.kept.lock().troubled.items().into_iter().rev().cloned().collect()
     }
 
     /// Each minute's slowest over the last hour, slowest first.
     pub fn slowest(&self, now: Instant) -> Vec<Arc<Record>> {
         let mut all = Vec::new();
-        self.each_minute(now, MINUTES, |minute| all.extend_from_slice(&minute.slowest));
+        self.each_minute(now, MINUTES, |minute| all.extend(minute.slowest.iter().cloned()));
         all.sort_by_key(|slow| std::cmp::Reverse(slow.wait));
         all.into_iter().map(|slow| slow.record).collect()
     }
 
-    /// The newest request with this id or trace id. Clients choose ids, so several may have it.
-    pub fn find(&self, id: &str, now: Instant) -> Option<Arc<Record>> {
+    /// Each tenant's newest request with this id or trace id, in the order in which the tenants first used it.
+    /// Clients choose ids, so one may copy another's.
+    pub fn find(&self, id: &str, now: Instant) -> Vec<Arc<Record>> {
         let mut trace = [0; 16];
         let trace = hex::decode_to_slice(id, &mut trace).ok().map(|()| trace);
-        let all = [self.recent(), self.troubled(), self.slowest(now)].into_iter().flatten();
-        all.filter(|record| record.id == id || Some(record.trace.trace) == trace)
-            .max_by_key(|record| record.timeline.start)
+        let mut all = [self.recent(), self.troubled(), self.slowest(now)].concat();
+        all.retain(|record| record.id == id || Some(record.trace.trace) == trace);
+        all.sort_by_key(|record| record.timeline.start);
+        let mut found: Vec<Arc<Record>> = Vec::new();
+        for record in all {
+            match found.iter_mut().find(|earlier| earlier.tenant == record.tenant) {
+                Some(earlier) => *earlier = record,
+                None => found.push(record),
+            }
+        }
+        found
     }
 
     /// Each class's score over the current minute and those before it, `minutes` in all.
@@ -217,13 +225,6 @@ fn latest<T: Default>(slots: &mut VecDeque<Period<T>>, number: u64, keep: u64) -
     slots.back_mut().map(|slot| &mut slot.figures)
 }
 
-/// Returns the one that made room.
-fn push<T>(ring: &mut VecDeque<T>, item: T, bound: usize) -> Option<T> {
-    let old = if ring.len() < bound { None } else { ring.pop_front() };
-    ring.push_back(item);
-    old
-}
-
 fn add_score(scores: &mut Vec<Score>, class: &str, judged: u64, late: u64) {
     match scores.iter_mut().find(|score| score.class == class) {
         Some(score) => {
@@ -237,6 +238,7 @@ fn add_score(scores: &mut Vec<Score>, class: &str, judged: u64, late: u64) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::observe::slowest::SLOWEST_A_MINUTE;
     use crate::observe::tests::{ms, served};
 
     /// Keeps a request that ends `seconds` after the history began.
@@ -260,12 +262,34 @@ mod tests {
         for _ in 0..RECENT {
             keep(&history, "flood", 1, 10, Some(true));
         }
-        let found = ["slow", "late", "plain"].map(|id| history.find(id, history.began).is_some());
+        let found = ["slow", "late", "plain"].map(|id| !history.find(id, history.began).is_empty());
         assert_eq!(found, [true, true, false]);
         let slowest = history.slowest(history.began);
         assert_eq!(
             (history.recent().len(), slowest.len(), &*slowest[0].id),
             (RECENT, SLOWEST_A_MINUTE, "slow")
+        );
+    }
+
+    #[test]
+    fn a_tenants_flood_of_any_kind_leaves_anothers_records_in_every_view() {
+        let history = History::default();
+        let keep = |tenant: &str, wait, on_time| {
+            let mut record = Record { tenant: Some(tenant.into()), ..served() };
+            record.timeline.first_token = Some(ms(wait));
+            history.keep(Arc::new(record), Some(on_time));
+        };
+        keep("quiet", 5, false);
+        for _ in 0..2 * RECENT {
+            keep("flood", 900, false);
+        }
+        let views = [history.recent(), history.troubled(), history.slowest(history.began)];
+        assert_eq!(views.each_ref().map(Vec::len), [RECENT, TROUBLED, SLOWEST_A_MINUTE]);
+        assert!(views.iter().all(|view| view.last().unwrap().tenant.as_deref() == Some("quiet")));
+        let found = history.find("id", history.began);
+        assert_eq!(
+            found.iter().flat_map(|record| record.tenant.as_deref()).collect::<Vec<_>>(),
+            ["quiet", "flood"]
         );
     }
 

@@ -1,12 +1,17 @@
 //! Prometheus counters and histograms. Label values come from the config or from fixed lists,
 //! never from a client. Gauges are read from their owners when `/metrics` is scraped.
 
+use std::cell::RefCell;
+
+use prometheus::proto::MetricFamily;
 use prometheus::{
     CounterVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry,
 };
 
 use super::estimate::ENGINE_PHASES;
+use super::series::{self, Labelled};
 use super::{CacheResult, Phase, Record};
+use crate::config::Config;
 
 pub struct Metrics {
     pub registry: Registry,
@@ -16,6 +21,7 @@ pub struct Metrics {
     pub reloads: IntCounterVec,
     requests: IntCounterVec,
     on_time: IntCounterVec,
+    tenant_on_time: IntCounterVec,
     failed_attempts: IntCounterVec,
     resumes: IntCounterVec,
     routes: IntCounterVec,
@@ -36,6 +42,8 @@ pub struct Metrics {
     prediction_ratio: HistogramVec,
     predicted_seconds: CounterVec,
     predicted_tokens: IntCounterVec,
+    /// Every family, so that none can be left out of a pruning.
+    labelled: Vec<Box<dyn Labelled>>,
 }
 
 const SECONDS: &[f64] = &[
@@ -48,18 +56,22 @@ const RATIOS: &[f64] = &[0.25, 0.5, 0.67, 0.8, 0.9, 1.0, 1.1, 1.2, 1.5, 2.0, 4.0
 impl Metrics {
     pub(super) fn new() -> prometheus::Result<Self> {
         let registry = Registry::new_custom(Some("hopwise".into()), None)?;
+        let labelled = RefCell::new(Vec::<Box<dyn Labelled>>::new());
         let counter = |name: &str, labels: &[&str], help: &str| {
             let counter = IntCounterVec::new(Opts::new(name, help), labels)?;
+            labelled.borrow_mut().push(Box::new(counter.clone()));
             registry.register(Box::new(counter.clone())).map(|()| counter)
         };
         let histogram = |name: &str, labels: &[&str], buckets: &[f64], help: &str| {
             let histogram =
                 HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.to_vec()), labels)?;
+            labelled.borrow_mut().push(Box::new(histogram.clone()));
             registry.register(Box::new(histogram.clone())).map(|()| histogram)
         };
         let help = "Time from dispatch to first token, predicted and actual, over the same streams.";
         let predicted_seconds =
             CounterVec::new(Opts::new("prediction_first_token_seconds_total", help), &["pool", "kind"])?;
+        labelled.borrow_mut().push(Box::new(predicted_seconds.clone()));
         registry.register(Box::new(predicted_seconds.clone()))?;
         let phases =
             histogram("phase_seconds", &["phase"], SECONDS, "Time in each phase before the first token.")?;
@@ -98,6 +110,11 @@ impl Metrics {
                 "target_requests_total",
                 &["class", "on_time"],
                 "Requests with a target, by whether they met it.",
+            )?,
+            tenant_on_time: counter(
+                "tenant_target_requests_total",
+                &["tenant", "class", "on_time"],
+                "A tenant's requests with a target, by whether they met it.",
             )?,
             failed_attempts: counter(
                 "failed_attempts_total",
@@ -154,12 +171,36 @@ impl Metrics {
                 "Cached prompt tokens, predicted and actual, where the engine reports them.",
             )?,
             predicted_seconds,
+            labelled: labelled.take(),
             registry,
         })
     }
 
+    /// Every series of what `config` has. A request that outlives a reload may have made others again.
+    pub fn gather(&self, config: &Config) -> Vec<MetricFamily> {
+        self.expect(config.classes.keys());
+        let mut families = self.registry.gather();
+        for family in &mut families {
+            family.mut_metric().retain(|series| series::is_current(series, config));
+        }
+        families.retain(|family| !family.get_metric().is_empty());
+        families
+    }
+
+    pub(super) fn prune(&self, config: &Config) {
+        for family in &self.labelled {
+            family.prune(config);
+        }
+    }
+
+    pub(super) fn observe_tenant(&self, record: &Record, on_time: bool) {
+        let [tenant, class] =
+            [record.tenant.as_deref(), record.class.as_deref()].map(Option::unwrap_or_default);
+        self.tenant_on_time.with_label_values(&[tenant, class, if on_time { "true" } else { "false" }]).inc();
+    }
+
     /// Makes the series that alerts watch exist from zero, since `rate` cannot see the step that creates one.
-    pub fn expect<'a>(&self, classes: impl Iterator<Item = &'a String>) {
+    fn expect<'a>(&self, classes: impl Iterator<Item = &'a String>) {
         for class in classes {
             for met in ["true", "false"] {
                 self.on_time.with_label_values(&[class, met]).inc_by(0);

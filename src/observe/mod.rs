@@ -4,12 +4,17 @@
 mod access_log;
 mod conditions;
 mod diagnosis;
+mod error_budget;
 mod estimate;
 mod export;
+mod fair_buffer;
 pub mod history;
 mod hold;
 mod metrics;
+mod objective;
 mod record;
+mod series;
+mod slowest;
 #[cfg(test)]
 mod tests;
 mod timeline;
@@ -18,8 +23,11 @@ mod trace_context;
 
 pub use conditions::Conditions;
 pub use diagnosis::{Account, Cause, ClientView, Part, Place, Timing, Verdict, spoken};
+pub use error_budget::Concurrency;
+pub use fair_buffer::FairBuffer;
 pub use hold::{CacheSpace, Hold};
 pub use metrics::Metrics;
+pub use objective::{SHORTEST_DEADLINE, Targets};
 pub use record::{
     Alternative, CacheResult, Charge, EndedBy, FailedAttempt, Hop, Outcome, PlacementRecord, Record, Resume,
     ResumeResult,
@@ -29,18 +37,28 @@ pub use timing::{COLD_FOR, SLOW_RATIO, parse_request_start};
 pub use trace_context::TraceContext;
 
 use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
 
 use crate::config::Config;
 use crate::process::Status;
 use access_log::AccessLog;
+use error_budget::ErrorBudgets;
 use export::Exporter;
 use history::History;
+
+/// What tells tenants apart in the buffers that they share.
+fn tenant_key(name: &str) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(name.as_bytes())
+}
 
 /// Receives each finished request's record. Nothing here can make a request wait.
 pub struct Observer {
     pub metrics: Metrics,
     pub status: Status,
     pub history: History,
+    budgets: Mutex<ErrorBudgets>,
     access_log: Option<AccessLog>,
     exporter: Option<Exporter>,
 }
@@ -54,14 +72,31 @@ impl Observer {
             Exporter::start(tracing, &config.server.name, metrics.dropped.with_label_values(&["trace"]))
         };
         let exporter = config.tracing.as_ref().map(start).transpose()?;
-        Ok(Self { metrics, status: Status::default(), history: History::default(), access_log, exporter })
+        Ok(Self {
+            metrics,
+            status: Status::default(),
+            history: History::default(),
+            budgets: Mutex::default(),
+            access_log,
+            exporter,
+        })
+    }
+
+    /// Takes on `config`, and forgets the series of all that is no longer in it.
+    pub fn apply(&self, config: &Config) {
+        self.budgets.lock().apply(config, Instant::now());
+        self.metrics.prune(config);
     }
 
     pub fn publish(&self, mut record: Record) {
-        let on_time = record.on_time();
-        self.metrics.observe(&record, on_time);
-        if self.access_log.as_ref().is_some_and(|log| !log.write(&record)) {
-            self.metrics.dropped.with_label_values(&["access_log"]).inc();
+        let met = record.meets_objective();
+        let counted = met.filter(|met| self.budgets.lock().counts(&record, record.tenant_key(), *met));
+        self.metrics.observe(&record, counted);
+        if let Some(met) = met {
+            self.metrics.observe_tenant(&record, met);
+        }
+        if let Some(log) = &self.access_log {
+            log.write(&record);
         }
         // Model lists and stray paths would only crowd inference out.
         if record.endpoint.is_none() {
@@ -72,7 +107,7 @@ impl Observer {
         if let Some(exporter) = self.exporter.as_ref().filter(|_| record.trace.sampled) {
             exporter.offer(&record);
         }
-        self.history.keep(record, on_time);
+        self.history.keep(record, counted);
     }
 
     /// Opens the access log's file anew, for log rotation.

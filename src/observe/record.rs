@@ -2,9 +2,9 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::{Conditions, Hold, Phase, Timeline, TraceContext};
+use super::{Concurrency, Conditions, Hold, Phase, Targets, Timeline, TraceContext};
 use crate::api::{Endpoint, EngineTimes, Usage};
 use crate::upstream::TcpStats;
 
@@ -25,6 +25,12 @@ pub struct Record {
     pub pool: Option<Arc<str>>,
     pub ttft_target: Option<Duration>,
     pub tpot_target: Option<Duration>,
+    pub timeout: Option<Duration>,
+    /// Those of its class, which the three above may replace.
+    pub class_targets: Targets,
+    /// It was refused because even an idle fleet would have missed its deadline.
+    pub is_hopeless: bool,
+    pub concurrency: Concurrency,
     /// When the client or an earlier proxy says that it sent the request: microseconds on its own clock.
     pub client_start: Option<u64>,
     pub client_link: TcpStats,
@@ -213,6 +219,15 @@ impl Outcome {
 }
 
 impl Record {
+    /// Equal for the requests of one tenant. Those with no valid key count as one more tenant.
+    pub fn tenant_key(&self) -> u64 {
+        self.tenant.as_deref().map_or(0, super::tenant_key)
+    }
+
+    pub fn ended_at(&self) -> Instant {
+        self.timeline.start + self.timeline.total.unwrap_or_default()
+    }
+
     /// The phase in which it ended: one of the timeline's, or `stream` after the first token.
     pub fn ended_in(&self) -> &'static str {
         if self.streamed && self.timeline.first_token.is_some() {
@@ -246,7 +261,11 @@ impl Record {
 
     /// Whether it met its targets. `None` if it had none, or if the client's own doing decided it.
     pub fn on_time(&self) -> Option<bool> {
-        self.ttft_target.or(self.tpot_target)?;
+        self.meets(self.ttft_target, self.tpot_target)
+    }
+
+    pub(super) fn meets(&self, ttft: Option<Duration>, tpot: Option<Duration>) -> Option<bool> {
+        ttft.or(tpot)?;
         let within = |time: Duration, target: Option<Duration>| target.is_none_or(|target| time <= target);
         if self.outcome.is_failure() {
             return Some(false);
@@ -256,7 +275,7 @@ impl Record {
         }
         let Some(mut first_token) = self.timeline.first_token else {
             // A client that hangs up on a stream whose first token is overdue was let down.
-            return (self.streamed && !within(self.timeline.total?, self.ttft_target)).then_some(false);
+            return (self.streamed && !within(self.timeline.total?, ttft)).then_some(false);
         };
         if let (false, Some(route), Some(replica)) =
             (self.streamed, &self.route, self.timeline.spent(Phase::Replica))
@@ -265,9 +284,6 @@ impl Record {
             first_token -=
                 replica.saturating_sub(queue + self.engine.prefill.unwrap_or(route.chosen.prefill));
         }
-        Some(
-            within(first_token, self.ttft_target)
-                && self.tpot().is_none_or(|tpot| within(tpot, self.tpot_target)),
-        )
+        Some(within(first_token, ttft) && self.tpot().is_none_or(|gap| within(gap, tpot)))
     }
 }

@@ -28,13 +28,12 @@ pub fn identify(headers: &HeaderMap, tenants: &Tenants) -> Result<Arc<Tenant>, A
 /// The model that a request names, if its tenant may use it.
 pub fn authorize_model(scan: &Scan, tenant: &Tenant, fleet: &Fleet) -> Result<Arc<str>, ApiError> {
     let name: Arc<str> = match scan.get(Field::Model) {
-        Some(value) => value.text().filter(|name| name.len() <= MAX_MODEL_NAME).map(Into::into),
-        // Engines that serve one model let it be left out.
-        None => {
-            let usable: Vec<_> =
-                fleet.models().into_keys().filter(|name| may_use(fleet, tenant, name)).collect();
-            <[_; 1]>::try_from(usable).ok().map(|[name]| name)
+        // Engines that serve one model let it be left out. Without tenants, the engine may judge an empty name.
+        None => sole_model(tenant, fleet),
+        Some(value) if value.0 == b"\"\"" => {
+            sole_model(tenant, fleet).or(tenant.anonymous.then(|| "".into()))
         }
+        Some(value) => value.text().filter(|name| name.len() <= MAX_MODEL_NAME).map(Into::into),
     }
     .ok_or_else(|| {
         Code::InvalidRequest.because("`model` must be the name of a model. GET /v1/models lists them.")
@@ -47,6 +46,17 @@ pub fn authorize_model(scan: &Scan, tenant: &Tenant, fleet: &Fleet) -> Result<Ar
         return Err(Code::NotAllowed.because(message));
     }
     Ok(name)
+}
+
+/// The only model that the tenant can mean.
+fn sole_model(tenant: &Tenant, fleet: &Fleet) -> Option<Arc<str>> {
+    let allowed = tenant.config.models.as_deref();
+    let mut served = fleet.model_names(allowed, 2);
+    match allowed {
+        // No replica lists it now, or none says what it serves.
+        Some([name]) if served.is_empty() => Some(name.as_str().into()),
+        _ => served.pop_first().filter(|_| served.is_empty()),
+    }
 }
 
 /// Whether the tenant may use the model under any of its names.

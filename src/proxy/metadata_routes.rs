@@ -88,8 +88,7 @@ fn no_such_route(path: &str) -> ApiError {
 
 async fn models(responder: &mut Responder<'_>, tenant: &Tenant, name: &str) -> Result<Reply, Abort> {
     let fleet = &responder.gateway.fleet;
-    let mut models = fleet.models();
-    if models.is_empty() && tenant.anonymous && name.is_empty() {
+    if tenant.anonymous && name.is_empty() && fleet.model_names(None, 1).is_empty() {
         // Replicas that want a key which the gateway lacks may take the caller's.
         for pool in fleet.pools() {
             if let Some(replica) = pool.replicas().iter().find(|replica| replica.is_available()) {
@@ -97,12 +96,14 @@ async fn models(responder: &mut Responder<'_>, tenant: &Tenant, name: &str) -> R
             }
         }
     }
-    models.retain(|name, _| auth::may_use(fleet, tenant, name));
-    let body: Value = match name {
-        "" => json!({"object": "list", "data": models.into_values().collect::<Vec<_>>()}),
-        _ => models
-            .remove(&fleet.names_of(name)[0])
-            .ok_or_else(|| fleet.no_route(name, |name| auth::may_use(fleet, tenant, name)))?,
+    let allowed = tenant.config.models.as_deref();
+    let body: Value = if name.is_empty() {
+        let names = fleet.model_names(allowed, usize::MAX);
+        json!({"object": "list", "data": names.iter().filter_map(|name| fleet.model_entry(name)).collect::<Vec<_>>()})
+    } else {
+        let entry =
+            fleet.model_entry(&fleet.names_of(name)[0]).filter(|_| auth::may_use(fleet, tenant, name));
+        entry.ok_or_else(|| fleet.no_route(name, allowed))?
     };
     Ok(reply(200, own_lines(), body.to_string().into_bytes()))
 }

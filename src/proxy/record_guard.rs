@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::fleet::{Sample, Side};
+use crate::fleet::Side;
 use crate::observe::{Observer, Outcome, Record};
 
 /// The record is published when its last holder lets go, even if that is a task being cancelled. A shared
@@ -46,12 +46,8 @@ impl Drop for RecordGuard {
             record.timeline.end();
             record.outcome = Outcome::INTERNAL_ERROR;
         }
-        let failed = record.outcome.is_failure() || record.overflowed;
-        if let Some(side) = self.canary_side.take()
-            && (failed || (record.outcome.is_ok() && record.route.is_some()))
-        {
-            let ttft = record.timeline.first_token.filter(|_| record.streamed);
-            side.score(Sample { failed, times: [ttft, record.tpot(), record.timeline.total] });
+        if let Some(side) = self.canary_side.take() {
+            side.score(&record);
         }
         observer.publish(record);
     }

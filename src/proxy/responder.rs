@@ -140,6 +140,8 @@ impl<'a> Responder<'a> {
         record.class = options.class.clone();
         record.ttft_target = options.ttft;
         record.tpot_target = options.tpot;
+        record.timeout = options.timeout;
+        record.class_targets = options.class_targets;
     }
 
     /// Ends the upload.

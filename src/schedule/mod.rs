@@ -10,6 +10,7 @@
 mod estimate;
 mod feedback;
 mod mechanism;
+mod models;
 mod peers;
 mod place;
 mod price;
@@ -31,6 +32,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 pub use mechanism::{Mechanism, Mechanisms};
+pub use models::Models;
 pub use peers::PeerEvent;
 pub use prompt::{Prompt, PromptHasher};
 pub use scheduler::Scheduler;

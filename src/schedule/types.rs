@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustc_hash::FxBuildHasher;
 
-use super::{Mechanisms, Prompt};
+use super::{Mechanisms, Models, Prompt};
 
 /// A replica of one scheduler. Never reused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -70,8 +70,7 @@ impl Default for Limits {
 pub struct ReplicaFacts {
     /// Equal across gateways.
     pub identity: u64,
-    /// Hashes of the served model and LoRA names. With none, the replica takes any model.
-    pub models: Vec<u64>,
+    pub models: Models,
     /// A fixed number of requests at once, as in llama.cpp.
     pub slots: Option<u32>,
     pub context_tokens: Option<u32>,

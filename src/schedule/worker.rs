@@ -107,7 +107,7 @@ impl Worker {
     /// Equal for workers that say the same of their model and their size.
     pub fn kind(&self) -> impl PartialEq + use<> {
         let ReplicaFacts { models, cache_tokens, slots, context_tokens, .. } = &self.facts;
-        (models.first().copied(), *cache_tokens, *slots, *context_tokens)
+        (models.first(), *cache_tokens, *slots, *context_tokens)
     }
 
     pub fn addressed_rank(&self) -> Option<u32> {
@@ -118,7 +118,7 @@ impl Worker {
         self.available
             && match job.only {
                 Some(only) => only == self.replica,
-                None => self.facts.models.is_empty() || self.facts.models.contains(&job.model),
+                None => self.facts.models.takes(job.model),
             }
     }
 

@@ -111,6 +111,9 @@ pub enum Notice {
         pool: String,
         replica: u64,
         model: String,
+        /// Whose share of the table it takes. Older gateways do not say.
+        #[serde(default)]
+        tenant: u64,
     },
     Purged(Purge),
 }

@@ -5,6 +5,7 @@
 mod support;
 
 mod apis;
+mod authorised;
 mod bad_input;
 mod billing;
 mod cache;
@@ -36,3 +37,4 @@ mod shares;
 mod sickness;
 mod single_flight;
 mod streaming;
+mod verdicts;

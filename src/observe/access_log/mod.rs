@@ -12,14 +12,15 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use prometheus::IntCounter;
 
-use super::Record;
+use super::{FairBuffer, Record};
 
 pub(super) struct AccessLog(Arc<Mutex<Pending>>);
 
-#[derive(Default)]
 struct Pending {
-    /// At most `MAX_PENDING`, and as much again with the writer. Lines beyond it are dropped and counted.
-    lines: Vec<u8>,
+    /// At most `MAX_PENDING`, and as much again with the writer. Beyond it, the lines of the tenant that
+    /// has the most are dropped and counted.
+    lines: FairBuffer<Vec<u8>>,
+    lost: IntCounter,
     writing: bool,
     reopen: bool,
 }
@@ -39,7 +40,13 @@ impl AccessLog {
     }
 
     fn start(target: &str, output: Box<dyn Write + Send>, lost: IntCounter) -> anyhow::Result<Self> {
-        let log = Self(Arc::default());
+        let pending = Pending {
+            lines: FairBuffer::new(MAX_PENDING),
+            lost: lost.clone(),
+            writing: false,
+            reopen: false,
+        };
+        let log = Self(Arc::new(Mutex::new(pending)));
         let (pending, target) = (Arc::downgrade(&log.0), target.to_owned());
         std::thread::Builder::new()
             .name("access-log".into())
@@ -47,15 +54,11 @@ impl AccessLog {
         Ok(log)
     }
 
-    /// Returns whether there was room.
-    pub fn write(&self, record: &Record) -> bool {
+    pub fn write(&self, record: &Record) {
         let line = line::encode(record);
-        let mut pending = self.0.lock();
-        let fits = pending.lines.len() + line.len() <= MAX_PENDING;
-        if fits {
-            pending.lines.extend_from_slice(&line);
-        }
-        fits
+        let (tenant, size) = (record.tenant_key(), line.capacity());
+        let Pending { lines, lost, .. } = &mut *self.0.lock();
+        lines.push(tenant, line, size, |_| lost.inc());
     }
 
     pub fn reopen(&self) {
@@ -81,14 +84,15 @@ fn open(target: &str) -> io::Result<Box<dyn Write + Send>> {
 }
 
 fn drain(pending: &Weak<Mutex<Pending>>, target: &str, mut output: Box<dyn Write + Send>, lost: &IntCounter) {
-    let (mut batch, mut failing) = (Vec::new(), false);
+    let mut failing = false;
     while let Some(pending) = pending.upgrade() {
-        let reopen = {
+        let (mut lines, reopen) = {
             let mut pending = pending.lock();
-            std::mem::swap(&mut pending.lines, &mut batch);
-            pending.writing = !batch.is_empty();
-            std::mem::take(&mut pending.reopen)
+            let lines = std::mem::replace(&mut pending.lines, FairBuffer::new(MAX_PENDING));
+            pending.writing = !lines.is_empty();
+            (lines, std::mem::take(&mut pending.reopen))
         };
+        let batch = lines.take(usize::MAX).concat();
         match reopen.then(|| open(target)) {
             Some(Ok(fresh)) => output = fresh,
             Some(Err(error)) => {
@@ -105,7 +109,6 @@ fn drain(pending: &Weak<Mutex<Pending>>, target: &str, mut output: Box<dyn Write
             if failing {
                 lost.inc_by(memchr::memchr_iter(b'\n', &batch).count() as u64);
             }
-            batch.clear();
             pending.lock().writing = false;
         }
         std::thread::sleep(BATCH);
@@ -120,20 +123,25 @@ mod tests {
     use crate::observe::tests::served;
 
     #[test]
-    fn a_blocked_pipe_drops_whole_lines_and_the_log_goes_on_when_it_clears() {
-        let (reader, writer) = io::pipe().unwrap();
-        let (log, record) = (
-            AccessLog::start("pipe", Box::new(writer), IntCounter::new("lost", "lost").unwrap()).unwrap(),
-            served(),
-        );
+    fn a_blocked_pipe_drops_whole_lines_of_the_tenant_that_floods_and_the_log_goes_on_when_it_clears() {
+        let ((reader, writer), lost) = (io::pipe().unwrap(), IntCounter::new("lost", "lost").unwrap());
+        let (log, flood) = (AccessLog::start("pipe", Box::new(writer), lost.clone()).unwrap(), served());
         // Nobody reads yet, so a write that waited would hang here.
-        let accepted = (0..100_000).take_while(|_| log.write(&record)).count();
-        assert!(accepted < 100_000 && log.0.lock().lines.len() <= MAX_PENDING);
+        let mut written = 0;
+        while lost.get() < 10_000 {
+            if lost.get() == 1 {
+                log.write(&Record { tenant: Some("quiet".into()), ..served() });
+                written += 1;
+            }
+            log.write(&flood);
+            written += 1;
+        }
+        assert!(log.0.lock().lines.used() <= MAX_PENDING);
         let mut lines = BufReader::new(reader).lines().map(Result::unwrap);
-        assert!(
-            lines.by_ref().take(accepted).all(|line| line.starts_with("{\"time\"") && line.ends_with("}}"))
-        );
-        assert!(log.write(&Record { id: "after".into(), ..record }));
+        let kept: Vec<_> = lines.by_ref().take(written - lost.get() as usize).collect();
+        assert!(kept.iter().all(|line| line.starts_with("{\"time\"") && line.ends_with("}}")));
+        assert!(kept.iter().any(|line| line.contains("quiet")));
+        log.write(&Record { id: "after".into(), ..flood });
         assert!(lines.next().unwrap().contains(r#""id":"after""#));
     }
 }

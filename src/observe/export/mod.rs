@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use prometheus::IntCounter;
 use tokio::time::{sleep, timeout};
 
-use super::Record;
+use super::{FairBuffer, Record};
 use crate::config::Tracing;
 use crate::upstream::{HttpClient, trust};
 
@@ -23,10 +23,9 @@ pub(super) struct Exporter {
     dropped: IntCounter,
 }
 
-#[derive(Default)]
 struct Queue {
-    /// At most `MAX_QUEUED`, about 10 MB. Later ones are dropped and counted.
-    records: Vec<Arc<Record>>,
+    /// At most `MAX_QUEUED`, about 10 MB. Beyond it, those of the tenant that has the most are dropped and counted.
+    records: FairBuffer<Arc<Record>>,
     sending: bool,
 }
 
@@ -43,7 +42,8 @@ const RETRIES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(
 impl Exporter {
     pub fn start(config: &Tracing, service: &str, dropped: IntCounter) -> anyhow::Result<Self> {
         let collector = Collector::new(config).context("[tracing]")?;
-        let exporter = Self { queue: Arc::default(), dropped: dropped.clone() };
+        let queue = Queue { records: FairBuffer::new(MAX_QUEUED), sending: false };
+        let exporter = Self { queue: Arc::new(Mutex::new(queue)), dropped: dropped.clone() };
         let (queue, service) = (Arc::downgrade(&exporter.queue), service.to_owned());
         std::thread::Builder::new().name("traces".into()).spawn(move || {
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
@@ -55,10 +55,7 @@ impl Exporter {
     }
 
     pub fn offer(&self, record: &Arc<Record>) {
-        match &mut self.queue.lock().records {
-            records if records.len() < MAX_QUEUED => records.push(record.clone()),
-            _ => self.dropped.inc(),
-        }
+        self.queue.lock().records.push(record.tenant_key(), record.clone(), 1, |_| self.dropped.inc());
     }
 
     /// Waits a second at most.
@@ -78,9 +75,8 @@ async fn drain(queue: &Weak<Mutex<Queue>>, collector: &Collector, service: &str,
     while let Some(queue) = queue.upgrade() {
         let batch: Vec<_> = {
             let mut queue = queue.lock();
-            let count = queue.records.len().min(BATCH);
-            queue.sending = count > 0;
-            queue.records.drain(..count).collect()
+            queue.sending = !queue.records.is_empty();
+            queue.records.take(BATCH)
         };
         if !batch.is_empty() {
             let sent = collector.deliver(spans::encode(service, &batch).into()).await;
@@ -164,7 +160,7 @@ mod tests {
         for _ in 0..3 * MAX_QUEUED {
             exporter.offer(&record);
         }
-        assert!(exporter.queue.lock().records.len() <= MAX_QUEUED);
+        assert!(exporter.queue.lock().records.used() <= MAX_QUEUED);
         assert!(dropped.get() as usize >= MAX_QUEUED);
     }
 }

@@ -12,7 +12,7 @@ use super::settle::{Attempt, Basis};
 use crate::api::{Edits, Usage};
 use crate::cache::Stage;
 use crate::fleet::{self, Assignment, Destination, Replica, Role, Subject};
-use crate::observe::{Phase, PlacementRecord};
+use crate::observe::{Concurrency, Phase, PlacementRecord};
 use crate::proxy::request::PreparedRequest;
 use crate::schedule::{Job, Refusal, RefusalKind};
 use crate::tenant::Permit;
@@ -51,7 +51,12 @@ pub(super) enum AttemptError {
 impl Call {
     pub fn new(request: Arc<PreparedRequest>, permit: Option<Permit>) -> Self {
         let destination = request.destination.clone();
-        destination.pool.retries.lock().earn();
+        destination.pool.retries.lock().earn(request.tenant.id, request.arrived);
+        if !request.tenant.anonymous {
+            let all = request.gateway.observer.status.requests.get() as u32;
+            let concurrency = Concurrency { own: request.tenant.in_flight().0, all };
+            request.record.lock().concurrency = concurrency;
+        }
         let traits =
             RequestTraits { has_side_effect: request.scan.background(), pinned: destination.only.is_some() };
         Self {
@@ -77,7 +82,7 @@ impl Call {
         let (request, options) = (&self.request, &self.request.options);
         let is_first_token = self.earlier.is_none();
         let mut avoid: Vec<_> = self.retries.failed_replicas().map(|tried| tried.replica.clone()).collect();
-        if !is_first_token {
+        if !is_first_token || self.needs_listed_model() {
             avoid.extend(
                 self.destination.pool.replicas().into_iter().filter(|replica| !self.can_use(replica)),
             );
@@ -207,7 +212,7 @@ impl Call {
     }
 
     pub(super) fn spend_retry(&self) -> bool {
-        self.destination.pool.retries.lock().spend(Instant::now())
+        self.destination.pool.retries.lock().spend(self.request.tenant.id, Instant::now())
     }
 
     fn other_replicas(&self, tried: &Tried) -> impl Iterator<Item = Arc<Replica>> {
@@ -223,7 +228,18 @@ impl Call {
 
     /// An engine that cannot continue an answer would begin it again.
     fn can_use(&self, replica: &Replica) -> bool {
-        self.earlier.is_none() || replica.dialect().continuation_at(self.request.scan.endpoint).is_some()
+        let can_answer =
+            self.earlier.is_none() || replica.dialect().continuation_at(self.request.scan.endpoint).is_some();
+        can_answer && (replica.lists_models() || !self.needs_listed_model())
+    }
+
+    /// A replica that does not say what it serves may run any model, whichever it is asked for. So a tenant
+    /// that is held to some models is kept from it, if other replicas list the one that it wants.
+    fn needs_listed_model(&self) -> bool {
+        self.request.tenant.config.models.is_some() && {
+            let catalog = self.destination.pool.catalog();
+            catalog.takes_any_model() && catalog.lists(&self.destination.model)
+        }
     }
 
     /// Keeps the rank that the scheduler chose, unless this call must name another or none.

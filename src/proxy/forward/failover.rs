@@ -46,6 +46,7 @@ pub async fn first_output(call: &mut Call) -> Result<StartedResponse, ApiError> 
             // A half that was called off may have charged the prompt.
             call.bill.charge(TokenUsage::default(), false);
         }
+        call.request.record.lock().is_hopeless |= refusal.is_some_and(|refusal| refusal.hopeless);
         if !reroute(call, refusal) && !fall_back(call, refusal) {
             return Err(error(call, refusal, last_failure));
         }
@@ -91,7 +92,12 @@ fn accept(call: &Call, response: StartedResponse) -> StartedResponse {
     } else if let Some(id) = response.watcher.report.response_id.as_deref().filter(|_| request.scan.stores())
     {
         let key = routing::owner_key(&request.tenant, id);
-        request.gateway.fleet.remember(key, &call.destination, &response.attempt.assignment.replica);
+        request.gateway.fleet.remember(
+            request.tenant.id,
+            key,
+            &call.destination,
+            &response.attempt.assignment.replica,
+        );
     }
     response
 }

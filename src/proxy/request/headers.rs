@@ -8,6 +8,7 @@ use pingora_http::RequestHeader;
 use crate::api::{ApiError, Code};
 use crate::config::{Config, Target};
 use crate::fleet::Destination;
+use crate::observe::Targets;
 use crate::proxy::header_lines::{line, text};
 use crate::tenant::Tenant;
 use crate::{engine, upstream};
@@ -24,6 +25,8 @@ pub struct RequestOptions {
     /// How long it will wait for any bytes. Keep-alives satisfy that on a stream.
     pub read_patience: Option<Duration>,
     pub priority: i32,
+    /// Those that the config gives its class, by which the class's objective is judged.
+    pub class_targets: Targets,
     pub overflow: Option<Target>,
     /// `x-hopwise-cache`, or `Some(false)` for `no-store`.
     pub cache: Option<bool>,
@@ -91,6 +94,9 @@ impl RequestOptions {
                 "host" | "content-type" | "accept-encoding" | "expect" | "origin" => (),
                 "x-request-id" | "x-request-start" | "traceparent" => (),
                 name if name.starts_with("x-hopwise-") || upstream::is_hop_by_hop(name, &connection) => (),
+                name if tenant.config.models.is_some() && engine::is_model_header(name) => {
+                    options.removed.push(name.to_owned())
+                }
                 name => options.forward(name, value, config),
             }
         }
@@ -157,6 +163,8 @@ impl RequestOptions {
             self.class = Some(name.clone());
             self.priority = class.priority;
             self.overflow = class.overflow.clone();
+            let [ttft, tpot, timeout] = [class.ttft, class.tpot, class.timeout].map(|time| Some(time?.0));
+            self.class_targets = Targets { ttft, tpot, timeout };
         }
         Ok(())
     }

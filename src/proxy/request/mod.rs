@@ -2,6 +2,7 @@
 
 pub mod body;
 mod cache_key;
+mod guards;
 mod headers;
 mod prepare;
 pub mod routing;

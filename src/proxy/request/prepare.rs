@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::body::Body;
 use super::cache_key::KeyParts;
 use super::headers::RequestOptions;
-use super::routing;
+use super::{guards, routing};
 use crate::api::{ApiError, Edits, Endpoint, Field, PromptSink, Scan};
 use crate::cache::{self, SharedStage};
 use crate::engine::{Dialect, Engine};
@@ -90,17 +90,8 @@ impl PreparedRequest {
         scan.prompt(&mut hasher);
         let prompt = hasher.finish();
 
-        let mut edits = Edits::default();
-        for name in scan.controls() {
-            if !config.server.allow_fields.iter().any(|allowed| allowed == name) {
-                edits.remove(Field::Control(name));
-                options.removed.push(name.to_owned());
-            }
-        }
+        let edits = guards::edits(&scan, &tenant, &config, &mut options.removed)?;
         let cap = tenant.config.max_output_tokens.map(u32::from);
-        if let Some(cap) = cap {
-            edits.cap_output(&scan, cap);
-        }
         let quota = QuotaRequest {
             price: gateway.fleet.price_of(&model),
             unlisted: !destination.pool.catalog().lists(&destination.model),
@@ -171,7 +162,8 @@ impl PreparedRequest {
     /// The edits for a replica that speaks `dialect` and knows the model as `model`.
     pub fn edits_for(&self, model: &str, dialect: &Dialect) -> Edits {
         let mut edits = self.edits.clone();
-        if *model != *self.model {
+        // Whatever the request says, the replica is asked in plain letters for the model that was authorised.
+        if !self.scan.names_model(model) {
             edits.set_text(Field::Model, model);
         }
         if !self.tenant.anonymous {

@@ -6,7 +6,6 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::api::{ApiError, Code, Field, PromptSink, Scan};
 use crate::fleet::{Destination, Fleet};
-use crate::proxy::auth;
 use crate::tenant::Tenant;
 
 pub fn destination(
@@ -22,14 +21,22 @@ pub fn destination(
     });
     let route = fleet
         .route(model, &|| *conversation)
-        .ok_or_else(|| fleet.no_route(model, |name| auth::may_use(fleet, tenant, name)))?;
+        .ok_or_else(|| fleet.no_route(model, tenant.config.models.as_deref()))?;
     let Some(previous) = scan.get(Field::PreviousResponse) else { return Ok(route) };
+    // A replica may have been restarted with another model, and an engine may ignore the name that it is asked for.
+    let serves = |owner: &Destination, model: &str| {
+        owner.only.as_ref().is_some_and(|replica| replica.profile().serves(model))
+    };
     match fleet.recall(&owner_key(tenant, &previous.text().unwrap_or_default())) {
         // Under a canary, the response stays on the side on which it began.
-        Some(owner) if route.side.is_some() && fleet.is_side_of(model, &owner.model) => Ok(owner),
-        Some(owner) if owner.only.as_ref().is_some_and(|replica| replica.profile().serves(&route.model)) => {
-            Ok(Destination { model: route.model, ..owner })
+        Some(owner)
+            if route.side.is_some()
+                && fleet.is_side_of(model, &owner.model)
+                && serves(&owner, &owner.model) =>
+        {
+            Ok(owner)
         }
+        Some(owner) if serves(&owner, &route.model) => Ok(Destination { model: route.model, ..owner }),
         // With no tenants there is nobody to keep it from, and the engine may still know it.
         None if tenant.anonymous => Ok(route),
         _ => Err(unknown_response()),

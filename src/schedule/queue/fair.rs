@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::schedule::session::Owner;
 use crate::schedule::tuning::*;
-use crate::schedule::{Job, JobId, Mechanism, Mechanisms, ReplicaId, blend, count_down};
+use crate::schedule::{Job, JobId, Mechanism, Mechanisms, Models, ReplicaId, blend, count_down};
 
 /// Holds a class or a flow only while it has a job waiting or running.
 #[derive(Debug, Default)]
@@ -163,7 +163,14 @@ impl Queue {
     }
 
     /// Whether any waiter could use this replica. One that none can is no reason to go through them.
-    pub fn wants(&self, replica: ReplicaId, models: &[u64]) -> bool {
+    pub fn wants(&self, replica: ReplicaId, models: &Models) -> bool {
+        if self.wanted.len() < models.listed().len() {
+            return self.wanted.keys().any(|want| match *want {
+                Want::Model(model) => models.takes(model),
+                Want::Replica(wanted) => wanted == replica,
+            });
+        }
+        let models = models.listed();
         let mut offered = models.iter().map(|&model| Want::Model(model)).chain([Want::Replica(replica)]);
         models.is_empty() || offered.any(|want| self.wanted.contains_key(&want))
     }

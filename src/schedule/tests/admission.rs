@@ -204,7 +204,7 @@ fn jobs_wait_for_expected_replicas_in_order_and_within_a_bound() {
     let pinned = rig.fresh_on(0, K);
     assert_eq!(rig.offer(pinned).unwrap_err().kind, RefusalKind::NoReplica);
 
-    rig.add(ReplicaFacts { models: vec![0], ..ReplicaFacts::default() });
+    rig.add(ReplicaFacts { models: vec![0].into(), ..ReplicaFacts::default() });
     assert_eq!((rig.replica_of(queued), rig.replica_of(later)), (Some(1), None));
     rig.pass(ms(3990));
     assert!(rig.refused.is_empty());

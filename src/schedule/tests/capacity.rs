@@ -145,7 +145,7 @@ fn a_cap_on_sequences_shows_in_scrapes_of_calls_that_are_not_streamed() {
 fn one_replicas_misses_speak_only_for_those_like_it() {
     let mut rig = Rig::new(0);
     for model in [1, 2, 1] {
-        rig.add(ReplicaFacts { models: vec![model], ..ReplicaFacts::default() });
+        rig.add(ReplicaFacts { models: vec![model].into(), ..ReplicaFacts::default() });
     }
     for turn in 0..40_u32 {
         let (chat, tokens) = if turn < 4 { (0, 2000 + 100 * turn) } else { (1 + turn % 10, 2000) };

@@ -77,7 +77,7 @@ fn one_tenant_cannot_fill_the_queue_against_another() {
 fn a_saturated_model_does_not_block_another() {
     let mut rig = Rig::new(0);
     for model in [1, 2] {
-        rig.add(ReplicaFacts { models: vec![model], slots: Some(1), ..ReplicaFacts::default() });
+        rig.add(ReplicaFacts { models: vec![model].into(), slots: Some(1), ..ReplicaFacts::default() });
     }
     let job = rig.fresh(K);
     for _ in 0..500 {

@@ -176,7 +176,11 @@ fn a_free_slot_is_never_left_idle() {
 fn models_contexts_and_failed_attempts_narrow_the_choice() {
     let mut rig = Rig::new(0);
     for (models, context) in [(vec![1], 4000), (vec![1, 2], 4000), (vec![1], 32_000)] {
-        rig.add(ReplicaFacts { models, context_tokens: Some(context), ..ReplicaFacts::default() });
+        rig.add(ReplicaFacts {
+            models: models.into(),
+            context_tokens: Some(context),
+            ..ReplicaFacts::default()
+        });
     }
     let ids = rig.replicas.clone();
     let mut place = |model, bytes, avoid: &[ReplicaId]| {

@@ -40,8 +40,8 @@ fn only_the_named_kinds_are_kept_away() {
 #[test]
 fn a_shunned_replica_gets_what_no_other_serves_or_may_be_tried_for() {
     let mut rig =
-        Rig::with(1, Limits::default(), ReplicaFacts { models: vec![0], ..ReplicaFacts::default() });
-    rig.add(ReplicaFacts { models: vec![0, 7], ..ReplicaFacts::default() });
+        Rig::with(1, Limits::default(), ReplicaFacts { models: vec![0].into(), ..ReplicaFacts::default() });
+    rig.add(ReplicaFacts { models: vec![0, 7].into(), ..ReplicaFacts::default() });
     shun(&mut rig, 1, ALL);
     let job = rig.fresh(K);
     assert_eq!(rig.visit(job.clone()).0, 0);

@@ -46,6 +46,10 @@ tests:
       - { series: 'hopwise_queue_held_requests{pool="down"}', values: 0x28 9 0x10 }
       - { series: 'hopwise_replica_slowness_ratio{pool="up",replica="c"}', values: 2x40 }
       - { series: 'hopwise_canary_rolled_back{model="m"}', values: 1x40 }
+      - { series: 'hopwise_class_objective{class="c"}', values: 0.99x40 }
+      - { series: 'hopwise_tenant_target_requests_total{tenant="small",class="c",on_time="false"}', values: 0+5x40 }
+      - { series: 'hopwise_tenant_target_requests_total{tenant="large",class="c",on_time="false"}', values: 0+5x40 }
+      - { series: 'hopwise_tenant_target_requests_total{tenant="large",class="c",on_time="true"}', values: 0+9000x40 }
       - { series: hopwise_config_valid, values: 0x40 }
       - { series: hopwise_store_up, values: 0x40 }
       - { series: 'hopwise_dropped_total{kind="trace"}', values: 0+1x40 }
@@ -59,6 +63,7 @@ tests:
           - { labels: '{alertname="HopwiseCacheSpaceShort"}', value: 1 }
           - { labels: '{alertname="HopwiseReplicaSlow"}', value: 1 }
           - { labels: '{alertname="HopwiseCanaryRolledBack"}', value: 1 }
+          - { labels: '{alertname="HopwiseTenantLate"}', value: 1 }
           - { labels: '{alertname="HopwiseReloadFailed"}', value: 1 }
           - { labels: '{alertname="HopwiseStoreDown"}', value: 1 }
           - { labels: '{alertname="HopwiseTelemetryDropped"}', value: 1 }
