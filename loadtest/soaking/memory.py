@@ -20,7 +20,9 @@ from .site import BYSTANDER, Site
 MIB = 1 << 20
 LIMIT = 256 * MIB
 MODEL, FLOOD_KEY = "embed", "sk-flood"
-PHASE_SECONDS = 4
+PHASE_SECONDS = 5
+# More than the budget has room for.
+CROWD = 1500
 # Of the answers, in bytes. Sizes that differ are what fragments an allocator's memory.
 ANSWER_SIZES = (3_900_000, 3_900_000, 1_100_000, 300_000, 40_000)
 UPLOAD_SIZES = (30 * MIB, 20 * MIB, 5 * MIB, 900_000, 100_000)
@@ -114,6 +116,7 @@ async def mix(site: Site) -> None:
         # Each kind alone, and then all together, so that each inherits the memory that the others have left.
         phases = [
             {flood.miss: 200},
+            {flood.miss: CROWD},
             {flood.upload: 60},
             {flood.head: 600},
             {flood.hit: 200},
@@ -132,12 +135,18 @@ async def mix(site: Site) -> None:
                 large.append(await Call(site.port, BYSTANDER, 4, attachment="x" * 8 * MIB).run())
                 await _stop(clients)
         is_alive = site.gateway.child.poll() is None
-        site.check("the process lives", is_alive, f"at most {most_data:.0f} of {LIMIT // MIB} MiB were mapped")
+        site.check(
+            "the process lives", is_alive, f"at most {most_data:.0f} of {LIMIT // MIB} MiB were mapped"
+        )
         if not is_alive:
             return
         served = sum(ending.kind == WHOLE for ending in large)
-        site.check("another tenant's 8 MiB uploads are served", served == len(large), f"{served} of {len(large)}")
-        site.check("the flood is served or refused", set(flood.statuses) == {"200", "503"}, str(dict(flood.statuses)))
+        site.check(
+            "another tenant's 8 MiB uploads are served", served == len(large), f"{served} of {len(large)}"
+        )
+        site.check(
+            "the flood is served or refused", set(flood.statuses) == {"200", "503"}, str(dict(flood.statuses))
+        )
         site.check_peak_memory(LIMIT // MIB)
         await site.check_idle()
         cached = site.metrics().get("cache_bytes", 0) / MIB

@@ -41,10 +41,10 @@ struct State {
 }
 
 /// The most that a follower takes at once, which bounds its own buffer.
-const MAX_READ: usize = 16 << 10;
+const MAX_READ: usize = 8 << 10;
 
 /// A flight keeps this much, or `max_entry` if that is less, however short memory is.
-const LEAST_ROOM: usize = 32 << 10;
+const LEAST_ROOM: usize = 16 << 10;
 
 impl Flight {
     /// `memory` is that of the request that makes the call.

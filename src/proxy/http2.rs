@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::protocols::http::v2::server::{self, H2Accept, H2Options, HttpSession};
-use pingora_core::protocols::{Digest, Stream};
+use pingora_core::protocols::{Digest, SocketDigest, Stream};
 use pingora_core::server::ShutdownWatch;
 use tokio::time::{sleep, timeout};
 
 use super::gateway::Gateway;
 use super::header_lines::text;
 use super::listener;
-use crate::process::{OpenSlot, Resource};
+use crate::process::{Counted, OpenSlot, Resource, Tally};
 
 /// TLS, frames, header tables and one unfinished head.
 const CONNECTION_BYTES: usize = 160 << 10;
@@ -31,6 +31,44 @@ const WINDOW_DIVISOR: usize = 64;
 
 /// After GOAWAY, how long a connection with no request may stay, for one that was already on its way.
 const LAST_CALL: Duration = Duration::from_millis(200);
+
+const MAX_STREAMS: usize = 1024;
+
+/// The most of a stream's answer that waits in the connection for the socket to take it.
+const SEND_BUFFER: usize = 16 << 10;
+
+/// A socket with this much unsent may be refusing writes.
+const BACKED_UP: u32 = 32 << 10;
+
+/// How often a connection with streams looks at its socket.
+const BACKLOG_INTERVAL: Duration = Duration::from_millis(250);
+
+/// The ends of answers whose tasks are over, but which a client that grants a window and reads nothing keeps in memory.
+#[derive(Default)]
+struct Backlog {
+    running: Tally,
+    /// The running streams, and those that have ended since the socket was last seen to keep up.
+    unflushed: usize,
+}
+
+impl Backlog {
+    fn start_stream(&mut self) -> Counted {
+        self.unflushed += 1;
+        self.running.count()
+    }
+
+    /// The most that it can be now.
+    fn bytes(&mut self, socket: Option<&SocketDigest>) -> usize {
+        let running = self.running.get();
+        let is_backed_up = || {
+            socket.and_then(SocketDigest::tcp_info).is_some_and(|info| info.tcpi_notsent_bytes >= BACKED_UP)
+        };
+        if self.unflushed > running && !is_backed_up() {
+            self.unflushed = running;
+        }
+        (self.unflushed - running).min(MAX_STREAMS) * SEND_BUFFER
+    }
+}
 
 pub async fn serve(gateway: &Arc<Gateway>, stream: Stream, open: OpenSlot, mut shutdown: ShutdownWatch) {
     open.mark_used();
@@ -49,12 +87,15 @@ pub async fn serve(gateway: &Arc<Gateway>, stream: Stream, open: OpenSlot, mut s
     };
     let Ok(Ok(mut connection)) = handshake else { return };
     let (mut window, mut is_draining, mut is_evicted) = (FIRST_WINDOW, false, false);
+    let mut backlog = Backlog::default();
     loop {
+        open.resize(CONNECTION_BYTES + window + backlog.bytes(digest.socket_digest.as_deref()));
         let patience = if is_evicted { LAST_CALL } else { idle_timeout };
         let idle_for = open.slot.idle_since().as_ref().map_or(Duration::ZERO, Instant::elapsed);
         if idle_for >= patience {
             return;
         }
+        let recheck = if backlog.unflushed > 0 { BACKLOG_INTERVAL } else { patience };
         let accepted = tokio::select! {
             biased;
             _ = shutdown.changed(), if !is_draining => {
@@ -69,7 +110,7 @@ pub async fn serve(gateway: &Arc<Gateway>, stream: Stream, open: OpenSlot, mut s
                 continue;
             }
             accepted = HttpSession::from_h2_conn(&mut connection, digest.clone()) => accepted,
-            () = sleep(patience.saturating_sub(idle_for)) => continue,
+            () = sleep(recheck.min(patience - idle_for)) => continue,
         };
         let mut session = match accepted {
             Ok(Some(H2Accept::Session(session))) => session,
@@ -85,12 +126,12 @@ pub async fn serve(gateway: &Arc<Gateway>, stream: Stream, open: OpenSlot, mut s
         }
         if window < WIDEST_WINDOW && has_long_upload(&session) {
             window = (open.budget().free(Resource::Memory) / WINDOW_DIVISOR).clamp(window, WIDEST_WINDOW);
-            open.resize(CONNECTION_BYTES + window);
             connection.set_target_window_size(window as u32);
         }
         let session = ServerSession::new_http2(session);
         let slot = open.budget().open(listener::stream_bytes(&session), Some(open.slot.clone()));
-        tokio::spawn(listener::serve(gateway.clone(), session, slot));
+        let running = backlog.start_stream();
+        tokio::spawn(listener::serve(gateway.clone(), session, slot).map(|()| drop(running)));
     }
 }
 
@@ -104,9 +145,8 @@ fn options() -> H2Options {
     let mut options = server::default_h2_options();
     options
         .initial_window_size(1 << 20)
-        .max_concurrent_streams(1024)
-        // A client may grant any window and then read nothing.
-        .max_send_buffer_size(16 << 10)
+        .max_concurrent_streams(MAX_STREAMS as u32)
+        .max_send_buffer_size(SEND_BUFFER)
         // Past these two the whole connection ends, with streams that may be other tenants'. They are as much as
         // one turn of the connection's task can read.
         .max_pending_accept_reset_streams(16 << 10)

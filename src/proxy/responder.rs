@@ -59,7 +59,7 @@ pub enum LastWrite {
 }
 
 /// What a request costs beside its body and its answer: its state, and buffers for a read and a write.
-const REQUEST_BYTES: usize = 64 << 10;
+const REQUEST_BYTES: usize = 80 << 10;
 
 /// A last write goes out with its request's seat given back, so that a client that has seen the end finds it free. Of
 /// one that may have to wait for the client, only this much does.

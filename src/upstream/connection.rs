@@ -25,6 +25,8 @@ pub struct Connection {
     /// The socket under `stream`, which owns it.
     socket: RawFd,
     input: BytesMut,
+    /// How much room the next read gets.
+    next_read: usize,
     framing: Framing,
     keep_alive: bool,
     /// It has carried a request before.
@@ -42,7 +44,7 @@ const MAX_HEAD: usize = 64 << 10;
 const SMALL_READ: usize = 2 << 10;
 
 /// The most that one read takes, which is what a client that does not read keeps in memory.
-pub const MAX_READ: usize = 16 << 10;
+pub const MAX_READ: usize = 8 << 10;
 
 /// A fast replica takes any amount in one write, which would keep this thread from its streams.
 const MAX_WRITE: usize = 512 << 10;
@@ -67,6 +69,7 @@ impl Connection {
             stream,
             socket,
             input,
+            next_read: SMALL_READ,
             framing: Framing::Done,
             keep_alive: false,
             reused: false,
@@ -178,11 +181,9 @@ impl Connection {
 
     async fn fill(&mut self) -> io::Result<usize> {
         // With the buffer used up, this takes back its front without allocating.
-        self.input.reserve(if self.input.is_empty() { SMALL_READ } else { SMALL_READ / 4 });
+        self.input.reserve(if self.input.is_empty() { self.next_read } else { SMALL_READ / 4 });
         let count = self.stream.read_buf(&mut (&mut self.input).limit(MAX_READ)).await?;
-        if self.input.len() == self.input.capacity() {
-            self.input.reserve((2 * count).min(MAX_READ));
-        }
+        self.next_read = (2 * count).clamp(SMALL_READ, MAX_READ);
         Ok(count)
     }
 

@@ -23,6 +23,10 @@ impl<'a> Holdback<'a> {
     pub fn make_room(&mut self, expected: Option<usize>, beside: usize) -> bool {
         let (length, capacity) = (self.bytes.len(), self.bytes.capacity());
         if length + beside <= MAX_READ {
+            // Doubling would take more than is covered.
+            if length > MAX_READ / 2 {
+                self.bytes.reserve_exact(MAX_READ);
+            }
             return true;
         }
         if length > MAX_HELD {

@@ -8,6 +8,7 @@ const DATA: u8 = 0;
 const RESET: u8 = 3;
 const SETTINGS: u8 = 4;
 const GOAWAY: u8 = 7;
+const WINDOW_UPDATE: u8 = 8;
 
 fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
     [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
@@ -66,6 +67,25 @@ async fn a_burst_of_cancelled_streams_ends_no_other_on_its_connection() {
         gate.open();
         until(&mut client.socket, "[DONE]").await;
     }
+}
+
+#[tokio::test]
+async fn answers_that_wait_in_a_connection_that_is_not_read_count_as_memory() {
+    let (replica, certs) = (Mock::start(), Certs::new("localhost").await);
+    replica.always(Script::stream().token(&"x".repeat(12_000)).finish());
+    let gateway = Gateway::ready(&certs.config(&replica)).await;
+    let socket = certs.client(None).connect(&gateway, "localhost", "h2").await.unwrap();
+    socket2::SockRef::from(socket.get_ref().0).set_recv_buffer_size(64 << 10).unwrap();
+    let window = frame(WINDOW_UPDATE, 0, 0, &(1u32 << 30).to_be_bytes());
+    let mut bytes = [&b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..], &frame(SETTINGS, 0, 0, b""), &window].concat();
+    bytes.extend((0..200).flat_map(|place| chat(2 * place + 1)));
+    let mut client = Connection::over(socket);
+    client.write(bytes).await;
+    gateway.await_metric("requests_total", &[("code", "ok")], 200.0).await;
+    gateway.await_metric("connections", &[], 1.0).await;
+    eventually("the answers to be counted", async || gateway.metric("memory_bytes", &[]).await > 1e6).await;
+    drop(client);
+    gateway.await_metric("memory_bytes", &[], 0.0).await;
 }
 
 #[tokio::test]
