@@ -90,7 +90,7 @@ spec:
             timeoutSeconds: 5
           # No CPU limit: throttling would stall every stream at once.
           resources:
-            # server.max_memory follows the memory limit: 1Gi gives 496 MiB, or about 5,000 streams.
+            # server.max_memory follows the memory limit: 1Gi gives 480 MiB, or about 5,000 streams.
             requests: {cpu: "1", memory: 1Gi}
             limits: {memory: 1Gi}
           securityContext:

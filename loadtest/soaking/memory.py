@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import ClassVar
 
 from rig.stage import free_ports
 
@@ -33,7 +34,7 @@ class Embedder(BaseHTTPRequestHandler):
     """A replica whose answers are as long as their input says."""
 
     protocol_version = "HTTP/1.1"
-    answers = {
+    answers: ClassVar = {
         size: b'{"object":"list","data":[{"index":0,"embedding":[%s1]}]}' % (b"0.12345678," * (size // 11))
         for size in ANSWER_SIZES
     }

@@ -9,7 +9,7 @@ const MIB: u64 = 1 << 20;
 pub struct MemoryLimit(pub Option<u64>);
 
 /// The program's own data, its threads' stacks, and what it knows of the fleet.
-const BASELINE: u64 = 32 * MIB;
+const BASELINE: u64 = 64 * MIB;
 
 const LEAST_BUDGET: u64 = 8 * MIB;
 

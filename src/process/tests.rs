@@ -99,6 +99,6 @@ fn the_limit_is_the_least_of_any_cgroup_above_the_process() {
 #[test]
 fn a_small_limit_leaves_room_for_threads_and_the_allocator() {
     let limit = MemoryLimit(Some(256 << 20));
-    assert_eq!((limit.budget(), limit.worker_threads(), limit.blocking_threads()), (112 << 20, 4, 5));
+    assert_eq!((limit.budget(), limit.worker_threads(), limit.blocking_threads()), (96 << 20, 4, 5));
     assert!(MemoryLimit(Some(0)).budget() > 0 && MemoryLimit(None).budget() <= 4 << 30);
 }

@@ -97,7 +97,7 @@ async fn under_a_data_limit_the_defaults_survive_uploads_and_give_memory_back() 
     command.args(["serve", "--replica", &replica.url()]).args(Endpoints::FREE_PORTS);
     let mut process = Process::spawn(&mut command);
     let gateway = Endpoints::of(&mut process).await;
-    assert!(gateway.metric("memory_limit_bytes", &[]).await <= f64::from(112 << 20));
+    assert!(gateway.metric("memory_limit_bytes", &[]).await <= f64::from(96 << 20));
     let resident = || {
         let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
         let kibibytes = status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap();
