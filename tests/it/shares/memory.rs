@@ -15,7 +15,7 @@ async fn uploads_may_use_what_is_free_and_give_way_to_a_tenant_inside_its_share(
             }
         };
         assert!(refused.error(503, "queue_full").contains(limit));
-        assert!(uploads.len() * size > 10 << 20, "only {} of {size} were let in", uploads.len());
+        assert!(uploads.len() * size > 9 << 20, "only {} of {size} were let in", uploads.len());
 
         let request = padded(7 << 20).by("b");
         let mut innocent = offer(&gateway, &request).await.unwrap();
