@@ -1,7 +1,7 @@
 //! A request's prompt as normalised text, in the order that chat templates render it, so that two JSON
 //! spellings of one prompt read the same and a longer conversation starts with the shorter one.
 
-use super::json::{Reader, Result, integer};
+use super::json::{Json, Reader, Result, integer};
 use super::{Field, Scan};
 
 /// Receives a prompt.
@@ -9,6 +9,10 @@ pub trait PromptSink {
     fn text(&mut self, text: &[u8]);
     /// An image, sound or file, whose length says nothing about its tokens.
     fn media(&mut self, data: &[u8]);
+    /// An earlier turn's reasoning, which some chat templates leave out.
+    fn reasoning(&mut self, text: &[u8]) {
+        self.text(text);
+    }
 }
 
 const PARTS: [Field; 7] = [
@@ -22,18 +26,47 @@ const PARTS: [Field; 7] = [
 ];
 
 /// The members of a message that follow its content, in this order whatever order they came in.
-const TRAILERS: [&[u8]; 6] = [b"role", b"name", b"tool_calls", b"arguments", b"input", b"output"];
+const TRAILERS: [&[u8]; 10] = [
+    b"role",
+    b"name",
+    b"tool_calls",
+    b"arguments",
+    b"input",
+    b"output",
+    b"reasoning",
+    b"reasoning_content",
+    b"thinking",
+    b"summary",
+];
+
+/// The members of a message or a part that hold an image, a sound, a video or a file, in any engine's spelling.
+#[rustfmt::skip]
+const MEDIA: [&[u8]; 16] = [
+    b"image_url", b"image", b"image_embeds", b"video_url", b"video", b"input_video", b"audio_url", b"audio", b"input_audio",
+    b"audio_embeds", b"file", b"file_data", b"file_url", b"file_id", b"source", b"result",
+];
 
 impl Scan {
     /// Feeds the whole prompt to `sink`.
     pub fn prompt(&self, sink: &mut impl PromptSink) {
         // The body was validated, so reading cannot fail.
+        if let Some(stored) = self.get(Field::PreviousResponse).or(self.get(Field::Conversation)) {
+            sink.media(stored.0);
+        }
         if let Some(tools) = self.get(Field::Tools) {
             let _ = everything(&mut Reader::new(tools.0), sink);
         }
         for part in PARTS.into_iter().filter_map(|field| self.get(field)) {
             let _ = content(&mut Reader::new(part.0), sink);
         }
+    }
+
+    /// Whether the engine will compute the whole prompt, whatever it has cached.
+    pub fn skips_cache(&self) -> bool {
+        let is_on = |field| self.get(field).is_some_and(|value| value.0 != b"false");
+        is_on(Field::PromptLogprobs)
+            || is_on(Field::Echo) && is_on(Field::Logprobs)
+            || self.get(Field::CachePrompt).is_some_and(|value| value.0 == b"false")
     }
 
     /// Feeds the part that every turn of one conversation repeats: up to its first user message.
@@ -65,16 +98,20 @@ fn content(reader: &mut Reader<'_>, sink: &mut impl PromptSink) -> Result {
         Some(b'{') => {
             let mut trailers = [None; TRAILERS.len()];
             reader.object(|reader, key| match key {
-                b"content" | b"text" => content(reader, sink),
-                b"image_url" | b"video_url" | b"audio_url" | b"input_audio" | b"source" | b"file"
-                | b"file_data" => reader.value().map(|media| sink.media(media.0)),
+                b"content" | b"text" | b"prompt_string" => content(reader, sink),
+                b"images" | b"multimodal_data" => {
+                    reader.value().map(|list| list.items(|media| sink.media(media.0)))
+                }
+                _ if MEDIA.contains(&key) => media(reader.value()?, sink),
                 _ => reader.value().map(|value| {
                     if let Some(place) = TRAILERS.iter().position(|name| *name == key) {
                         trailers[place] = value.present();
                     }
                 }),
             })?;
-            trailers.into_iter().flatten().try_for_each(|value| everything(&mut Reader::new(value.0), sink))
+            let mut present =
+                TRAILERS.into_iter().zip(trailers).filter_map(|(key, value)| Some((key, value?)));
+            present.try_for_each(|(key, value)| trailer(key, value, sink))
         }
         _ => reader.value().map(|value| {
             if value.0.first().is_some_and(u8::is_ascii_digit) {
@@ -82,6 +119,42 @@ fn content(reader: &mut Reader<'_>, sink: &mut impl PromptSink) -> Result {
             }
         }),
     }
+}
+
+fn trailer(key: &[u8], value: Json<'_>, sink: &mut impl PromptSink) -> Result {
+    let reader = &mut Reader::new(value.0);
+    match key {
+        // A tool's result is a text, or content parts like those of a message.
+        b"output" if is_parts(value) => content(reader, sink),
+        b"reasoning" | b"reasoning_content" | b"thinking" if value.0.starts_with(b"\"") => {
+            reader.string(|text| sink.reasoning(text))
+        }
+        b"summary" => {
+            value.items(|part| {
+                let _ = Reader::new(part.get("text").unwrap_or(part).0).string(|text| sink.reasoning(text));
+            });
+            Ok(())
+        }
+        _ => everything(reader, sink),
+    }
+}
+
+fn is_parts(value: Json<'_>) -> bool {
+    let mut is_typed = value.get("type").is_some();
+    value.items(|part| is_typed |= part.get("type").is_some());
+    is_typed
+}
+
+fn media(value: Json<'_>, sink: &mut impl PromptSink) -> Result {
+    // The Messages API wraps a plain document as it does an image.
+    let kind = value.get("type").and_then(Json::text);
+    match (kind.as_deref(), value.present()) {
+        (Some("text"), _) => content(&mut Reader::new(value.get("data").unwrap_or(value).0), sink)?,
+        (Some("content"), _) => content(&mut Reader::new(value.0), sink)?,
+        (_, Some(value)) => sink.media(value.0),
+        (_, None) => (),
+    }
+    Ok(())
 }
 
 /// Every key and scalar of a value that templates render whole, such as a tool's schema.

@@ -57,6 +57,10 @@ pub enum Field {
     Prompt,
     Query,
     Documents,
+    PromptLogprobs,
+    Logprobs,
+    Echo,
+    CachePrompt,
     /// Steers an engine or picks an adapter, and so may have to be removed.
     Control(&'static str),
     /// A repeated or differently capitalised field. Engines disagree on which copy counts, so a
@@ -64,7 +68,7 @@ pub enum Field {
     Shadow,
 }
 
-const NAMES: [(&str, Field); 24] = [
+const NAMES: [(&str, Field); 28] = [
     ("model", Field::Model),
     ("messages", Field::Messages),
     ("stream", Field::Stream),
@@ -89,6 +93,10 @@ const NAMES: [(&str, Field); 24] = [
     ("prompt", Field::Prompt),
     ("query", Field::Query),
     ("documents", Field::Documents),
+    ("prompt_logprobs", Field::PromptLogprobs),
+    ("logprobs", Field::Logprobs),
+    ("echo", Field::Echo),
+    ("cache_prompt", Field::CachePrompt),
 ];
 
 impl Field {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::estimate::averages::charge;
 use super::estimate::capacity::Counts;
 use super::estimate::pace::PaceSample;
 use super::estimate::prefill::{PrefillSample, Span};
@@ -18,6 +19,11 @@ pub(super) struct Running {
     pub moved: MoveIn,
     /// The prefill that it was expected to need.
     pub span: Span,
+    pub fresh_tokens: f64,
+    /// That prefill has a cost which its length does not show, so its time teaches nothing of text.
+    pub is_opaque: bool,
+    /// What it counts for, if it has more sequences than its worker's cap.
+    pub oversized_slots: Option<u32>,
     /// It went past the cap on sequences, to see whether that is still there.
     pub tests_cap: bool,
     pub sent_at: f64,
@@ -42,6 +48,9 @@ pub(super) struct Progress {
     events: u32,
 }
 
+/// A longer prompt is a garbage count.
+const MAX_PROMPT_TOKENS: u32 = 1 << 22;
+
 impl Scheduler {
     pub fn first_token(&mut self, now: Duration, job: JobId) {
         let now = self.advance(now);
@@ -50,7 +59,9 @@ impl Scheduler {
             running.stream = Some(Progress { at: now, events: 1 });
             if let Some(at) = self.position(running.worker) {
                 self.workers[at].streams += 1;
-                self.learn_sequence_cap(now, at, job);
+                if !running.is_opaque && self.workers[at].sequences == self.workers[at].in_flight {
+                    self.learn_sequence_cap(now, at, job);
+                }
                 self.learn_first_token(now, at, &mut running);
             }
             self.review_at = Duration::ZERO;
@@ -61,14 +72,17 @@ impl Scheduler {
     /// `events` is the stream's total so far.
     pub fn progress(&mut self, now: Duration, job: JobId, events: u32) {
         let now = self.advance(now);
-        let Some(Running { worker, stream: Some(last), .. }) = self.running.get_mut(&job) else { return };
-        if events <= last.events {
+        let Some(Running { worker, stream: Some(last), job, .. }) = self.running.get_mut(&job) else {
+            return;
+        };
+        // The events of several sequences would pass for a quicker pace than the engine has.
+        if events <= last.events || job.sequences() > 1 {
             return;
         }
         let (id, before) = (*worker, std::mem::replace(last, Progress { at: now, events }));
         let Some(at) = self.position(id) else { return };
         let worker = &mut self.workers[at];
-        let strained = worker.strained(now);
+        let debts = worker.pace.debts();
         let sample = PaceSample {
             seconds: now - before.at,
             events: f64::from(events - before.events),
@@ -76,7 +90,7 @@ impl Scheduler {
             quiet: worker.backlog.quiet_since(before.at, now, &worker.curve),
         };
         worker.pace.observe(now, sample, worker.streams, worker.curve.unit());
-        if strained && !worker.strained(now) {
+        if worker.pace.debts() < debts {
             self.review_at = Duration::ZERO;
         }
     }
@@ -97,11 +111,12 @@ impl Scheduler {
         );
         self.dequeue(job);
         let Some(mut running) = self.running.remove(&job) else { return };
-        let output = self.averages.learn_output(&running.job, &finish);
-        let bytes = running.job.prompt.bytes() as f64;
-        let fresh = bytes - running.moved.predicted_hit.held.bytes;
+        let output =
+            self.averages.learn_output(&running.job, &finish, self.tenants.expected_output(&running.job));
         let was_accepted = finish.outcome.was_accepted();
-        let work = self.averages.charge(self.limits.stage, if was_accepted { fresh } else { 0.0 }, output);
+        let fresh_tokens = if was_accepted { self.count_tokens(now, &running, &finish, output) } else { 0.0 };
+        let work = charge(self.limits.stage, fresh_tokens, output);
+        self.shares.finish(now, &running.job, &mut self.workers, &self.limits);
         self.queue.charge(&running.job, work - running.charged);
         self.queue.leave(&running.job);
         let at = self.position(running.worker);
@@ -123,17 +138,53 @@ impl Scheduler {
         } else {
             if let Some(at) = at {
                 self.workers[at].unsend(running.span);
-                self.workers[at].unwrite(fresh);
+                self.workers[at]
+                    .unwrite(running.job.prompt.bytes() as f64 - running.moved.predicted_hit.held.bytes);
             }
             self.undo_move_in(now, at, &running.job.prompt, running.moved);
         }
         self.review_at = Duration::ZERO;
     }
 
-    pub(super) fn learn(&mut self, now: f64, at: usize, sample: PrefillSample) {
-        self.workers[at].learn(now, sample);
-        let pool = &mut self.averages.model;
-        pool.learn(now, sample);
+    /// Learns from a job's usage what its tenant's jobs are like, and returns the prompt tokens that were computed.
+    fn count_tokens(&mut self, now: f64, running: &Running, finish: &Finish, output: f64) -> f64 {
+        let job = &running.job;
+        let estimate = self.tenants.entry(now, job, self.averages.bytes_per_token);
+        if finish.outcome == Outcome::Completed && output > 0.0 {
+            estimate.learn_output(output / f64::from(job.sequences()));
+        }
+        let Some(tokens) = finish.prompt_tokens.filter(|tokens| *tokens <= MAX_PROMPT_TOKENS) else {
+            return running.fresh_tokens;
+        };
+        estimate.learn_prompt(&job.prompt, tokens.into());
+        match finish.cached_tokens.and_then(|cached| tokens.checked_sub(cached)) {
+            Some(fresh) => fresh.into(),
+            None if running.is_opaque => {
+                f64::from(tokens) - (job.prompt.tokens() - running.fresh_tokens).min(tokens.into())
+            }
+            None => f64::from(tokens) * running.fresh_tokens / job.prompt.tokens().max(1.0),
+        }
+    }
+
+    fn learn_from_job(&mut self, now: f64, at: usize, job: &Job, sample: PrefillSample) {
+        if !sample.is_opaque && self.workers[at].teachers.has_other(job.tenant) {
+            self.tenants.entry(now, job, self.averages.bytes_per_token).prefill.learn(now, sample);
+        }
+        self.learn(now, at, job.tenant, sample);
+    }
+
+    pub(super) fn learn(&mut self, now: f64, at: usize, tenant: u64, sample: PrefillSample) {
+        let worker = &mut self.workers[at];
+        if sample.is_opaque {
+            if self.averages.model.calibrated() {
+                return;
+            }
+            self.averages.opaque_model.learn(now, sample);
+        } else if worker.teachers.accept(now, tenant, worker.model.is_surprised_by(&sample)) {
+            worker.learn(now, sample);
+            self.averages.model.learn(now, sample);
+        }
+        let pool = self.averages.presumed();
         // Until a worker has samples enough of its own, it is presumed to be like the rest.
         let all = pool.samples < 32 || pool.samples.is_multiple_of(16);
         for worker in if all { &mut self.workers[..] } else { &mut self.workers[at..=at] } {
@@ -145,9 +196,12 @@ impl Scheduler {
         let (worker, job) = (&mut self.workers[at], &running.job);
         worker.in_flight -= 1;
         worker.context_bytes -= job.prompt.bytes();
-        if let Some(target) = job.tpot {
-            worker.pace.remove_target(target);
+        worker.sequences -= job.sequences();
+        worker.slots -= running.oversized_slots.unwrap_or(job.sequences());
+        if running.oversized_slots.is_some() {
+            worker.oversized = None;
         }
+        worker.pace.remove_job(job);
         match outcome {
             Outcome::Completed => worker.backoff /= 2.0,
             Outcome::Overloaded => worker.turned_away(now),
@@ -195,16 +249,17 @@ impl Scheduler {
         let curve = worker.curve;
         let (trial, bytes) = (running.moved.predicted_hit.trial, running.job.prompt.bytes() as f64);
         let elapsed = now - running.sent_at;
-        if bytes - trial.end >= TELLING_BYTES.max(trial.end - trial.start) {
+        if !running.is_opaque && bytes - trial.end >= TELLING_BYTES.max(trial.end - trial.start) {
             let rate = elapsed / (bytes - trial.end);
             worker.best_rate = Some(worker.best_rate.map_or(rate, |best| rate.min(best * BEST_RATE_CREEP)));
         }
         let Some(mut sample) = worker.backlog.first_token(now, running.id.0, &curve) else { return };
 
         // Where a hit and a miss would take very different times, the time says which it was.
-        let (warm, cold) = (Span::new(trial.end, bytes), Span::new(trial.start, bytes));
+        let (warm, cold) = (running.job.prompt.span(trial.end), running.job.prompt.span(trial.start));
         let warm_time = curve.latency + curve.work(warm) + worker.window();
-        if worker.model.support(cold) == 1.0
+        if !sample.is_opaque
+            && worker.model.support(cold) == 1.0
             && curve.work(cold) > TIMED_CONTRAST * warm_time
             && worker.mechanisms.has(Mechanism::TimedHits)
         {
@@ -225,14 +280,16 @@ impl Scheduler {
                 }
             }
         }
-        self.learn(now, at, sample);
+        self.learn_from_job(now, at, &running.job, sample);
     }
 
     fn learn_usage(&mut self, now: f64, at: usize, running: &Running, finish: &Finish, output: f64) {
         let tokens = self.averages.learn_text(&running.job, finish);
         self.averages.learn_context(&running.job);
         self.workers[at].size_index(&self.averages);
-        self.learn_capacity(at, running, tokens, finish.cached_tokens);
+        if !running.job.prompt.skips_cache() {
+            self.learn_capacity(at, running, tokens, finish.cached_tokens);
+        }
         if finish.outcome != Outcome::Completed {
             return;
         }
@@ -244,6 +301,7 @@ impl Scheduler {
         let seen_at = worker.backlog.seen_at();
         let blind = !running.watched && (seen_at == 0.0 || now - seen_at > BLIND_AFTER * held);
         if blind
+            && running.job.sequences() == 1
             && self.limits.stage == Stage::Mixed
             && finish.output_tokens.is_some()
             && self.uses(Mechanism::WholeResponses)
@@ -277,7 +335,7 @@ impl Scheduler {
         };
         if worker.mechanisms.has(Mechanism::LearnedCapacity) {
             let was_bounded = worker.index.capacity().bound().is_some();
-            worker.index.change_capacity(|capacity| capacity.observe(trial, found));
+            worker.index.change_capacity(|capacity| capacity.observe(trial, found, running.job.tenant));
             // Every miss is dear, so workers that report the same model and size need not each have their own.
             if let Some(bound) = worker.index.capacity().bound().filter(|_| !was_bounded) {
                 let kind = worker.kind();
@@ -293,13 +351,21 @@ impl Scheduler {
     fn learn_whole_response(&mut self, now: f64, at: usize, running: &Running, output: f64) {
         let (worker, held) = (&mut self.workers[at], now - running.sent_at);
         let span = worker.backlog.since(running.mark, now, &worker.curve);
-        if output > 1.0 {
+        if output > 1.0 && !running.is_opaque {
             let (seconds, tokens_per_event) =
                 ((held - running.predicted).max(0.0), self.averages.tokens_per_event);
             let quiet = worker.curve.work(span) < running.predicted + QUIET_SHARE * seconds;
             let sample = PaceSample { seconds, events: output / tokens_per_event, tokens_per_event, quiet };
             worker.pace.observe(now, sample, worker.in_flight, worker.curve.unit());
         }
-        self.learn(now, at, PrefillSample { span, seconds: held, from_dispatch: true, alone: false, output });
+        let sample = PrefillSample {
+            span,
+            seconds: held,
+            from_dispatch: true,
+            alone: false,
+            output,
+            is_opaque: running.is_opaque,
+        };
+        self.learn_from_job(now, at, &running.job, sample);
     }
 }

@@ -41,6 +41,8 @@ pub enum Mechanism {
     BurstCredit,
     /// Keep the last free replicas from long prompts while short ones are refused
     Reserve,
+    /// Keep slots and replicas free for the tenants that are inside their share
+    Headroom,
     /// Leave new room to another gateway's better waiter
     PeerYield,
 

@@ -12,7 +12,6 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::estimate::backlog::FirstToken;
-use super::estimate::prefill::Span;
 use super::queue::admit::Waiter;
 use super::residency::Applicant;
 use super::session::{Owner, SessionId};
@@ -37,6 +36,9 @@ enum EventKind {
         /// It had been held for cache space.
         #[serde(default)]
         held: bool,
+        /// The estimate of its prompt's tokens.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        tokens: Option<u32>,
     },
     Started {
         replica: u64,
@@ -95,6 +97,7 @@ pub(super) struct PeerLoads {
 pub(super) struct PeerTurn {
     gateway: u64,
     job: u64,
+    tenant: u64,
     placed_at: f64,
     prompt: Prompt,
     session: Option<SessionId>,
@@ -138,7 +141,7 @@ impl Scheduler {
             return events;
         }
         for worker in &mut self.workers {
-            let load = Load { in_flight: worker.in_flight, context_bytes: worker.context_bytes };
+            let load = Load { in_flight: worker.sequences, context_bytes: worker.context_bytes };
             let (replica, peers) = (worker.identity(), &mut worker.peers);
             if load != peers.emitted
                 || !peers.ended.is_empty()
@@ -181,10 +184,12 @@ impl Scheduler {
         let key = |job: u64| (gateway.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ job) | 1 << 63;
         let named = |identity| self.workers.iter().position(|worker| worker.identity() == identity);
         match event.0 {
-            EventKind::Placed { replica, job, watched, blocks, bytes, owner, held } => {
-                let Some((at, prompt)) = named(replica).zip(Prompt::from_parts(blocks, bytes)) else {
+            EventKind::Placed { replica, job, watched, blocks, bytes, owner, held, tokens } => {
+                let Some((at, mut prompt)) = named(replica).zip(Prompt::from_parts(blocks, bytes)) else {
                     return;
                 };
+                let reported = tokens.map(|tokens| bytes.max(1) as f64 / f64::from(tokens.max(1)));
+                prompt.set_tokens(reported.unwrap_or(self.averages.bytes_per_token), 0.0);
                 let found = self.workers[at].index.find(&prompt, 0);
                 let session = self.sessions.arrive(now, &prompt);
                 let courtesy = if held { 0.0 } else { 1.0 };
@@ -197,10 +202,17 @@ impl Scheduler {
                 worker.send(
                     now,
                     key(job),
-                    Span::new(found.bytes, bytes as f64).with_reload(found.slow_bytes),
+                    prompt.span(found.bytes).with_reload(found.slow_bytes),
                     first_token,
                 );
-                worker.peers.turns.push_back(PeerTurn { gateway, job, placed_at: now, prompt, session });
+                worker.peers.turns.push_back(PeerTurn {
+                    gateway,
+                    job,
+                    tenant: owner.tenant,
+                    placed_at: now,
+                    prompt,
+                    session,
+                });
                 let excess = worker.peers.turns.len().saturating_sub(MAX_TURNS);
                 self.end_oldest_peer_turns(at, excess, |_| true);
             }
@@ -208,7 +220,10 @@ impl Scheduler {
                 let Some(at) = named(replica) else { return };
                 let worker = &mut self.workers[at];
                 if let Some(sample) = worker.backlog.first_token(now, key(job), &worker.curve) {
-                    self.learn(now, at, sample);
+                    let turn =
+                        worker.peers.turns.iter().rfind(|turn| turn.gateway == gateway && turn.job == job);
+                    let tenant = turn.map_or(0, |turn| turn.tenant);
+                    self.learn(now, at, tenant, sample);
                 }
             }
             EventKind::Load { replica, load, ended } => {
@@ -257,6 +272,7 @@ impl Scheduler {
             bytes: job.prompt.bytes(),
             owner: Owner::of(job),
             held,
+            tokens: Some(job.prompt.tokens() as u32),
         });
     }
 

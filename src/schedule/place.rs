@@ -2,8 +2,9 @@
 
 use std::cmp::Ordering;
 
-use super::estimate::prefill::Span;
+use super::estimate::prefill::{PrefillModel, Span};
 use super::estimate::prefix_index::Match;
+use super::queue::shares::Claimant;
 use super::residency::Applicant;
 use super::tuning::*;
 use super::{Estimate, Job, Mechanism, Placement, Reason, Scheduler, Stage, duration};
@@ -36,7 +37,9 @@ pub(super) struct Candidate {
     backlog: f64,
     /// Until the job's prefill would start, waiters with an earlier claim included.
     wait: f64,
+    /// Its prefill, and the part of that which others would wait for.
     pub prefill: f64,
+    work: f64,
     /// The least that the prefill and the whole first token can be trusted to take.
     pub least_prefill: f64,
     pub least: f64,
@@ -60,6 +63,15 @@ struct Unfitness {
     overflow: u32,
     is_avoided: bool,
     is_shunned: bool,
+}
+
+/// What is the same for all of one job's candidates.
+struct Asking<'a> {
+    job: &'a Job,
+    claimant: Claimant,
+    /// What its tenant's own first tokens have shown.
+    own: Option<&'a PrefillModel>,
+    cautious: bool,
 }
 
 /// Alternatives shown beside a placement.
@@ -102,7 +114,7 @@ impl Scheduler {
         if best.open && !crowd.others && now < self.rank(job, best.prefill) && self.uses(Mechanism::Reserve) {
             let needed = self.reserve.needed(now, job, best.prefill, all.len());
             best.open = needed <= open().count() as f64;
-        } else if self.workers[best.at].has_no_slot(&self.limits)
+        } else if self.workers[best.at].has_no_slot(&self.limits, self.claimant(job))
             && !self.is_next_turn(applicant)
             && self.uses(Mechanism::FreeSlot)
         {
@@ -122,7 +134,8 @@ impl Scheduler {
         cautious: bool,
     ) -> Option<Candidates> {
         let mut all = Vec::with_capacity(self.workers.len());
-        let tokens = self.estimate_tokens(&job.prompt).saturating_add(job.max_output.unwrap_or(0));
+        let tokens = (job.prompt.tokens().ceil() as u32).saturating_add(job.max_output.unwrap_or(0));
+        let (claimant, own) = (self.claimant(job), self.tenants.get(job).map(|estimate| &estimate.prefill));
         let mut fittest = Unfitness { overflow: u32::MAX, is_avoided: true, is_shunned: true };
         let mut guess = 0;
         for (at, worker) in self.workers.iter().enumerate().filter(|(_, worker)| worker.serves(job)) {
@@ -139,9 +152,21 @@ impl Scheduler {
                 Ordering::Equal => {}
             }
             fittest = unfit;
-            let held = worker.index.find(&job.prompt, guess);
+            let held = if job.prompt.skips_cache() {
+                Match::default()
+            } else {
+                worker.index.find(&job.prompt, guess)
+            };
             guess = held.blocks;
-            all.push(self.candidate(now, job, at, held, cautious));
+            all.push(self.candidate(now, &Asking { job, claimant, own, cautious }, at, held));
+        }
+        let is_kept_from = |candidate: &Candidate| {
+            let is_long = claimant.has_heavy_prompts && candidate.work > self.shares.tolerance;
+            self.workers[candidate.at].kept.is_whole
+                && (is_long || job.prompt.is_opaque(candidate.held.bytes))
+        };
+        if claimant.is_heavy && !all.iter().all(is_kept_from) {
+            all.retain(|candidate| !is_kept_from(candidate));
         }
         let space = self.keep_those_with_space(now, applicant, &mut all);
         self.price(now, job, self.is_next_turn(applicant), &mut all);
@@ -173,7 +198,7 @@ impl Scheduler {
         let estimate = |candidate: &Candidate| Estimate {
             replica: self.workers[candidate.at].replica,
             rank: self.workers[candidate.at].addressed_rank(),
-            cached_tokens: (candidate.held.bytes / self.averages.bytes_per_token) as u32,
+            cached_tokens: job.prompt.tokens_to(candidate.held.bytes) as u32,
             backlog: duration(candidate.backlog),
             prefill: duration(candidate.prefill),
         };
@@ -181,7 +206,7 @@ impl Scheduler {
             chosen: estimate(chosen),
             reason,
             held: None,
-            prompt_tokens: self.estimate_tokens(&job.prompt),
+            prompt_tokens: job.prompt.tokens().ceil() as u32,
             calibrated: self.workers[chosen.at].model.calibrated(),
             others: others.into_iter().map(estimate).collect(),
         }
@@ -192,7 +217,7 @@ impl Scheduler {
             Stage::Decode => Span::default(),
             _ => {
                 let slow_bytes = if self.uses(Mechanism::SlowTier) { held.slow_bytes } else { 0.0 };
-                Span::new(held.bytes, job.prompt.bytes() as f64).with_reload(slow_bytes)
+                job.prompt.span(held.bytes).with_reload(slow_bytes)
             }
         }
     }
@@ -226,14 +251,16 @@ impl Scheduler {
         Space::Somewhere
     }
 
-    fn candidate(&self, now: f64, job: &Job, at: usize, held: Match, cautious: bool) -> Candidate {
+    fn candidate(&self, now: f64, asking: &Asking, at: usize, held: Match) -> Candidate {
+        let Asking { job, claimant, own, cautious } = *asking;
         let worker = &self.workers[at];
         let span = self.span(job, &held);
         let curve = &worker.curve;
         let queued = worker.backlog.wait(now, curve);
-        let blocked = worker.blocked(now, &self.limits);
+        let blocked = worker.blocked(now, &self.limits, claimant);
 
-        let mut prefill = curve.latency + curve.work(span);
+        let work = curve.work(span);
+        let mut prefill = curve.latency + work;
         if worker.in_flight == 0
             && now - worker.model.sampled_at > DOUBT_AFTER
             && self.uses(Mechanism::IdleDoubt)
@@ -241,7 +268,18 @@ impl Scheduler {
             prefill = prefill.min(self.averages.model.curve.latency + self.averages.model.curve.work(span));
         }
         let trusted = worker.model.calibrated();
-        let least_prefill = prefill * worker.model.support(span);
+        let mut least_prefill = prefill * worker.model.support(span);
+        if worker.teachers.has_other(job.tenant) {
+            // Other tenants' odd requests must not get this one refused.
+            match own.filter(|own| own.calibrated()) {
+                Some(own) => {
+                    let seen = (own.curve.latency + own.curve.work(span)) * own.support(span);
+                    least_prefill = least_prefill.min(OWN_EXPERIENCE * seen);
+                }
+                None if !worker.teachers.are_many() => least_prefill = 0.0,
+                None => (),
+            }
+        }
 
         let (caution, slack) = if cautious { (CAUTION, SLACK * curve.unit()) } else { (1.0, 0.0) };
         let least = if trusted { caution * (queued + least_prefill) + slack } else { 0.0 };
@@ -272,6 +310,7 @@ impl Scheduler {
             backlog,
             wait,
             prefill,
+            work,
             least_prefill,
             least,
             risk,

@@ -3,7 +3,7 @@
 //! Every consideration is priced in seconds. Those that are not times by nature are priced as so
 //! much prefill at the pool's usual speed, so the policy is the same on fast and slow hardware.
 
-use super::estimate::prefill::{Span, UNIT_BYTES};
+use super::estimate::prefill::UNIT_BYTES;
 use super::estimate::prefix_index::Match;
 use super::place::Candidate;
 use super::tuning::*;
@@ -34,17 +34,17 @@ impl Scheduler {
             && fresh * UNIT_BYTES >= TELLING_BYTES.max(OWN_HISTORY * warmest.bytes)
             && self.uses(Mechanism::NewConversations);
         let is_popular = !has_home && warmest.uses >= POPULAR_USES && self.uses(Mechanism::HotPrefix);
-        let balance = if self.sessions.would_go_on(bytes) {
-            mechanisms.weigh(Mechanism::Balance, BALANCE)
-        } else {
-            0.0
-        };
+        let balance =
+            if self.sessions.would_go_on(job) { mechanisms.weigh(Mechanism::Balance, BALANCE) } else { 0.0 };
         let written_range = (stats.most_written - stats.least_written).max(fresh * UNIT_BYTES).max(1.0);
         let target = job.tpot.map_or(PACE_SPREAD * stats.gap, |tpot| tpot.as_secs_f64());
 
+        let has_kept = candidates.iter().any(|candidate| self.workers[candidate.at].kept.is_whole);
+        let seeks_kept = has_kept && !self.claimant(job).is_heavy;
+
         for candidate in candidates {
             let worker = &self.workers[candidate.at];
-            let load = worker.load(now);
+            let (load, is_exposed) = (worker.load(now), seeks_kept && !worker.kept.is_whole);
             let context = (worker.context_bytes as f64 + worker.peers.context_bytes(now)) / UNIT_BYTES;
             let written = (worker.written(now) - stats.least_written) / written_range;
             let mut units = mechanisms.weigh(Mechanism::Spread, SPREAD) * fresh * written
@@ -53,22 +53,26 @@ impl Scheduler {
             let mut time = candidate.first_token()
                 + balance * candidate.prefill * (load - stats.load) / stats.load.max(1.0);
             if begins && load == 0.0 {
-                time -= worker.curve.work(Span::new(candidate.held.bytes, warmest.bytes));
+                time -= worker.curve.work(job.prompt.span(candidate.held.bytes))
+                    - worker.curve.work(job.prompt.span(warmest.bytes));
             } else {
                 units += recompute * (warmest.bytes - candidate.held.bytes) / UNIT_BYTES;
             }
             if worker.pace.too_slow_for(now, target) {
                 units += mechanisms.weigh(Mechanism::SlowPace, 1.0 + fresh);
             }
-            candidate.cost = time + unit * units;
+            candidate.cost =
+                time + unit * units + if is_exposed { HEAVY_STALL * self.shares.heavy_work } else { 0.0 };
 
             let warmth = worker.warmth(now);
             candidate.last_resort = is_popular && load + 1.0 > CROWD_JOBS.max(CROWD_RATIO * stats.load)
                 || warmth < 1.0 && load > warmth * stats.load && self.uses(Mechanism::WarmUp)
                 || !has_home && worker.facts.slots.is_some_and(|slots| load >= f64::from(slots))
+                // A heavy flow may have sent it more than it can run, or work of any length.
+                || is_exposed && (worker.sequences > worker.sequence_cap.peak() + 1 || worker.backlog.has_opaque())
                 || worker.is_avoided(now) && self.uses(Mechanism::Backoff)
                 // With jobs of ours it is blocked instead, which a warm prefix may be worth waiting out.
-                || worker.in_flight == 0 && worker.short_of_memory(now);
+                || worker.in_flight == 0 && worker.short_of_memory(now, MEMORY_FULL);
         }
     }
 }

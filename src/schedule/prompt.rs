@@ -4,12 +4,21 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::estimate::prefill::Span;
+use super::tuning::FIRST_BYTES_PER_TOKEN;
+
 /// Chained, keyed hashes of a prompt's text. Cheap to clone. The default is empty and matches nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Prompt {
     blocks: Arc<[u64]>,
     bytes: u64,
-    opaque: bool,
+    /// Its parts that are not text, each of which counts as `OPAQUE_BYTES`, and where the last of them ends.
+    media: u32,
+    media_end: u64,
+    skips_cache: bool,
+    /// The scheduler's estimates: tokens for each byte, and the tokens that its media have beyond that.
+    density: f64,
+    hidden_tokens: f64,
 }
 
 impl Prompt {
@@ -17,19 +26,55 @@ impl Prompt {
         self.bytes
     }
 
+    pub fn text_bytes(&self) -> u64 {
+        self.bytes.saturating_sub(u64::from(self.media) * OPAQUE_BYTES as u64)
+    }
+
+    pub fn media(&self) -> u32 {
+        self.media
+    }
+
+    /// Says that the engine will compute all of it, whatever it has cached.
+    pub fn skip_cache(&mut self) {
+        self.skips_cache = true;
+    }
+
+    pub(super) fn skips_cache(&self) -> bool {
+        self.skips_cache
+    }
+
     pub(super) fn blocks(&self) -> &[u64] {
         &self.blocks
     }
 
-    /// Whether it is all text, so that its length says something about its tokens.
-    pub(super) fn is_text(&self) -> bool {
-        !self.opaque
+    pub(super) fn set_tokens(&mut self, bytes_per_token: f64, tokens_per_part: f64) {
+        self.density = 1.0 / bytes_per_token;
+        self.hidden_tokens = f64::from(self.media) * (tokens_per_part - OPAQUE_BYTES as f64 * self.density);
+    }
+
+    pub(super) fn tokens(&self) -> f64 {
+        self.tokens_to(self.bytes as f64)
+    }
+
+    /// The tokens in its first `bytes`.
+    pub(super) fn tokens_to(&self, bytes: f64) -> f64 {
+        bytes * self.density + self.hidden_tokens * (bytes / self.media_end.max(1) as f64).min(1.0)
+    }
+
+    /// The prefill of all but its first `cached` bytes. Work follows tokens, so it is measured in the bytes of usual text.
+    pub(super) fn span(&self, cached: f64) -> Span {
+        Span::new(FIRST_BYTES_PER_TOKEN * self.tokens_to(cached), FIRST_BYTES_PER_TOKEN * self.tokens())
+    }
+
+    /// Whether that prefill has a cost which its length does not show.
+    pub(super) fn is_opaque(&self, cached: f64) -> bool {
+        self.skips_cache || cached < self.media_end as f64
     }
 
     /// Rebuilds a prompt from another gateway's account of it, unless that contradicts itself.
     pub(super) fn from_parts(blocks: Arc<[u64]>, bytes: u64) -> Option<Self> {
         let whole = ENDS[1..].partition_point(|&end| end <= bytes);
-        (blocks.len() == whole && whole < MAX_BLOCKS).then_some(Self { blocks, bytes, opaque: false })
+        (blocks.len() == whole && whole < MAX_BLOCKS).then_some(Self { blocks, bytes, ..Self::default() })
     }
 }
 
@@ -41,13 +86,22 @@ pub struct PromptHasher {
     blocks: Vec<u64>,
     partial: [u8; PIECE],
     filled: usize,
-    opaque: bool,
+    media: u32,
+    media_end: u64,
 }
 
 impl PromptHasher {
     /// `scope` is a keyed hash of whatever separates caches: tenant, salt and model.
     pub fn new(scope: u64) -> Self {
-        Self { chain: scope, hashed: 0, blocks: Vec::new(), partial: [0; PIECE], filled: 0, opaque: false }
+        Self {
+            chain: scope,
+            hashed: 0,
+            blocks: Vec::new(),
+            partial: [0; PIECE],
+            filled: 0,
+            media: 0,
+            media_end: 0,
+        }
     }
 
     /// Takes decoded text. A token id counts as 4 bytes.
@@ -66,11 +120,13 @@ impl PromptHasher {
         let mut stand_in = [0; OPAQUE_BYTES];
         stand_in[..8].copy_from_slice(&xxh3_64_with_seed(data, self.chain).to_le_bytes());
         self.feed(&stand_in);
-        self.opaque = true;
+        self.media = self.media.saturating_add(1);
+        self.media_end = self.hashed + self.filled as u64;
     }
 
     pub fn finish(self) -> Prompt {
-        Prompt { blocks: self.blocks.into(), bytes: self.hashed + self.filled as u64, opaque: self.opaque }
+        let Self { blocks, hashed, filled, media, media_end, .. } = self;
+        Prompt { blocks: blocks.into(), bytes: hashed + filled as u64, media, media_end, ..Prompt::default() }
     }
 
     fn feed_pieces(&mut self, text: &[u8]) {

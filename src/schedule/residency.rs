@@ -6,7 +6,6 @@
 
 use rustc_hash::FxHashMap;
 
-use super::estimate::prefill::Span;
 use super::estimate::prefix_index::{Match, PredictedHit, Replaced};
 use super::session::{Owner, Session, SessionId, Sessions};
 use super::tuning::*;
@@ -60,7 +59,7 @@ struct Resident<'a> {
 }
 
 /// Each tenant's resident bytes, in one class.
-pub(super) struct Shares(FxHashMap<u64, f64>);
+pub(super) struct SpaceShares(FxHashMap<u64, f64>);
 
 const MAX_RESIDENTS: usize = 512;
 /// Many small sessions are summed up less often, so that a request pays for looking at no more than this many.
@@ -111,8 +110,7 @@ impl Worker {
             if sessions.is_live(session) {
                 residents.count += 1.0;
                 residents.bytes += session.own_bytes();
-                residents.refill +=
-                    self.curve.latency + self.curve.work(Span::new(session.shared, session.bytes));
+                residents.refill += self.curve.latency + self.curve.work(session.span());
             }
             true
         });
@@ -208,12 +206,12 @@ impl Scheduler {
         worker: &Worker,
         held: &Match,
         applicant: &Applicant,
-        shares: &mut Option<Shares>,
+        shares: &mut Option<SpaceShares>,
     ) -> Option<Vec<SessionId>> {
         let mut victims = Vec::new();
         let Some(needed) = self.needed(worker, held, applicant) else { return Some(victims) };
         let owner = applicant.owner;
-        let shares = shares.get_or_insert_with(|| self.shares(now, owner.priority));
+        let shares = shares.get_or_insert_with(|| self.space_shares(now, owner.priority));
         let wanted = (shares.of(owner.tenant) + needed) / owner.weight();
         let stalled =
             self.limits.mechanisms.weigh(Mechanism::StalledStreams, STALLED_STREAM) * worker.load(now);
@@ -246,7 +244,7 @@ impl Scheduler {
         let mut candidates: Vec<_> =
             residents.iter().filter(|Resident { session, .. }| !is_idle(session)).collect();
         candidates.sort_by_key(|Resident { session, .. }| session.owner.priority);
-        let mut taken = Shares(FxHashMap::default());
+        let mut taken = SpaceShares(FxHashMap::default());
         for &&Resident { id, session, .. } in &candidates {
             if excess <= 0.0 {
                 break;
@@ -287,7 +285,7 @@ impl Scheduler {
         (needed > LONG_PROMPT * worker.residents.usual_bytes()).then_some(needed)
     }
 
-    fn shares(&self, now: f64, priority: i32) -> Shares {
+    fn space_shares(&self, now: f64, priority: i32) -> SpaceShares {
         let mut shares = FxHashMap::default();
         for worker in &self.workers {
             for session in worker.residents.sessions.iter().filter_map(|&id| self.sessions.get(id)) {
@@ -301,7 +299,7 @@ impl Scheduler {
                 }
             }
         }
-        Shares(shares)
+        SpaceShares(shares)
     }
 
     /// The own bytes of the sessions that are held, or have been active lately.
@@ -319,7 +317,7 @@ impl Scheduler {
     }
 }
 
-impl Shares {
+impl SpaceShares {
     fn of(&self, tenant: u64) -> f64 {
         self.0.get(&tenant).copied().unwrap_or(0.0)
     }

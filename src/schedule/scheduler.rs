@@ -6,15 +6,17 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::estimate::averages::PoolAverages;
+use super::estimate::tenants::TenantEstimates;
 use super::feedback::Running;
 use super::peers::PeerState;
 use super::queue::admit::{RefusalStreak, Waiter};
 use super::queue::fair::Queue;
 use super::queue::hold::Held;
 use super::queue::reserve::Reserve;
+use super::queue::shares::{Claimant, FlowId, Shares};
 use super::session::Sessions;
 use super::worker::{Worker, WorkerId};
-use super::{Decision, EngineLoad, JobId, Limits, Mechanism, Prompt, ReplicaFacts, ReplicaId, Shunned};
+use super::{Decision, EngineLoad, Job, JobId, Limits, Mechanism, ReplicaFacts, ReplicaId, Shunned};
 
 /// Decides when and where the jobs of one pool run.
 ///
@@ -39,6 +41,8 @@ pub struct Scheduler {
     /// When the queue next needs a pass; zero after a change that may let a waiter go.
     pub(super) review_at: Duration,
     pub(super) averages: PoolAverages,
+    pub(super) tenants: TenantEstimates,
+    pub(super) shares: Shares,
     pub(super) refusals: RefusalStreak,
     pub(super) reserve: Reserve,
     pub(super) peers: PeerState,
@@ -163,10 +167,6 @@ impl Scheduler {
         }
     }
 
-    pub fn estimate_tokens(&self, prompt: &Prompt) -> u32 {
-        (prompt.bytes() as f64 / self.averages.bytes_per_token).ceil() as u32
-    }
-
     /// How long so many output tokens would take at the slowest pace that any worker last had.
     pub fn decode_time(&self, tokens: u32) -> Duration {
         let gap = self.workers.iter().filter_map(|worker| worker.pace.last_gap()).fold(0.0, f64::max);
@@ -175,6 +175,16 @@ impl Scheduler {
 
     pub(super) fn uses(&self, mechanism: Mechanism) -> bool {
         self.limits.mechanisms.has(mechanism)
+    }
+
+    pub(super) fn claimant(&self, job: &Job) -> Claimant {
+        self.shares.claimant(FlowId::of(job), job.sequences())
+    }
+
+    pub(super) fn review_shares(&mut self, now: f64) {
+        if self.uses(Mechanism::Headroom) {
+            self.shares.review(now, &mut self.workers, &self.limits, self.averages.model.curve.unit());
+        }
     }
 
     /// Notes the time, and returns it in seconds.
@@ -195,12 +205,13 @@ impl Scheduler {
     /// Must follow every change of the jobs on the worker at `at`.
     pub(super) fn count_replica_jobs(&mut self, at: usize) {
         let worker = &mut self.workers[at];
-        worker.replica_in_flight = worker.in_flight;
+        worker.replica_slots = worker.slots;
         if worker.facts.ranks > 1 {
-            let id = worker.replica;
-            let jobs = self.ranks_of(id).map(|worker| worker.in_flight).sum();
+            let (id, oversized) = (worker.replica, worker.oversized);
+            let slots = self.ranks_of(id).map(|worker| worker.slots).sum();
             for worker in self.ranks_of(id) {
-                worker.replica_in_flight = jobs;
+                worker.replica_slots = slots;
+                worker.oversized = oversized;
             }
         }
     }
@@ -211,12 +222,17 @@ impl Scheduler {
 
     fn remove_ranks(&mut self, replica: ReplicaId, from: u32) {
         let leaves = |worker: &Worker| worker.replica == replica && worker.rank >= from;
+        let has_shrunk = self.workers.iter().any(leaves);
         for at in 0..self.workers.len() {
             if leaves(&self.workers[at]) {
                 self.end_peer_turns(at, |_| true);
             }
         }
         self.workers.retain(|worker| !leaves(worker));
+        // Its job may have been on a rank that has left, and would then never clear this.
+        for worker in self.ranks_of(replica).filter(|_| has_shrunk) {
+            worker.oversized = None;
+        }
     }
 
     /// Further ranks of a replica are as available, and as shunned, as its first.
@@ -239,7 +255,7 @@ impl Scheduler {
         for worker in &mut self.workers {
             worker.mechanisms = self.limits.mechanisms;
             worker.model.mechanisms = self.limits.mechanisms;
-            worker.presume(&self.averages.model);
+            worker.presume(self.averages.presumed());
             worker.index.set_budget(budget);
             worker.size_index(&self.averages);
         }

@@ -4,19 +4,24 @@
 
 use rustc_hash::FxHashMap;
 
+use super::estimate::prefill::Span;
 use super::tuning::*;
 use super::worker::WorkerId;
 use super::{Job, Prompt};
 
 #[derive(Debug, Default)]
 pub(super) struct Sessions {
-    /// At most [`MAX_SESSIONS`]. When it fills, the half that has been idle for longest goes.
+    /// At most [`MAX_SESSIONS`]. When it fills, half go: the idlest of the tenants that have the most.
     by_id: FxHashMap<SessionId, Session>,
     by_block: FxHashMap<u64, SessionId>,
     last_id: u64,
-    /// By size, then for first turns and for later ones.
-    returns: [[Returns; 2]; SIZES],
+    returns: ReturnsTable,
+    /// Each tenant's own, which count once there are enough. Emptied at [`MAX_TENANTS`].
+    own_returns: FxHashMap<u64, ReturnsTable>,
 }
+
+/// By size, then for first turns and for later ones.
+type ReturnsTable = [[Returns; 2]; SIZES];
 
 /// Recent counts of the turns of one kind that have ended, and of those that another has followed.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,6 +43,7 @@ pub(super) struct Session {
     /// The last block of its latest prompt, which is the first to be evicted.
     pub tail: u64,
     pub bytes: f64,
+    tokens: f64,
     /// The start of its prompt that others use too.
     pub shared: f64,
     /// It has had more than one turn.
@@ -67,6 +73,8 @@ pub(super) struct Owner {
 
 /// About 2 MiB.
 const MAX_SESSIONS: usize = 8192;
+/// Under 1 MiB.
+const MAX_TENANTS: usize = 1024;
 /// A turn is taken not to make its context more than eight times as long.
 const SEARCHED_BLOCKS: usize = 24;
 /// Each class of size is four times the one before.
@@ -86,6 +94,12 @@ impl Session {
     /// The cache space that is its alone.
     pub fn own_bytes(&self) -> f64 {
         (self.bytes - self.shared).max(0.0)
+    }
+
+    /// The prefill that computes it again.
+    pub fn span(&self) -> Span {
+        let scale = FIRST_BYTES_PER_TOKEN * self.tokens / self.bytes.max(1.0);
+        Span::new(scale * self.shared, scale * self.bytes)
     }
 
     pub fn idle(&self, now: f64) -> f64 {
@@ -120,6 +134,7 @@ impl Sessions {
             owner,
             tail,
             bytes: prompt.bytes() as f64,
+            tokens: prompt.tokens(),
             shared: 0.0,
             has_returned: false,
             is_awaited: false,
@@ -138,12 +153,29 @@ impl Sessions {
 
     /// Whether the session's space is worth protecting: most turns like its last are followed by another.
     pub fn is_live(&self, session: &Session) -> bool {
-        self.returns[size_class(session.bytes)][usize::from(session.has_returned)].usual
+        self.usually_returns(session.owner.tenant, session.bytes, session.has_returned)
     }
 
-    /// Whether most first turns of this size are followed by another.
-    pub fn would_go_on(&self, bytes: f64) -> bool {
-        self.returns[size_class(bytes)][0].usual
+    /// Whether most first turns like this one are followed by another.
+    pub fn would_go_on(&self, job: &Job) -> bool {
+        self.usually_returns(job.tenant, job.prompt.bytes() as f64, false)
+    }
+
+    fn usually_returns(&self, tenant: u64, bytes: f64, has_returned: bool) -> bool {
+        let pick = |table: &ReturnsTable| table[size_class(bytes)][usize::from(has_returned)];
+        let own = self.own_returns.get(&tenant).map(pick).filter(|own| own.ended >= OWN_TURNS);
+        own.unwrap_or_else(|| pick(&self.returns)).usual
+    }
+
+    /// Changes the counts of turns like a session's last, for the pool and for its tenant.
+    fn count_returns(&mut self, id: SessionId, change: impl Fn(&mut Returns)) {
+        let Some(session) = self.by_id.get(&id) else { return };
+        if self.own_returns.len() >= MAX_TENANTS {
+            self.own_returns.clear();
+        }
+        for table in [&mut self.returns, self.own_returns.entry(session.owner.tenant).or_default()] {
+            change(&mut table[size_class(session.bytes)][usize::from(session.has_returned)]);
+        }
     }
 
     /// The session of which a prompt is a turn.
@@ -159,10 +191,11 @@ impl Sessions {
             session.waiting_since = None;
         }
         if std::mem::take(&mut session.is_awaited) {
-            let returns = &mut self.returns[size_class(session.bytes)][usize::from(session.has_returned)];
-            returns.followed += 1.0;
-            returns.usual |= returns.followed >= LIVE_SHARE * (returns.ended + 1.0);
-            session.has_returned = true;
+            self.count_returns(id, |returns| {
+                returns.followed += 1.0;
+                returns.usual |= returns.followed >= LIVE_SHARE * (returns.ended + 1.0);
+            });
+            self.by_id.get_mut(&id)?.has_returned = true;
         }
         Some(id)
     }
@@ -178,11 +211,12 @@ impl Sessions {
         session.turns = session.turns.saturating_sub(1);
         session.active_at = now;
         session.is_awaited = true;
-        let returns = &mut self.returns[size_class(session.bytes)][usize::from(session.has_returned)];
-        let keep = 1.0 - 1.0 / RETURNS_MEMORY;
-        returns.ended = returns.ended * keep + 1.0;
-        returns.followed *= keep;
-        returns.usual &= returns.followed >= DEAD_SHARE * returns.ended;
+        self.count_returns(id, |returns| {
+            let keep = 1.0 - 1.0 / RETURNS_MEMORY;
+            returns.ended = returns.ended * keep + 1.0;
+            returns.followed *= keep;
+            returns.usual &= returns.followed >= DEAD_SHARE * returns.ended;
+        });
     }
 
     /// Takes back a turn that never ran. `before` is the session as that turn found it, if there was one.
@@ -212,6 +246,7 @@ impl Sessions {
         };
         session.tail = tail;
         session.bytes = prompt.bytes() as f64;
+        session.tokens = prompt.tokens();
         let old_key = std::mem::replace(&mut session.key, key);
         if old_key != key {
             self.by_block.remove(&old_key);
@@ -226,7 +261,12 @@ impl Sessions {
     }
 
     fn forget_idlest(&mut self, now: f64) {
-        let mut ages: Vec<_> = self.by_id.iter().map(|(id, session)| (session.idle(now), *id)).collect();
+        let mut counts = FxHashMap::<u64, f64>::default();
+        for session in self.by_id.values() {
+            *counts.entry(session.owner.tenant).or_default() += 1.0;
+        }
+        let age = |session: &Session| session.idle(now) * counts[&session.owner.tenant];
+        let mut ages: Vec<_> = self.by_id.iter().map(|(id, session)| (age(session), *id)).collect();
         ages.select_nth_unstable_by(MAX_SESSIONS / 2, |(idle, id), (other_idle, other_id)| {
             idle.total_cmp(other_idle).then(other_id.cmp(id))
         });

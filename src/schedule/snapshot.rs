@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::estimate::prefill::UNIT_BYTES;
+use super::tuning::FIRST_BYTES_PER_TOKEN;
 use super::worker::Worker;
 use super::{ReplicaSnapshot, Scheduler, Snapshot, duration};
 
@@ -35,7 +36,7 @@ fn describe(now: f64, ranks: &[&Worker], bytes_per_token: f64) -> ReplicaSnapsho
     };
     let prompt_tokens = sum(&|worker| worker.hits.prompt_tokens);
     let knows_capacity = ranks.iter().any(|worker| worker.index.capacity().is_known());
-    let speed = |worker: &Worker| UNIT_BYTES / bytes_per_token / worker.curve.unit();
+    let speed = |worker: &Worker| UNIT_BYTES / FIRST_BYTES_PER_TOKEN / worker.curve.unit();
     ReplicaSnapshot {
         id: ranks[0].replica,
         in_flight: ranks.iter().map(|worker| worker.in_flight).sum(),

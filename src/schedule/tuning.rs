@@ -116,6 +116,36 @@ pub const RESERVE_MOST: f64 = 0.75;
 /// Seconds for which new room is left to another gateway's better waiter: time for its event to come.
 pub const PEER_YIELD: f64 = 0.08;
 
+// Room for other tenants
+
+/// Seconds for which a tenant counts as active after its last request. People come back within it.
+pub const TENANT_ACTIVE_FOR: f64 = 60.0;
+/// Seconds over which a tenant's prefill is measured. One long prompt then counts as about one worker.
+pub const DEMAND_MEMORY: f64 = 10.0;
+/// The largest tenant is heavy from this part of what the others leave. Beyond it, their bursts begin to wait.
+pub const USABLE: f64 = 0.6;
+/// The sequences that a worker with no known cap is presumed to run, until one has been seen to run more.
+pub const PRESUMED_SEQUENCES: f64 = 8.0;
+/// A tenant whose prompts are this many times as long as others' is heavy even inside its share.
+pub const FAR_LONGER: f64 = 4.0;
+/// It must also be this many times as far over as the lightest tenant of its class or a higher one.
+pub const HEAVIER: f64 = 2.0;
+/// What is kept is this multiple of what the light tenants use, which covers their bursts.
+pub const HEADROOM: f64 = 2.0;
+/// It is at least this share of the slots, and at most this share of anything, even for a higher class.
+pub const LEAST_KEPT: f64 = 0.125;
+pub const MOST_KEPT: f64 = 0.75;
+/// On a kept worker, a heavy tenant's prefill may take this share of the time that the light ones have to
+/// spare, or this many units if they state no deadline.
+pub const SLACK_LENT: f64 = 0.25;
+pub const TOLERATED_UNITS: f64 = 8.0;
+/// It may stall their streams for this many of their token gaps, which even a short answer can make up.
+pub const STEPS_LENT: f64 = 1.0;
+/// It may fill this share of that worker's memory. The light tenants' contexts and answers need the rest.
+pub const KEPT_FILL: f64 = 0.3;
+/// On a worker that is not kept, a light tenant expects to be stalled by this many heavy prefills.
+pub const HEAVY_STALL: f64 = 1.0;
+
 // Refusal
 
 /// The share of the predicted queue wait that a refusal may rest on. Some of the jobs ahead will leave
@@ -235,6 +265,16 @@ pub const FIRST_UNIT: f64 = 0.01;
 /// Until usage is reported: English text, and a short answer.
 pub const FIRST_BYTES_PER_TOKEN: f64 = 4.0;
 pub const FIRST_OUTPUT_TOKENS: f64 = 128.0;
+/// An image, a sound or a stored conversation, until its tenant's usage shows better.
+pub const FIRST_MEDIA_TOKENS: f64 = 512.0;
+/// A new tenant's text is presumed no denser than this, whatever the others send.
+pub const LEAST_PRESUMED_BYTES_PER_TOKEN: f64 = 3.0;
+/// A sample is a surprise if it is off by this factor, which is a few times the usual error.
+pub const SURPRISE: f64 = 1.5;
+/// Where others have taught a worker, a refusal rests on at most this many times a tenant's own experience.
+pub const OWN_EXPERIENCE: f64 = 2.0;
+/// After this many turns of one size, a tenant's own say whether its sessions come back.
+pub const OWN_TURNS: f64 = 4.0;
 /// A worker's curve is trusted after this many samples, which is about one for each of its terms.
 pub const TRUSTED_SAMPLES: u64 = 4;
 /// A sample counts as at most this many times what was expected, so that one stall is not the rule.

@@ -32,7 +32,7 @@ pub struct Limits {
     pub max_queue: usize,
     /// The sum of [`Job::body_bytes`] over waiting jobs.
     pub max_queue_bytes: u64,
-    /// Per replica, over all of its ranks; hard.
+    /// Sequences per replica, over all of its ranks. Only a job that has more by itself goes past it.
     pub max_in_flight: Option<u32>,
     /// Hard bound on the prefix index of the whole pool. The oldest prefixes make room.
     pub index_bytes: u64,
@@ -115,6 +115,10 @@ pub struct Job {
     pub retry: Option<Duration>,
     /// Target for the mean time per later token.
     pub tpot: Option<Duration>,
+    /// The target that the operator has set for its class. A tighter one is only the caller's own.
+    pub class_tpot: Option<Duration>,
+    /// How many sequences the engine generates for it; zero reads as 1.
+    pub sequences: u32,
     /// If false, `first_token` and `progress` are never called.
     pub streamed: bool,
     /// `Some(0)` for embeddings and rerank.
@@ -126,10 +130,17 @@ pub struct Job {
     pub avoid: Vec<ReplicaId>,
 }
 
+/// No engine runs more at once, and sums of this many cannot overflow.
+const MAX_SEQUENCES: u32 = 4096;
+
 impl Job {
-    /// A hash of the model, the route and whether it is streamed. Jobs of one kind are like requests.
+    /// A hash of the model, the route, whether it is streamed and whether it has media. Jobs of one kind are like requests.
     pub fn kind(&self) -> u64 {
-        FxBuildHasher.hash_one((self.model, self.route, self.streamed))
+        FxBuildHasher.hash_one((self.model, self.route, self.streamed, self.prompt.media() > 0))
+    }
+
+    pub(super) fn sequences(&self) -> u32 {
+        self.sequences.clamp(1, MAX_SEQUENCES)
     }
 }
 

@@ -4,11 +4,13 @@
 use super::estimate::averages::PoolAverages;
 use super::estimate::backlog::{Backlog, FirstToken};
 use super::estimate::capacity::{Capacity, Counts};
-use super::estimate::pace::Pace;
+use super::estimate::pace::{Pace, Strain};
 use super::estimate::prefill::{Curve, PrefillModel, PrefillSample, Span};
 use super::estimate::prefix_index::PrefixIndex;
 use super::estimate::sequence_cap::SequenceCap;
+use super::estimate::tenants::Teachers;
 use super::peers::PeerLoads;
+use super::queue::shares::{Claimant, FlowId, Kept};
 use super::residency::Residents;
 use super::tuning::*;
 use super::{EngineLoad, Job, Limits, Mechanism, Mechanisms, ReplicaFacts, ReplicaId, Shunned, Stage};
@@ -36,6 +38,7 @@ pub(super) struct Worker {
     pub best_rate: Option<f64>,
     pub sequence_cap: SequenceCap,
     pub model: PrefillModel,
+    pub teachers: Teachers,
     /// Its model's once that is calibrated. Until then the pool's if `presumed`, or else a guess.
     pub curve: Curve,
     presumed: bool,
@@ -43,8 +46,17 @@ pub(super) struct Worker {
     pub pace: Pace,
     pub peers: PeerLoads,
     pub in_flight: u32,
-    /// Over all the ranks of its replica.
-    pub replica_in_flight: u32,
+    pub sequences: u32,
+    /// What its jobs count for against a cap, and the same over all the ranks of its replica.
+    pub slots: u32,
+    pub replica_slots: u32,
+    /// The flow that has a job on its replica with more sequences than the cap. For others that counts as half the cap.
+    pub oversized: Option<FlowId>,
+    /// A waiter that needs more slots than are free, which smaller jobs must not take one by one.
+    pub awaited_by: Option<Claimant>,
+    pub kept: Kept,
+    /// Until when a light flow is taken to want it.
+    pub wanted_until: f64,
     /// Jobs whose tokens are arriving.
     pub streams: u32,
     /// When a stream last ended, and how many there were until then.
@@ -163,15 +175,18 @@ impl Worker {
 
     /// Whether more prefill would slow its streams too much. With no target to go by, it gets a
     /// rest that is bounded by the prefill it has done, so that the guard costs little throughput.
-    pub fn strained(&self, now: f64) -> bool {
-        if self.pace.has_target() {
-            self.pace.behind(now) && self.mechanisms.has(Mechanism::Pace)
-        } else {
-            self.pace.behind(now)
-                && now < self.rest_until
-                && self.facts.slots.is_none()
-                && self.mechanisms.has(Mechanism::Rest)
+    fn strained(&self, now: f64, flow: FlowId) -> bool {
+        match self.pace.strain(now, flow) {
+            Strain::None => false,
+            Strain::Behind => self.mechanisms.has(Mechanism::Pace),
+            Strain::Crawling => {
+                now < self.rest_until && self.facts.slots.is_none() && self.mechanisms.has(Mechanism::Rest)
+            }
         }
+    }
+
+    pub fn is_wanted_by_light(&self, now: f64) -> bool {
+        now < self.wanted_until
     }
 
     /// A worker that turns work away looks idle and would get more and more of it.
@@ -197,26 +212,48 @@ impl Worker {
         self.index.change_capacity(|capacity| capacity.report(reported, guess));
     }
 
-    /// The most jobs it may have at once.
+    /// The most sequences that it may have at once.
     pub fn cap(&self, limits: &Limits) -> Option<u32> {
         let configured = limits.max_in_flight.map(|most| most.div_ceil(self.facts.ranks.max(1)));
         self.engine_cap().into_iter().chain(configured).min()
     }
 
-    pub fn is_full(&self, limits: &Limits) -> bool {
-        self.has_no_slot(limits) || self.engine_cap().is_some_and(|cap| self.in_flight >= cap)
+    pub fn is_full(&self, limits: &Limits, claimant: Claimant) -> bool {
+        self.has_no_slot(limits, claimant)
+            || self.engine_cap().is_some_and(|cap| !self.fits(claimant, self.slots, cap))
     }
 
     /// Whether it is at a limit that its engine or its operator has stated.
-    pub fn has_no_slot(&self, limits: &Limits) -> bool {
-        self.facts.slots.is_some_and(|slots| slots > 0 && self.in_flight >= slots)
-            || limits.max_in_flight.is_some_and(|most| self.replica_in_flight >= most)
+    pub fn has_no_slot(&self, limits: &Limits, claimant: Claimant) -> bool {
+        self.facts.slots.is_some_and(|slots| slots > 0 && !self.fits(claimant, self.slots, slots))
+            || limits.max_in_flight.is_some_and(|most| !self.fits(claimant, self.replica_slots, most))
     }
 
-    /// Jobs from every source: this gateway, its peers, and whoever else the engine reports.
+    /// What a job with more sequences than a cap counts for. It would otherwise shut everybody out.
+    pub fn oversized_slots(&self, limits: &Limits, sequences: u32) -> Option<u32> {
+        let cap = self.engine_cap().into_iter().chain(limits.max_in_flight).min()?;
+        (sequences > cap).then(|| cap.div_ceil(2))
+    }
+
+    fn fits(&self, claimant: Claimant, used: u32, cap: u32) -> bool {
+        let Claimant { flow, is_heavy, sequences, .. } = claimant;
+        let must_yield = |waiter: Claimant| waiter.sequences > sequences && (waiter.flow == flow || is_heavy);
+        if self.oversized == Some(flow) || self.awaited_by.is_some_and(must_yield) {
+            return false;
+        }
+        if sequences > cap {
+            return self.oversized.is_none() && used <= if is_heavy { cap / 2 } else { 0 };
+        }
+        // What is kept never shuts a heavy flow's largest jobs out of a worker that it may use.
+        let is_alone = used == 0 && !self.kept.is_whole;
+        let kept = if is_heavy && !is_alone { self.kept.slots } else { 0 };
+        used.saturating_add(sequences).saturating_add(kept) <= cap
+    }
+
+    /// Sequences from every source: this gateway, its peers, and whoever else the engine reports.
     pub fn load(&self, now: f64) -> f64 {
         let unknown = self.report(now).map_or(0.0, |report| report.running + report.waiting);
-        f64::from(self.in_flight) + self.peers.in_flight(now) + unknown
+        f64::from(self.sequences) + self.peers.in_flight(now) + unknown
     }
 
     pub fn prefilling(&self) -> u32 {
@@ -233,13 +270,21 @@ impl Worker {
     }
 
     /// Whether it can take no job until one of its own ends or speeds up, whatever its backlog.
-    pub fn blocked(&self, now: f64, limits: &Limits) -> bool {
-        let is_slowed = || limits.stage == Stage::Mixed && self.strained(now);
+    pub fn blocked(&self, now: f64, limits: &Limits, claimant: Claimant) -> bool {
+        let is_slowed = || limits.stage == Stage::Mixed && self.strained(now, claimant.flow);
+        let is_kept = claimant.is_heavy && self.kept.is_whole;
+        if is_kept && self.sequences.saturating_add(claimant.sequences) > self.kept.sequences {
+            return true;
+        }
+        let is_kept = is_kept && claimant.has_heavy_prompts;
+        let is_short = || self.short_of_memory(now, if is_kept { KEPT_FILL } else { MEMORY_FULL });
+        let is_busy = || is_kept && self.backlog.wait(now, &self.curve) > self.window();
         // With nothing of ours to wait for, holding back would only yield to other people's traffic.
-        self.is_full(limits) || self.in_flight > 0 && (is_slowed() || self.short_of_memory(now))
+        self.is_full(limits, claimant) || self.in_flight > 0 && (is_slowed() || is_short() || is_busy())
     }
 
-    pub fn short_of_memory(&self, now: f64) -> bool {
+    /// Whether more than the share `full` of its KV memory is in use.
+    pub fn short_of_memory(&self, now: f64, full: f64) -> bool {
         // Slots have their memory set aside.
         if self.facts.slots.is_some() || !self.mechanisms.has(Mechanism::Memory) {
             return false;
@@ -249,11 +294,11 @@ impl Worker {
         let Some((usage, then)) =
             self.report(now).and_then(|report| Some((report.kv_usage?, report.used_bytes)))
         else {
-            return capacity.is_some_and(|bytes| used > MEMORY_FULL * bytes);
+            return capacity.is_some_and(|bytes| used > full * bytes);
         };
         // Many jobs may end between two scrapes, and waiting for the next would leave their memory idle.
         let freed = (then - used).max(0.0) / capacity.unwrap_or(then).max(1.0);
-        usage - freed >= MEMORY_FULL
+        usage - freed >= full
     }
 
     /// Seconds until its backlog is short enough for another job. A worker of unknown speed is fed
@@ -301,7 +346,7 @@ impl Worker {
     pub fn take_report(&mut self, now: f64, load: EngineLoad, usual: Span) {
         self.backlog.settle(now, &self.curve);
         let count = |count: Option<u32>| f64::from(count.unwrap_or(0).min(100_000));
-        let known = f64::from(self.in_flight) + self.peers.in_flight(now);
+        let known = f64::from(self.sequences) + self.peers.in_flight(now);
         let unknown = (count(load.running) + count(load.waiting) - known).max(0.0);
         let waiting = (count(load.waiting) - self.backlog.len() as f64).max(0.0);
         // Calls that are not streamed look finished with prefill when they are not, and only this shows it.
@@ -334,7 +379,7 @@ impl Worker {
 
     /// Notes that work waited in the engine while `running` sequences ran.
     pub fn note_engine_wait(&mut self, running: u32) {
-        let mean_bytes = self.context_bytes as f64 / f64::from(self.in_flight.max(1));
+        let mean_bytes = self.context_bytes as f64 / f64::from(self.sequences.max(1));
         let has_memory = |capacity: f64| f64::from(running) * mean_bytes < CAP_MEMORY * capacity;
         if self.index.capacity().reported().is_none_or(has_memory) {
             self.sequence_cap.waited(running, mean_bytes);

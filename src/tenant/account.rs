@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::QuotaRequest;
 use super::bucket::Bucket;
+use super::estimate::TokenEstimate;
 use super::request_rate::RequestRate;
 use crate::config::{self, Price};
 
@@ -18,15 +19,11 @@ pub struct TenantAccount {
     pub tokens: Option<Bucket>,
     /// By model. Models beyond `MAX_MODELS` are added up as `other`.
     pub ledger: Vec<(Arc<str>, Totals)>,
-    /// Running means of this tenant's traffic, by which reservations are sized.
-    tokens_per_byte: Option<f64>,
-    output_tokens: Option<f64>,
+    /// By model. Models beyond `MAX_MODELS` share the last.
+    estimates: Vec<(Arc<str>, TokenEstimate)>,
 }
 
 const MAX_MODELS: usize = 64;
-
-/// What a chat template adds to even the shortest prompt.
-const TEMPLATE_TOKENS: f64 = 8.0;
 
 /// What one request used. `prompt` includes `cached`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -69,26 +66,25 @@ impl TenantAccount {
         });
     }
 
-    /// The tokens to reserve. It errs high, since a refund is safe and an overshoot is not,
-    /// but never so high that a request that may fit is kept out for ever.
     pub fn reservation(&self, quota: &QuotaRequest, burst: f64) -> f64 {
-        let prompt = quota.prompt_bytes as f64 * self.tokens_per_byte.map_or(1.0 / 3.0, |mean| mean * 1.1)
-            + TEMPLATE_TOKENS;
-        let output = quota.max_output.map_or(self.output_tokens.unwrap_or(256.0).min(burst / 4.0), f64::from);
-        (prompt + output * f64::from(quota.sequences)).ceil().min(burst)
+        let estimate = self.estimate_of(&quota.model).map(|place| self.estimates[place].1);
+        estimate.unwrap_or_default().reservation(quota, burst)
     }
 
     pub fn learn(&mut self, quota: &QuotaRequest, used: TokenUsage) {
-        let follow = |mean: &mut Option<f64>, sample: f64| {
-            *mean = Some(mean.map_or(sample, |mean| mean + (sample - mean) / 8.0))
-        };
-        if used.exact && quota.prompt_bytes > 0 {
-            let ratio = (f64::from(used.prompt) - TEMPLATE_TOKENS) / quota.prompt_bytes as f64;
-            follow(&mut self.tokens_per_byte, ratio.clamp(0.2, 1.0));
+        if !used.exact {
+            return;
         }
-        if used.exact && quota.max_output.is_none() {
-            follow(&mut self.output_tokens, f64::from(used.output) / f64::from(quota.sequences.max(1)));
-        }
+        let place = self.estimate_of(&quota.model).unwrap_or_else(|| {
+            self.estimates.push((quota.model.clone(), TokenEstimate::default()));
+            self.estimates.len() - 1
+        });
+        self.estimates[place].1.learn(quota, used);
+    }
+
+    fn estimate_of(&self, model: &str) -> Option<usize> {
+        let own = self.estimates.iter().position(|(name, _)| **name == *model);
+        own.or((self.estimates.len() == MAX_MODELS).then_some(MAX_MODELS - 1))
     }
 
     pub fn book(&mut self, model: Option<&Arc<str>>, requests: u64, used: TokenUsage, price: Price) {

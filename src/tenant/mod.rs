@@ -2,6 +2,7 @@
 
 mod account;
 mod bucket;
+mod estimate;
 mod permit;
 mod request_rate;
 mod seat;
@@ -19,6 +20,7 @@ use crate::process::Share;
 use crate::store::Store;
 use account::TenantAccount;
 pub use account::{TokenUsage, Totals};
+pub use estimate::PromptSize;
 pub use permit::{Permit, QuotaRequest, RateLimitStatus};
 pub use seat::{Intent, Seat};
 

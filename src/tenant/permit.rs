@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::bucket::Balance;
 use super::seat::{Seat, SharedLease};
-use super::{Tenant, TokenUsage};
+use super::{PromptSize, Tenant, TokenUsage};
 use crate::api::{ApiError, Code};
 use crate::config::Price;
 use crate::store::{Limit, SharedDecision};
@@ -24,7 +24,7 @@ pub struct QuotaRequest {
     pub spends_tokens: bool,
     /// The replica goes on after it has answered, so what it uses is never seen.
     pub background: bool,
-    pub prompt_bytes: u64,
+    pub prompt: PromptSize,
     pub max_output: Option<u32>,
     pub sequences: u32,
 }
@@ -54,9 +54,6 @@ pub struct Allowance {
     /// How long until it is whole again.
     pub reset: Duration,
 }
-
-/// No tokenizer averages more, so a prompt that is too long even at this rate can never fit.
-const MOST_BYTES_PER_TOKEN: u64 = 6;
 
 impl Seat {
     pub async fn admit(&mut self, quota: QuotaRequest) -> (Result<Permit, ApiError>, RateLimitStatus) {
@@ -88,7 +85,7 @@ impl Tenant {
         let (mut reserved, mut refused) = (0.0, None);
         if let Some(tokens) = account.tokens.filter(|_| quota.spends_tokens) {
             let output = u64::from(quota.max_output.unwrap_or(0)) * u64::from(quota.sequences);
-            let least = (quota.prompt_bytes / MOST_BYTES_PER_TOKEN).saturating_add(output);
+            let least = quota.prompt.least_tokens().saturating_add(output);
             if least as f64 > tokens.burst {
                 let message = format!(
                     "This request needs at least {least} tokens, and tokens_per_minute allows {} at once, so it can \

@@ -25,6 +25,7 @@ mod limits;
 mod logs;
 mod membership;
 mod models;
+mod neighbours;
 mod ops;
 mod passthrough;
 mod prefixes;

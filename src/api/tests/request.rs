@@ -259,3 +259,33 @@ fn asking_for_usage_keeps_other_stream_options() {
         r#"{"stream_options":{"x":[1],"include_usage":true},"z":1}"#
     );
 }
+
+#[test]
+fn media_are_media_wherever_they_stand_and_text_is_text() {
+    let (image, document) = ("A".repeat(3000), "word ".repeat(600));
+    let length = |item: Value| prompt(&scan(&json!({"input": [item]}).to_string())).len();
+    let part = json!({"type": "input_image", "image_url": image});
+    let block = json!({"type": "image", "source": {"type": "base64", "data": image}});
+    for item in [
+        json!({"type": "function_call_output", "output": [part]}),
+        json!({"type": "computer_call_output", "output": {"type": "computer_screenshot", "image_url": image}}),
+        json!({"type": "image_generation_call", "result": image}),
+        json!({"role": "user", "content": [{"type": "tool_result", "content": [block]}]}),
+        json!({"role": "user", "content": [{"type": "input_file", "file_data": image}]}),
+        json!({"role": "user", "content": [{"input_audio": {"data": image}}, {"image": image}]}),
+        json!({"role": "user", "content": "", "images": [image]}),
+    ] {
+        assert!((1..50).contains(&length(item.clone())), "{:.80}", item.to_string());
+    }
+    for item in [
+        json!({"type": "function_call_output", "output": document}),
+        json!({"type": "function_call_output", "output": [{"type": "input_text", "text": document}]}),
+        json!({"content": [{"type": "document", "source": {"type": "text", "data": document}}]}),
+        json!({"content": [{"type": "tool_use", "input": {"file": document}}]}),
+        json!({"role": "assistant", "content": "", "reasoning_content": document}),
+        json!({"role": "assistant", "content": [{"type": "thinking", "thinking": document, "signature": image}]}),
+        json!({"type": "reasoning", "summary": [{"text": document}], "encrypted_content": image}),
+    ] {
+        assert!((3000..3050).contains(&length(item.clone())), "{:.80}", item.to_string());
+    }
+}

@@ -47,6 +47,9 @@ pub struct Args {
     /// Make their prompts and answers this many times as long
     #[arg(long, help_heading = "Agents", value_name = "FACTOR", default_value_t = 1.0, value_parser = scale)]
     pub(super) length_scale: f64,
+    /// Make them a tenant of their own, apart from the requests of --rate, which then state their deadlines
+    #[arg(long, help_heading = "Agents", requires = "users")]
+    own_tenant: bool,
     /// Tell the gateway their deadlines, which agents otherwise do not
     #[arg(long, help_heading = "Agents", requires = "users", conflicts_with = "no_deadlines")]
     deadlines: bool,
@@ -133,6 +136,7 @@ impl Args {
             max_wait: self.max_wait.map(|wait| wait.mul_f64(self.slowdown)),
             yardstick: self.yardstick().slowed(self.slowdown),
             deadlines: if self.users.is_empty() { !self.no_deadlines } else { self.deadlines },
+            agents_apart: self.own_tenant,
             streamed: !self.no_stream,
             tokens_per_event: self.tokens_per_event,
             hold_back: self.hold_back,

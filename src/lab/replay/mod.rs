@@ -42,6 +42,8 @@ struct Setup {
     /// Whether requests state the yardstick's targets.
     deadlines: bool,
     streamed: bool,
+    /// The agents are a tenant of their own.
+    agents_apart: bool,
     /// After the first, which has one.
     tokens_per_event: u32,
     hold_back: HoldBack,
@@ -79,6 +81,7 @@ impl Default for Setup {
             yardstick: Yardstick::default(),
             deadlines: true,
             streamed: true,
+            agents_apart: false,
             tokens_per_event: 1,
             hold_back: HoldBack::Nothing,
             reports: true,

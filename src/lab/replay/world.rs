@@ -221,10 +221,12 @@ impl<'a> World<'a> {
     fn submit(&mut self, index: usize) {
         let (flight, yardstick) = (&self.flights[index], &self.setup.yardstick);
         let request = &flight.request;
-        let stated = self.setup.deadlines.then(|| yardstick.first_token(flight.outcome.prompt_tokens));
+        let is_apart = self.setup.agents_apart;
+        let has_deadline = self.setup.deadlines || is_apart && flight.outcome.user.is_none();
+        let stated = has_deadline.then(|| yardstick.first_token(flight.outcome.prompt_tokens));
         let job = Job {
             prompt: flight.prompt.clone(),
-            tenant: request.tenant.into(),
+            tenant: u64::from(request.tenant) + u64::from(is_apart && flight.outcome.user.is_some()),
             arrived: request.arrival,
             first_token_by: stated.map(|ttft| request.arrival + ttft),
             tpot: stated.map(|_| yardstick.tpot),

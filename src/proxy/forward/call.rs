@@ -106,6 +106,8 @@ impl Call {
                 .map(|patience| patience.saturating_sub(self.start - request.arrived)),
             retry: self.retries.is_retry().then(|| fleet::clock(Instant::now())),
             tpot: options.tpot,
+            class_tpot: options.class_targets.tpot,
+            sequences: if role == Role::Main { request.quota.sequences } else { 1 },
             streamed: request.streamed,
             max_output: request.quota.max_output,
             body_bytes: request.scan.body().len() as u64,

@@ -5,6 +5,7 @@ mod cache_key;
 mod guards;
 mod headers;
 mod prepare;
+mod prompt;
 pub mod routing;
 
 pub use headers::RequestOptions;

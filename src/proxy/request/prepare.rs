@@ -8,8 +8,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::body::Body;
 use super::cache_key::KeyParts;
 use super::headers::RequestOptions;
-use super::{guards, routing};
-use crate::api::{ApiError, Edits, Endpoint, Field, PromptSink, Scan};
+use super::{guards, prompt, routing};
+use crate::api::{ApiError, Edits, Endpoint, Field, Scan};
 use crate::cache::{self, SharedStage};
 use crate::engine::{Dialect, Engine};
 use crate::fleet::{self, Destination};
@@ -18,7 +18,7 @@ use crate::proxy::abort::Abort;
 use crate::proxy::auth;
 use crate::proxy::gateway::Gateway;
 use crate::proxy::record_guard::SharedRecord;
-use crate::schedule::{Prompt, PromptHasher};
+use crate::schedule::Prompt;
 use crate::tenant::{QuotaRequest, Tenant};
 
 /// A request as it came.
@@ -86,9 +86,7 @@ impl PreparedRequest {
         };
         let scope = tenant.prefix_scope(scan.get(Field::CacheSalt).map(|salt| salt.0));
         let served = fleet::model_key(&gateway.fleet.names_of(&destination.model)[0]);
-        let mut hasher = PromptHasher::new(xxh3_64_with_seed(&scope, served));
-        scan.prompt(&mut hasher);
-        let prompt = hasher.finish();
+        let (prompt, size) = prompt::read(&scan, xxh3_64_with_seed(&scope, served));
 
         let edits = guards::edits(&scan, &tenant, &config, &mut options.removed)?;
         let cap = tenant.config.max_output_tokens.map(u32::from);
@@ -98,7 +96,7 @@ impl PreparedRequest {
             counts: true,
             spends_tokens: true,
             background: scan.background(),
-            prompt_bytes: prompt.bytes(),
+            prompt: size,
             max_output: scan.max_output().into_iter().chain(cap).min(),
             sequences: scan.sequences(),
             model: gateway.fleet.names_of(&model)[0].clone(),
@@ -195,14 +193,4 @@ fn fingerprint(body: &[u8]) -> u64 {
     let (front, rest) = body.split_at(body.len().min(FINGERPRINT_BYTES));
     let back = &rest[rest.len().saturating_sub(FINGERPRINT_BYTES)..];
     xxh3_64_with_seed(back, xxh3_64_with_seed(front, body.len() as u64))
-}
-
-impl PromptSink for PromptHasher {
-    fn text(&mut self, text: &[u8]) {
-        self.feed(text);
-    }
-
-    fn media(&mut self, data: &[u8]) {
-        self.feed_opaque(data);
-    }
 }

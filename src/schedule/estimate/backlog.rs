@@ -33,10 +33,18 @@ struct Entry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::schedule) enum FirstToken {
     Observed,
+    /// As `Observed`, for a prompt whose time says nothing of text.
+    Opaque,
     /// By another gateway, unless its event is lost. It is taken to be over once well overdue.
     PeerReported,
     /// It is taken to end when predicted.
     Inferred,
+}
+
+impl FirstToken {
+    fn is_observed(self) -> bool {
+        matches!(self, Self::Observed | Self::Opaque)
+    }
 }
 
 /// Unwatched work beyond this many entries goes uncounted.
@@ -67,6 +75,10 @@ impl Backlog {
         self.freed_at <= since && (self.entries.is_empty() || over())
     }
 
+    pub fn has_opaque(&self) -> bool {
+        self.entries.iter().any(|entry| entry.first_token == FirstToken::Opaque)
+    }
+
     pub fn len(&self) -> usize {
         self.entries.len()
     }
@@ -78,7 +90,7 @@ impl Backlog {
 
     /// How long the next first token has been overdue. A stalled engine must not look idle.
     pub fn overdue(&self, now: f64, curve: &Curve) -> f64 {
-        let head = self.entries.front().filter(|head| head.first_token == FirstToken::Observed);
+        let head = self.entries.front().filter(|head| head.first_token.is_observed());
         head.map_or(0.0, |head| (now - self.head_start(head, curve) - patience(head, curve)).max(0.0))
     }
 
@@ -92,7 +104,7 @@ impl Backlog {
     pub fn push(&mut self, now: f64, key: u64, span: Span, first_token: FirstToken, curve: &Curve) {
         self.settle(now, curve);
         self.sent = self.sent.plus(span);
-        if first_token == FirstToken::Observed || self.entries.len() < MAX_INFERRED {
+        if first_token.is_observed() || self.entries.len() < MAX_INFERRED {
             self.entries.push_back(Entry {
                 key,
                 sent_at: now,
@@ -144,9 +156,10 @@ impl Backlog {
         let seconds = now - if from_dispatch { head.sent_at } else { self.seen_at };
         let mut clear = self.freed_at <= self.seen_at.max(ready);
         // First tokens from one step arrive in any order, so whatever this one overtook is done too.
-        let mut span = Span::default();
+        let (mut span, mut is_opaque) = (Span::default(), false);
         for done in self.entries.drain(..=at) {
             span = span.plus(done.span);
+            is_opaque |= done.first_token == FirstToken::Opaque;
             clear &= done.first_token != FirstToken::Inferred;
         }
         self.work -= curve.work(span);
@@ -160,6 +173,7 @@ impl Backlog {
             from_dispatch,
             alone: head.alone && at == 0,
             output: 0.0,
+            is_opaque,
         })
     }
 
@@ -180,7 +194,7 @@ impl Backlog {
 
     /// Drops the unwatched work that should be over by now.
     pub fn settle(&mut self, now: f64, curve: &Curve) {
-        while let Some(head) = self.entries.front().filter(|head| head.first_token != FirstToken::Observed) {
+        while let Some(head) = self.entries.front().filter(|head| !head.first_token.is_observed()) {
             let work = curve.work(head.span);
             let end = self.head_start(head, curve) + work;
             let grace =

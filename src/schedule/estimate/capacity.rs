@@ -36,6 +36,7 @@ pub(in crate::schedule) struct Trial {
 struct Lookup {
     depth: f64,
     hit: bool,
+    tenant: u64,
 }
 
 /// Whether one of a worker's routes gives counts of cached tokens that mean anything.
@@ -124,32 +125,44 @@ impl Capacity {
     }
 
     /// Learns from the engine having found `cached` bytes of a prompt.
-    pub fn observe(&mut self, trial: Trial, cached: f64) {
+    pub fn observe(&mut self, trial: Trial, cached: f64, tenant: u64) {
         let length = trial.end - trial.start;
         let telling = TELLING_BYTES.max(TELLING_SHARE * length);
         let found = (cached - trial.start).clamp(0.0, length.max(0.0));
         let edge = trial.depth - (length - found);
         self.has_hit |= cached.min(trial.end) >= TELLING_BYTES;
         if found >= telling {
-            self.record(Lookup { depth: edge, hit: true });
+            self.record(Lookup { depth: edge, hit: true, tenant });
             // Little is sent to a prefix that is believed lost, so the edge is pushed from inside.
             if self.bounded && length - found < telling && edge > EDGE * self.bytes() {
                 self.learned = Some(self.bytes() * EDGE_PUSH);
             }
         }
-        if length - found >= telling {
+        if length - found >= telling && self.believes_miss(tenant, edge) {
             // With next to nothing sent since, it cannot have been evicted.
             let evictable = trial.depth - length >= TELLING_SHARE * length;
-            self.record(Lookup { depth: if evictable { edge } else { 0.0 }, hit: false });
+            self.record(Lookup { depth: if evictable { edge } else { 0.0 }, hit: false, tenant });
         }
         if length - found >= telling || edge > self.bytes() && found >= telling {
             self.weigh();
         }
     }
 
+    /// A tenant that never hits where others do may be skipping the cache in some way that is not known here.
+    fn believes_miss(&self, tenant: u64, depth: f64) -> bool {
+        let hits = || self.results.iter().filter(|lookup| lookup.hit);
+        depth >= PLAUSIBLE_DEPTH * self.bytes()
+            || hits().next().is_none()
+            || hits().any(|hit| hit.tenant == tenant)
+    }
+
+    /// A tenant that has half of the evidence makes room from its own.
     fn record(&mut self, lookup: Lookup) {
         if self.results.len() == EVIDENCE {
-            self.results.pop_front();
+            let is_own = |other: &Lookup| other.tenant == lookup.tenant;
+            let has_half = 2 * self.results.iter().filter(|other| is_own(other)).count() >= EVIDENCE;
+            let oldest = self.results.iter().position(|other| !has_half || is_own(other));
+            self.results.remove(oldest.unwrap_or(0));
         }
         self.results.push_back(lookup);
     }

@@ -8,3 +8,4 @@ pub mod prefill;
 pub mod prefix_index;
 pub mod recency;
 pub mod sequence_cap;
+pub mod tenants;

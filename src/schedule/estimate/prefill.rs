@@ -82,6 +82,8 @@ pub(in crate::schedule) struct PrefillSample {
     pub alone: bool,
     /// Tokens after the first, if only the end of the response was seen.
     pub output: f64,
+    /// Some of the work had a cost that its length does not show.
+    pub is_opaque: bool,
 }
 
 /// Least squares with a long memory finds the curve's shape. A ratio with a short memory scales it,
@@ -124,6 +126,14 @@ impl PrefillModel {
         if self.calibrated() { within(1.0).max(linear * within(signal)) } else { 0.0 }
     }
 
+    /// Whether a sample would move it far.
+    pub fn is_surprised_by(&self, sample: &PrefillSample) -> bool {
+        let latency = if sample.from_dispatch { self.curve.latency } else { 0.0 };
+        let expected = latency + self.curve.work(sample.span) + self.decode * sample.output / OUTPUT_UNIT;
+        let (least, most) = (expected.min(sample.seconds), expected.max(sample.seconds));
+        self.calibrated() && most > SURPRISE * least + TIMING_NOISE
+    }
+
     /// Lets the next sample outweigh the old scale.
     pub fn doubt(&mut self) {
         self.recent_actual /= 4.0 * SCALE_MEMORY;
@@ -131,7 +141,7 @@ impl PrefillModel {
     }
 
     pub fn learn(&mut self, now: f64, sample: PrefillSample) {
-        let PrefillSample { mut span, mut seconds, from_dispatch, alone, output } = sample;
+        let PrefillSample { mut span, mut seconds, from_dispatch, alone, output, .. } = sample;
         span = Span { length: span.length.max(0.0), area: span.area.max(0.0), reload: span.reload.max(0.0) };
         let output = output / OUTPUT_UNIT;
         let expected = self.curve.latency + self.curve.work(span) + self.decode * output;

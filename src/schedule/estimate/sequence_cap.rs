@@ -17,6 +17,10 @@ pub(in crate::schedule) struct SequenceCap {
 }
 
 impl SequenceCap {
+    pub fn peak(&self) -> u32 {
+        self.peak
+    }
+
     pub fn known(&self) -> Option<u32> {
         (self.signs >= CAP_SIGNS).then_some(self.peak)
     }

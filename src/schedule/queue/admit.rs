@@ -44,16 +44,20 @@ impl Waiter {
 
 impl Scheduler {
     /// An immediate dispatch comes out of the next [`Scheduler::poll`].
-    pub fn submit(&mut self, now: Duration, job: Job) -> Result<JobId, Refusal> {
+    pub fn submit(&mut self, now: Duration, mut job: Job) -> Result<JobId, Refusal> {
         let now = self.advance(now);
         // Waiters come first, so any room that is left after this is room that they do not want.
         self.catch_up();
         if self.now >= deadline(&job) {
             return Err(refusal(RefusalKind::Expired, None, 0.0));
         }
+        self.tenants.entry(now, &job, self.averages.bytes_per_token).measure(&mut job.prompt);
         let session = self.sessions.arrive(now, &job.prompt);
         let mut candidates = self.choose(now, &job, &self.applicant(now, &job, session, None));
-        if candidates.as_ref().is_some_and(|candidates| self.is_unoffered(&candidates.best)) {
+        let is_outdated = candidates.as_ref().is_some_and(|candidates| {
+            self.note_demand(now, &job, candidates) || self.is_unoffered(&candidates.best)
+        });
+        if is_outdated {
             self.review_at = Duration::ZERO;
             self.catch_up();
             candidates = self.choose(now, &job, &self.applicant(now, &job, session, None));
@@ -96,6 +100,22 @@ impl Scheduler {
         let due = self.last_start(&waiter, &candidates);
         self.enqueue(waiter, due);
         Ok(id)
+    }
+
+    /// Counts a job towards its tenant's share, and says whether that has changed what it may have.
+    fn note_demand(&mut self, now: f64, job: &Job, candidates: &Candidates) -> bool {
+        let before = self.claimant(job);
+        let work = self.averages.model.curve.work(self.span(job, &candidates.best.held));
+        if !before.is_heavy {
+            for candidate in &candidates.all {
+                self.workers[candidate.at].wanted_until = now + TENANT_ACTIVE_FOR;
+            }
+        }
+        // It counts while the shares are judged, since one job may have a great many sequences.
+        self.shares.arrive(now, job, work);
+        self.review_shares(now);
+        self.shares.leave(job);
+        self.claimant(job) != before
     }
 
     /// Whether a worker has room that the waiters have not seen. A block may lapse by time alone, with no event.
@@ -149,6 +169,7 @@ impl Scheduler {
         let queue = if waiter.is_held() { &mut self.held.queue } else { &mut self.queue };
         queue.enter(&waiter.job);
         queue.push(&waiter.job, waiter.ticket);
+        self.shares.enter(&waiter.job);
         if waiter.is_released() {
             *self.held.released.entry(Contest::of(&waiter.job)).or_default() += 1;
         }
@@ -168,6 +189,13 @@ impl Scheduler {
         let queue = if waiter.is_held() { &mut self.held.queue } else { &mut self.queue };
         queue.remove(&waiter.job, waiter.ticket);
         queue.leave(&waiter.job);
+        self.shares.leave(&waiter.job);
+        if waiter.job.sequences() > 1 {
+            self.review_at = Duration::ZERO;
+            for worker in &mut self.workers {
+                worker.awaited_by = None;
+            }
+        }
         Some(waiter)
     }
 
@@ -230,7 +258,7 @@ impl Scheduler {
         let job = &waiter.job;
         let wait = self.queue_wait(job, waiter.ticket.rank, candidates);
         let refusal = if self.now >= self.wait_limit(&waiter) {
-            if self.sessions.would_go_on(job.prompt.bytes() as f64) {
+            if self.sessions.would_go_on(job) {
                 self.keep_seniority(now, job, waiter.session, candidates);
             }
             refusal(RefusalKind::Expired, None, wait)
@@ -298,7 +326,7 @@ impl Scheduler {
 
     /// Seconds until the workers on offer have taken the waiters ahead of `job`.
     fn queue_wait(&self, job: &Job, rank: f64, candidates: &Candidates) -> f64 {
-        let ahead = self.queue.ahead(job, rank);
+        let (ahead, claimant) = (self.queue.ahead(job, rank), self.claimant(job));
         let (mut speed, mut turnover, mut all_full) = (0.0, 0.0, true);
         for worker in candidates.all.iter().map(|candidate| &self.workers[candidate.at]) {
             let trusted = worker.model.calibrated();
@@ -306,7 +334,7 @@ impl Scheduler {
                 if trusted { self.averages.model.curve.unit() / worker.curve.unit() } else { f64::INFINITY };
             let cap = worker.cap(&self.limits).filter(|_| trusted && worker.hold_time > 0.0);
             turnover += cap.map_or(f64::INFINITY, |cap| f64::from(cap) / worker.hold_time);
-            all_full &= worker.is_full(&self.limits);
+            all_full &= worker.is_full(&self.limits, claimant);
         }
         // The queue is the whole pool's, and only part of it competes for these workers.
         let available = self.workers.iter().filter(|worker| worker.available).count();

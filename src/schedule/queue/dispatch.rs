@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use super::admit::{RefusalStreak, Waiter};
 use super::fair::Ticket;
+use super::shares::{Claimant, FlowId};
+use crate::schedule::estimate::averages::charge;
 use crate::schedule::estimate::backlog::FirstToken;
 use crate::schedule::feedback::Running;
 use crate::schedule::place::{Candidate, Candidates};
@@ -41,6 +43,9 @@ struct Pass {
 /// The most waiters weighed for one dispatch. Those that chose to wait are skipped next time, so a
 /// pass that stops here is taken up again at once.
 const MAX_WEIGHED: usize = 16;
+
+/// A worker that is closed to this many of the first flows is taken to be closed to all.
+const MAX_FLOWS_ASKED: usize = 16;
 
 impl Scheduler {
     /// The next decision, if there is one. Very cheap when nothing has changed.
@@ -84,7 +89,10 @@ impl Scheduler {
         let watched = job.streamed || stage == Stage::Prefill || job.max_output.is_some_and(|most| most <= 1);
 
         let fresh = job.prompt.bytes() as f64 - candidate.held.bytes;
-        let charged = self.averages.charge(stage, fresh, self.averages.expected_output(&job));
+        let fresh_tokens = job.prompt.tokens() - job.prompt.tokens_to(candidate.held.bytes);
+        let charged = charge(stage, fresh_tokens, self.tenants.expected_output(&job));
+        let is_opaque = job.prompt.is_opaque(candidate.held.bytes);
+        self.shares.enter(&job);
         self.queue.serve(&job, charged);
         self.averages.span =
             self.averages.span.times(1.0 - 1.0 / USUAL_MEMORY).plus(span.times(1.0 / USUAL_MEMORY));
@@ -95,20 +103,26 @@ impl Scheduler {
         if stage != Stage::Decode {
             let applicant = self.applicant(now, &job, session, hold);
             moved = self.move_in(now, candidate.at, &candidate.held, &applicant);
-            let first_token = if watched { FirstToken::Observed } else { FirstToken::Inferred };
+            let first_token = match (watched, is_opaque) {
+                (true, false) => FirstToken::Observed,
+                (true, true) => FirstToken::Opaque,
+                (false, _) => FirstToken::Inferred,
+            };
             self.workers[candidate.at].send(now, id.0, span, first_token);
         }
         let worker = &mut self.workers[candidate.at];
         worker.write(now, fresh);
         worker.in_flight += 1;
-        let tests_cap = worker.sequence_cap.sent(worker.in_flight);
+        worker.sequences += job.sequences();
+        let oversized_slots = worker.oversized_slots(&self.limits, job.sequences());
+        worker.slots += oversized_slots.unwrap_or(job.sequences());
+        worker.oversized = oversized_slots.map(|_| FlowId::of(&job)).or(worker.oversized);
+        let tests_cap = worker.sequence_cap.sent(worker.sequences);
         worker.context_bytes += job.prompt.bytes();
-        if let Some(target) = job.tpot {
-            worker.pace.add_target(target);
-        }
+        worker.pace.add_job(&job, self.shares.weight_share(FlowId::of(&job)));
         let worker = worker.id;
         self.count_replica_jobs(candidate.at);
-        self.emit_placed(candidate.at, id, &job, watched, hold.is_some());
+        self.emit_placed(candidate.at, id, &job, watched && !is_opaque, hold.is_some());
         self.refusals = RefusalStreak { count: 0, since: now };
         let running = Running {
             id,
@@ -116,6 +130,9 @@ impl Scheduler {
             worker,
             moved,
             span,
+            fresh_tokens,
+            is_opaque,
+            oversized_slots,
             tests_cap,
             sent_at: now,
             predicted: candidate.first_token(),
@@ -132,9 +149,14 @@ impl Scheduler {
     /// Goes through the waiters in order until one leaves the queue, and says if one did.
     fn pass(&mut self, now: f64) -> bool {
         let mut pass = Pass { leaver: None, review_in: LATEST_REVIEW };
+        self.review_shares(now);
+        let flows = self.queue.flows().take(MAX_FLOWS_ASKED);
+        let claimants: Vec<_> = flows.map(|(flow, _)| self.shares.claimant(flow, 1)).collect();
         let mut open = Vec::new();
         for (at, worker) in self.workers.iter_mut().enumerate() {
-            let blocked = !worker.available || worker.blocked(now, &self.limits);
+            worker.awaited_by = None;
+            let blocked = !worker.available
+                || claimants.iter().all(|claimant| worker.blocked(now, &self.limits, *claimant));
             let opens_in = if blocked { LATEST_REVIEW } else { worker.opens_in(now) };
             if opens_in == 0.0 {
                 worker.open_since.get_or_insert(now);
@@ -169,57 +191,68 @@ impl Scheduler {
 
     /// Finds the first waiter that wants one of the `open` workers, or that none can serve.
     fn weigh_waiters(&mut self, now: f64, open: &[usize], pass: &mut Pass) {
-        let open_bits = open.iter().fold(0, |bits, at| bits | 1 << (at % 64));
         let mut weighed = 0;
-        for id in self.queue.iter() {
-            let Some(waiter) = self.waiters.get(&id) else { continue };
-            let Ticket { work, rank, .. } = waiter.ticket;
-            let work = if self.uses(Mechanism::Claims) { work } else { 0.0 };
-            let standing = waiter.preference.filter(|preference| {
-                now < preference.until && preference.passed_over.is_none_or(|passed| open_bits & !passed == 0)
-            });
-            if let Some(preference) = standing {
-                let wanted = preference.worker.and_then(|id| self.position(id));
-                if wanted.is_none_or(|at| open.binary_search(&at).is_err()) {
-                    if let Some(at) = wanted {
-                        self.workers[at].claimed += work;
+        'flows: for (flow, waiters) in self.queue.flows() {
+            let claimant = self.shares.claimant(flow, 1);
+            let is_open = |at: &usize| !self.workers[*at].blocked(now, &self.limits, claimant);
+            let open: Vec<_> = open.iter().copied().filter(is_open).collect();
+            let open_bits = open.iter().fold(0, |bits, at| bits | 1 << (at % 64));
+            for id in waiters.take_while(|_| !open.is_empty()) {
+                let Some(waiter) = self.waiters.get(&id) else { continue };
+                let Ticket { work, rank, .. } = waiter.ticket;
+                let work = if self.uses(Mechanism::Claims) { work } else { 0.0 };
+                let standing = waiter.preference.filter(|preference| {
+                    now < preference.until
+                        && preference.passed_over.is_none_or(|passed| open_bits & !passed == 0)
+                });
+                if let Some(preference) = standing {
+                    let wanted = preference.worker.and_then(|id| self.position(id));
+                    if wanted.is_none_or(|at| open.binary_search(&at).is_err()) {
+                        if let Some(at) = wanted {
+                            self.workers[at].claimed += work;
+                        }
+                        pass.review_in = pass.review_in.min(preference.until - now);
+                        continue;
                     }
-                    pass.review_in = pass.review_in.min(preference.until - now);
+                }
+                let job = &waiter.job;
+                if !open.iter().any(|&at| self.workers[at].serves(job)) {
                     continue;
                 }
+                if weighed == MAX_WEIGHED {
+                    pass.review_in = 0.0;
+                    break 'flows;
+                }
+                weighed += 1;
+                let applicant = self.applicant(now, job, waiter.session, waiter.hold);
+                let Some(candidates) = self.choose(now, job, &applicant) else { continue };
+                let best = candidates.best;
+                let turn = self.workers[best.at].open_since.unwrap_or(now) + PEER_YIELD - now;
+                if best.open && turn > 0.0 && !best.too_late() && self.outranked(now, job, rank) {
+                    pass.review_in = pass.review_in.min(turn);
+                    break 'flows;
+                }
+                if best.open || best.too_late() || !candidates.have_space() {
+                    pass.leaver = Some((id, candidates));
+                    break 'flows;
+                }
+                let busy = open.binary_search(&best.at).is_err();
+                let colder =
+                    |candidate: &Candidate| candidate.at == best.at || candidate.held.bytes < best.held.bytes;
+                let passed_over = (!busy || !candidates.all.iter().all(colder)).then_some(open_bits);
+                let (worker, claimant) =
+                    (&mut self.workers[best.at], Claimant { sequences: job.sequences(), ..claimant });
+                if claimant.sequences > 1 && worker.is_full(&self.limits, claimant) {
+                    worker.awaited_by.get_or_insert(claimant);
+                    continue;
+                }
+                worker.claimed += if busy { work } else { 0.0 };
+                let stands = (PREFERENCE_WINDOWS * worker.window()).min(LATEST_REVIEW);
+                pass.review_in = pass.review_in.min(stands);
+                let preference =
+                    Preference { worker: busy.then_some(worker.id), until: now + stands, passed_over };
+                self.waiters.entry(id).and_modify(|waiter| waiter.preference = Some(preference));
             }
-            let job = &waiter.job;
-            if !open.iter().any(|&at| self.workers[at].serves(job)) {
-                continue;
-            }
-            if weighed == MAX_WEIGHED {
-                pass.review_in = 0.0;
-                break;
-            }
-            weighed += 1;
-            let applicant = self.applicant(now, job, waiter.session, waiter.hold);
-            let Some(candidates) = self.choose(now, job, &applicant) else { continue };
-            let best = candidates.best;
-            let turn = self.workers[best.at].open_since.unwrap_or(now) + PEER_YIELD - now;
-            if best.open && turn > 0.0 && !best.too_late() && self.outranked(now, job, rank) {
-                pass.review_in = pass.review_in.min(turn);
-                break;
-            }
-            if best.open || best.too_late() || !candidates.have_space() {
-                pass.leaver = Some((id, candidates));
-                break;
-            }
-            let busy = open.binary_search(&best.at).is_err();
-            let colder =
-                |candidate: &Candidate| candidate.at == best.at || candidate.held.bytes < best.held.bytes;
-            let passed_over = (!busy || !candidates.all.iter().all(colder)).then_some(open_bits);
-            let worker = &mut self.workers[best.at];
-            worker.claimed += if busy { work } else { 0.0 };
-            let stands = (PREFERENCE_WINDOWS * worker.window()).min(LATEST_REVIEW);
-            pass.review_in = pass.review_in.min(stands);
-            let preference =
-                Preference { worker: busy.then_some(worker.id), until: now + stands, passed_over };
-            self.waiters.entry(id).and_modify(|waiter| waiter.preference = Some(preference));
         }
         for worker in &mut self.workers {
             worker.claimed = 0.0;

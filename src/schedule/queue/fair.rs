@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
+use super::shares::FlowId;
 use crate::schedule::session::Owner;
 use crate::schedule::tuning::*;
 use crate::schedule::{Job, JobId, Mechanism, Mechanisms, Models, ReplicaId, blend, count_down};
@@ -182,9 +183,16 @@ impl Queue {
 
     /// The same, with no more than `most` of each tenant.
     pub fn heads(&self, most: usize) -> impl Iterator<Item = JobId> {
-        self.classes.values().flat_map(move |class| {
-            let flows = class.by_tag.iter().filter_map(|(_, tenant)| class.flows.get(tenant));
-            flows.flat_map(move |flow| flow.waiting.keys().take(most).map(|&(_, id)| id))
+        self.flows().flat_map(move |(_, waiters)| waiters.take(most))
+    }
+
+    /// The flows that have waiters, in order, each with its waiters in order.
+    pub fn flows(&self) -> impl Iterator<Item = (FlowId, impl Iterator<Item = JobId>)> {
+        self.classes.iter().flat_map(|(&Reverse(priority), class)| {
+            class.by_tag.iter().filter_map(move |&(_, tenant)| {
+                let waiters = class.flows.get(&tenant)?.waiting.keys().map(|&(_, id)| id);
+                Some((FlowId { priority, tenant }, waiters))
+            })
         })
     }
 

@@ -6,7 +6,6 @@ use rustc_hash::FxHashMap;
 
 use super::admit::Waiter;
 use super::fair::Queue;
-use crate::schedule::estimate::prefill::Span;
 use crate::schedule::place::Candidates;
 use crate::schedule::residency::Applicant;
 use crate::schedule::session::{Owner, SessionId};
@@ -172,7 +171,7 @@ impl Scheduler {
         let limits = [max_wait, job.patience, timeout].into_iter().flatten().map(|limit| limit.as_secs_f64());
         let end = since + limits.filter(|&limit| limit >= SHORTEST_HOLD * cold).fold(longest, f64::min);
         // The first token is due by then, behind the prefill of others.
-        let own = self.averages.model.curve.work(Span::new(0.0, job.prompt.bytes() as f64));
+        let own = self.averages.model.curve.work(job.prompt.span(0.0));
         let overdue_at = (end - own - PREFILLS_AHEAD * cold).max(since.midpoint(end));
         Hold { began: now, since, overdue_at, state: HoldState::Held }
     }

@@ -94,14 +94,14 @@ fn a_prefill_job_ends_with_its_first_token() {
 #[test]
 fn bytes_per_token_are_learned_and_garbage_is_not() {
     let mut rig = Rig::new(1);
-    let prompt = prompt_in(0, &[(1, 3000)]);
     for tokens in [2000, 2000, 2000, 2000, 2000, 0, 1, u32::MAX] {
         let (job, garbage) = (rig.fresh(K), Some(u32::MAX));
         let finish =
             Finish { prompt_tokens: Some(tokens), cached_tokens: garbage, output_tokens: garbage, ..DONE };
         rig.serve(job, ms(40), finish);
     }
-    assert!((1450..1550).contains(&rig.scheduler.estimate_tokens(&prompt)));
+    let job = rig.fresh(3000);
+    assert!((1450..1550).contains(&rig.visit(job).1.prompt_tokens));
     assert_eq!(rig.snapshot().replicas[0].hit_rate, None);
 }
 

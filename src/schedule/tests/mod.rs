@@ -4,6 +4,7 @@ mod admission;
 mod capacity;
 mod decode;
 mod learning;
+mod neighbours;
 mod order;
 mod placement;
 mod prefixes;
@@ -232,6 +233,7 @@ impl Rig {
         assert!(sessions.iter().all(|session| session.turns == 0));
         for worker in workers {
             assert_eq!((worker.in_flight, worker.streams, worker.context_bytes), (0, 0, 0));
+            assert_eq!((worker.sequences, worker.slots, worker.oversized), (0, 0, None));
             assert_eq!(worker.index.pinned_bytes(), 0.0);
             assert!(!worker.pace.has_target());
         }

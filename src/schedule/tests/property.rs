@@ -144,6 +144,8 @@ impl Run {
             first_token_by: random.bool().then(|| now + ms(random.u64(..3000))),
             give_up_at: random.bool().then(|| now + ms(random.u64(..3000))),
             tpot: random.bool().then(|| ms(random.u64(..200))),
+            class_tpot: random.bool().then(|| ms(100)),
+            sequences: if random.u8(..8) == 0 { wild(random).unwrap_or(2) } else { 1 },
             streamed: random.bool(),
             max_output: wild(random),
             body_bytes: random.u64(..1000),
