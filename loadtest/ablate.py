@@ -33,6 +33,7 @@ CASES = {
     "rag": "--workload rag --rate 90",
     "tight pace": "--workload unique --rate 55 --tpot-ms 15",
     "agents": "SESSIONS --users 96 --profile moe",
+    "chat beside agents": "SESSIONS --users 96 --profile moe --rate 10 --own-tenant",
     "agents, host tier": "SESSIONS --users 160 --profile moe --host-tokens 2100000",
     "agents, dense": "SESSIONS --users 32 --profile dense --cached-counts absent",
 }
