@@ -94,10 +94,9 @@ def measure(hopwise: Path, cases: dict[str, list[str]], seeds: int, flags: list[
         rows = [json.loads(line) for line in pool.map(lambda command: replay(hopwise, command), commands)]
     values: dict[Figure, list[float]] = {}
     for (case, _), row in zip(runs, rows, strict=True):
-        if row["agents"]:
-            points = {"turns": row["agents"]["on_time_per_minute"]}
-        else:
-            points = {"requests": 100 * row["requests"]["on_time"], "tokens": 100 * row["requests"]["tokens_on_time"]}
+        points = {"turns": row["agents"]["on_time_per_minute"]} if row["agents"] else {}
+        if row["requests"]:
+            points |= {"requests": 100 * row["requests"]["on_time"], "tokens": 100 * row["requests"]["tokens_on_time"]}
         for name, value in points.items():
             values.setdefault(Figure(case, name), []).append(value)
     return {figure: statistics.mean(each) for figure, each in values.items()}

@@ -69,7 +69,7 @@ impl Scheduler {
                 || warmth < 1.0 && load > warmth * stats.load && self.uses(Mechanism::WarmUp)
                 || !has_home && worker.facts.slots.is_some_and(|slots| load >= f64::from(slots))
                 // A heavy flow may have sent it more than it can run, or work of any length.
-                || is_exposed && (worker.sequences > worker.sequence_cap.peak() + 1 || worker.backlog.has_opaque())
+                || is_exposed && (worker.sequences > worker.sequence_cap.peak().saturating_add(1) || worker.backlog.has_opaque())
                 || worker.is_avoided(now) && self.uses(Mechanism::Backoff)
                 // With jobs of ours it is blocked instead, which a warm prefix may be worth waiting out.
                 || worker.in_flight == 0 && worker.short_of_memory(now, MEMORY_FULL);

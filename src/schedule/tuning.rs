@@ -84,6 +84,8 @@ pub const USES_DEPTH: f64 = 0.5;
 pub const CAP_SIGNS: u32 = 3;
 /// After this many jobs, one goes past the cap to see whether it is still there.
 pub const CAP_RETEST: u32 = 16;
+/// Slots that are kept for light tenants put that test off, but only until every slot has changed hands this often.
+pub const CAP_OVERDUE_TURNS: u32 = 4;
 /// Requests that wait while less than this share of KV memory is in use are not waiting for memory.
 pub const CAP_MEMORY: f64 = 0.5;
 

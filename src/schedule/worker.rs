@@ -219,8 +219,11 @@ impl Worker {
     }
 
     pub fn is_full(&self, limits: &Limits, claimant: Claimant) -> bool {
+        let is_heavy = claimant.is_heavy && !self.sequence_cap.is_test_overdue();
         self.has_no_slot(limits, claimant)
-            || self.engine_cap().is_some_and(|cap| !self.fits(claimant, self.slots, cap))
+            || self
+                .engine_cap()
+                .is_some_and(|cap| !self.fits(Claimant { is_heavy, ..claimant }, self.slots, cap))
     }
 
     /// Whether it is at a limit that its engine or its operator has stated.

@@ -32,6 +32,12 @@ impl SequenceCap {
             .map(|cap| cap + u32::from(self.sent >= CAP_RETEST))
     }
 
+    /// Whether the test has been due for several turns of its slots, as it is when some of them are kept free.
+    pub fn is_test_overdue(&self) -> bool {
+        self.known()
+            .is_some_and(|cap| self.sent >= CAP_RETEST.saturating_add(cap.saturating_mul(CAP_OVERDUE_TURNS)))
+    }
+
     /// Notes a dispatch that brought the worker to `in_flight` jobs, and says whether that job tests the cap.
     pub fn sent(&mut self, in_flight: u32) -> bool {
         let is_test = in_flight > self.peak && self.sent >= CAP_RETEST;

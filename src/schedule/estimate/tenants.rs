@@ -117,12 +117,11 @@ impl Teachers {
         let mut credit = own.map_or(1.0, |at| self.recent.remove(at).credit);
         self.recent.retain(|teacher| now - teacher.at < TENANT_ACTIVE_FOR);
         self.recent.truncate(MAX_TEACHERS - 1);
-        let is_accepted = !is_surprise || credit >= 1.0 || self.recent.is_empty();
-        if is_accepted {
-            let others = self.recent.len() as f64;
-            for other in &mut self.recent {
-                other.credit = (other.credit + 1.0 / others).min(1.0);
-            }
+        // After a surprise, more of the same would be none, so nothing of the tenant's counts until its next turn.
+        let is_accepted = credit >= 1.0 || self.recent.is_empty();
+        let others = self.recent.len() as f64;
+        for other in &mut self.recent {
+            other.credit = (other.credit + 1.0 / others).min(1.0);
         }
         if is_surprise && is_accepted {
             credit = 0.0;

@@ -122,7 +122,7 @@ fn an_engines_own_cap_on_sequences_is_learned_and_unlearned() {
     run_capped(&mut rig, 2, &mut running, &mut started, 1);
     assert_eq!(rig.replica_of(urgent), Some(0));
 
-    run_capped(&mut rig, 100, &mut running, &mut started, 20);
+    run_capped(&mut rig, 100, &mut running, &mut started, 40);
     assert_eq!((rig.snapshot().replicas[0].sequence_cap, rig.snapshot().queued), (None, 0));
 }
 

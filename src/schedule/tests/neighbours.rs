@@ -88,7 +88,7 @@ fn long_answers_leave_slots_to_an_active_tenant_and_take_them_all_when_it_has_go
         let job = rig.fresh_by(A, 100);
         rig.submit(job);
     }
-    assert_eq!(rig.in_flight().iter().sum::<u32>(), 14);
+    assert_eq!(rig.in_flight().iter().sum::<u32>(), 13);
     let job = rig.fresh_by(B, 100);
     assert!(rig.lets_in(job));
 
@@ -216,13 +216,16 @@ fn slow_requests_of_no_known_kind_get_only_their_own_tenant_refused() {
 #[test]
 fn a_flood_of_surprises_moves_a_replicas_speed_by_no_more_than_its_share() {
     let mut rig = Rig::new(1);
-    rig.teach_by(B, ms(30));
+    for _ in 0..3 {
+        rig.teach_by(B, ms(30));
+    }
     for _ in 0..200 {
         let job = rig.fresh_by(A, K);
         rig.serve(job, ms(250), DONE);
     }
     let job = rig.fresh_by(B, K);
-    assert!(rig.visit(job).1.chosen.prefill < ms((40 + 250) / 2));
+    let predicted = rig.visit(job).1.chosen.prefill;
+    assert!(predicted < ms((40 + 250) / 2), "{predicted:?}");
 
     // A replica that has really slowed down surprises both.
     for _ in 0..40 {
