@@ -158,6 +158,9 @@ impl JobGuard {
 
     /// Counts a long silence against the replica, and says whether the request would be better off elsewhere.
     pub fn check_silence(&self) -> bool {
+        if self.is_replica_busy() {
+            return false;
+        }
         self.tell(|state, now| {
             let Some(silence) = state.outliers.silence(self.subject, self.sent) else { return false };
             let (waited, expected) = (now - self.sent, silence.usual_wait + self.predicted);
@@ -173,6 +176,10 @@ impl JobGuard {
                 is_hopeless && silence.has_failed_trial
             }
         })
+    }
+
+    fn is_replica_busy(&self) -> bool {
+        self.replica.as_ref().is_some_and(|replica| replica.0.is_busy())
     }
 
     fn observe_beginning(&self, state: &mut State, now: Duration) {
@@ -197,7 +204,7 @@ impl JobGuard {
             JobResult::Rejected => Observation::Rejected,
             _ if self.is_overdue.load(Relaxed) => Observation::Dropped,
             JobResult::Failed => Observation::Failed { had_begun: self.has_begun },
-            JobResult::Abandoned if !self.has_begun && was_let_down() => {
+            JobResult::Abandoned if !self.has_begun && was_let_down() && !self.is_replica_busy() => {
                 Observation::Failed { had_begun: false }
             }
             JobResult::Abandoned | JobResult::Nothing => Observation::Dropped,

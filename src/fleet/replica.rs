@@ -60,6 +60,8 @@ pub(super) struct InUse(pub Arc<Replica>);
 /// After this much silence, requests stop waiting for a replica.
 const FROZEN_AFTER: Duration = Duration::from_secs(8);
 
+const BUSY_PROGRESS: Duration = Duration::from_secs(1);
+
 /// A replica as a config, a file or DNS names it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
@@ -195,6 +197,11 @@ impl Replica {
     /// Notes that it sent something for a request.
     pub fn progressed(&self, now: Instant) {
         self.progress.store(clock(now).as_millis() as u64, Relaxed);
+    }
+
+    /// Whether its engine says that requests wait, and it is sending output for others. Its silence is then no fault.
+    pub(super) fn is_busy(&self) -> bool {
+        self.progressed_within(BUSY_PROGRESS) && self.conditions().waiting.is_some_and(|waiting| waiting > 0)
     }
 
     pub(super) fn progressed_within(&self, time: Duration) -> bool {

@@ -150,6 +150,7 @@ impl Scheduler {
     fn count_tokens(&mut self, now: f64, running: &Running, finish: &Finish, output: f64) -> f64 {
         let job = &running.job;
         let estimate = self.tenants.entry(now, job, self.averages.bytes_per_token);
+        estimate.knows_media |= finish.outcome == Outcome::Completed && job.prompt.media() > 0;
         if finish.outcome == Outcome::Completed && output > 0.0 {
             estimate.learn_output(output / f64::from(job.sequences()));
         }

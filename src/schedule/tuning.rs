@@ -145,6 +145,10 @@ pub const TOLERATED_UNITS: f64 = 8.0;
 pub const STEPS_LENT: f64 = 1.0;
 /// It may fill this share of that worker's memory. The light tenants' contexts and answers need the rest.
 pub const KEPT_FILL: f64 = 0.3;
+/// A tenant's first images may be of any size, so they count as this much prefill when its share is judged.
+pub const UNSEEN_MEDIA_UNITS: f64 = 16.0;
+/// No worker takes more from a heavy tenant while this many first tokens are awaited and one is overdue.
+pub const STUCK_JOBS: u32 = 4;
 /// On a worker that is not kept, a light tenant expects to be stalled by this many heavy prefills.
 pub const HEAVY_STALL: f64 = 1.0;
 

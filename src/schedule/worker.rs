@@ -279,6 +279,13 @@ impl Worker {
         if is_kept && self.sequences.saturating_add(claimant.sequences) > self.kept.sequences {
             return true;
         }
+        // The engine has a queue of its own, in which a light flow could not pass these.
+        if claimant.is_heavy
+            && self.prefilling() >= STUCK_JOBS
+            && self.backlog.overdue(now, &self.curve) > 0.0
+        {
+            return true;
+        }
         let is_kept = is_kept && claimant.has_heavy_prompts;
         let is_short = || self.short_of_memory(now, if is_kept { KEPT_FILL } else { MEMORY_FULL });
         let is_busy = || is_kept && self.backlog.wait(now, &self.curve) > self.window();
@@ -366,7 +373,11 @@ impl Worker {
         if let Some(running) = load.running {
             self.sequence_cap.ran(running);
             let has_memory = usage.is_none_or(|usage| usage < CAP_MEMORY);
-            if own > 0.0 && has_memory && !preempted {
+            // Streams show it too, when the engine has waiters that are overdue and is prefilling nothing.
+            let is_stuck = count(load.waiting) > 0.0
+                && running <= self.streams
+                && self.backlog.overdue(now, &self.curve) > self.window();
+            if (own > 0.0 || is_stuck) && has_memory && !preempted {
                 self.note_engine_wait(running);
             }
         }

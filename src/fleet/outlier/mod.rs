@@ -87,7 +87,7 @@ struct Rejecter {
     /// Below zero after a sibling has agreed with it.
     count: i32,
     has_sibling_answered: bool,
-    /// Until a sibling has had a request, so that there is something to compare with.
+    /// Until a sibling has had a result, so that there is something to compare with.
     is_shunned: bool,
     at: Duration,
 }
@@ -275,9 +275,11 @@ impl Peers {
                     rejecter.at = now;
                 }
                 (true, Observation::Excused) => rejecter.count = 1 - TRUSTED_REJECTIONS,
-                (false, Observation::Sent) => rejecter.is_shunned = false,
-                (false, Observation::Began(_)) => rejecter.has_sibling_answered = true,
-                _ => (),
+                (true, _) | (false, Observation::Sent) => (),
+                (false, result) => {
+                    rejecter.is_shunned = false;
+                    rejecter.has_sibling_answered |= matches!(result, Observation::Began(_));
+                }
             }
             true
         });

@@ -19,6 +19,8 @@ pub(in crate::schedule) struct TenantEstimate {
     /// Bytes of text to their tokens, and the other tokens to the parts that are not text.
     text: Ratio,
     media: Ratio,
+    /// Some request with media has been answered.
+    pub knows_media: bool,
     /// For each sequence.
     output_tokens: f64,
     /// From its own first tokens alone, on all workers. It is kept only while others teach the pool too.
@@ -58,6 +60,7 @@ impl TenantEstimate {
         Self {
             text: Ratio::presuming(TELLING_BYTES, usual.max(LEAST_PRESUMED_BYTES_PER_TOKEN)),
             media: Ratio::presuming(1.0, FIRST_MEDIA_TOKENS),
+            knows_media: false,
             output_tokens: FIRST_OUTPUT_TOKENS,
             prefill: PrefillModel::default(),
             used_at: 0.0,

@@ -105,7 +105,11 @@ impl Scheduler {
     /// Counts a job towards its tenant's share, and says whether that has changed what it may have.
     fn note_demand(&mut self, now: f64, job: &Job, candidates: &Candidates) -> bool {
         let before = self.claimant(job);
-        let work = self.averages.model.curve.work(self.span(job, &candidates.best.held));
+        let curve = &self.averages.model.curve;
+        let mut work = curve.work(self.span(job, &candidates.best.held));
+        if job.prompt.media() > 0 && self.tenants.get(job).is_none_or(|own| !own.knows_media) {
+            work += UNSEEN_MEDIA_UNITS * curve.unit();
+        }
         if !before.is_heavy {
             for candidate in &candidates.all {
                 self.workers[candidate.at].wanted_until = now + TENANT_ACTIVE_FOR;

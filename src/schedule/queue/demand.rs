@@ -19,6 +19,8 @@ pub(super) struct Demand {
     /// Over its jobs that wait or run.
     pub sequences: u64,
     pub bytes: u64,
+    /// The sequences of those that run.
+    pub running: u64,
     /// About the most sequences that it has lately had at once, as of `seen_at`.
     pub peak: f64,
     /// Seconds that its jobs usually have to spare before their deadline, and the pace that the latest asked for.
@@ -57,6 +59,7 @@ impl Demand {
 
     pub fn finish(&mut self, now: f64, job: &Job) {
         self.advance(now);
+        self.running = self.running.saturating_sub(job.sequences().into());
         self.ended += f64::from(job.sequences());
     }
 
@@ -124,20 +127,29 @@ pub(super) fn judge(
 ) {
     let mut left = capacity(workers, limits);
     let (mut lengths, mut least) = (Vec::new(), f64::MAX);
+    let mut least_of = [f64::MAX; 3];
     for class in flows.chunk_by_mut(|(one, _), (other, _)| one.priority == other.priority) {
         divide(now, class, &mut left);
         lengths.extend(class.iter().map(|(_, demand)| demand.long_work().max(unit)));
         let middle = (lengths.len() - 1) / 2;
         let (_, &mut usual, _) = lengths.select_nth_unstable_by(middle, f64::total_cmp);
         let weigh = |demand: &Demand| demand.excess.max(demand.long_work() / (FAR_LONGER * usual));
+        let mut most = 0.0_f64;
         for (_, demand) in class.iter_mut() {
             demand.excess = demand.excess_now(now);
-            least = least.min(weigh(demand));
+            (least, most) = (least.min(weigh(demand)), most.max(weigh(demand)));
+            for (least, excess) in least_of.iter_mut().zip(demand.excesses(now)) {
+                *least = least.min(excess);
+            }
         }
         // A neighbour's load swells what anyone has in flight, so a flow is heavy only beside a much lighter one.
         for (_, demand) in class {
-            demand.is_heavy = weigh(demand) > 1f64.max(HEAVIER * least);
-            let [work, _, bytes] = demand.excesses(now);
+            let is_far_over = |amount: f64, least: f64| amount > 1f64.max(HEAVIER * least);
+            let excesses @ [work, _, bytes] = demand.excesses(now);
+            // For the heaviest, it is enough that another is much lighter in one thing.
+            let is_over_in_one =
+                excesses.into_iter().zip(least_of).any(|(own, least)| is_far_over(own, least));
+            demand.is_heavy = is_far_over(weigh(demand), least) || is_over_in_one && weigh(demand) >= most;
             demand.has_heavy_prompts =
                 demand.is_heavy && (work.max(bytes) > 1.0 || demand.long_work() > FAR_LONGER * usual);
         }

@@ -52,8 +52,10 @@ pub(in crate::schedule) struct Kept {
     pub sequences: u32,
 }
 
-/// A flow that is over its share is judged again at once when it has grown by this factor.
-const REJUDGED_AT: f64 = 1.25;
+/// A flow is judged again at once when it has grown by this factor and has this much of its share, which
+/// shrinks when it becomes the largest.
+const REJUDGED_FROM: f64 = USABLE / 2.0;
+const REJUDGED_AT: f64 = 1.1;
 
 /// A review of this many takes about 100 µs.
 const MAX_FLOWS: usize = 512;
@@ -75,21 +77,18 @@ impl Shares {
         self.enter(job);
         let Some(demand) = self.flows.get(&FlowId::of(job)) else { return };
         // A new flow has no share yet, so this holds for it too.
-        if !demand.has_heavy_prompts && demand.excess_now(now) > 1f64.max(REJUDGED_AT * demand.excess) {
+        if !demand.has_heavy_prompts
+            && demand.excess_now(now) > REJUDGED_FROM.max(REJUDGED_AT * demand.excess)
+        {
             self.review_at = 0.0;
         }
     }
 
-    /// Counts a job that begins to wait or to run, until [`Shares::leave`].
+    /// Counts a job that begins to wait, until [`Shares::leave`].
     pub fn enter(&mut self, job: &Job) {
         if let Some(demand) = self.flows.get_mut(&FlowId::of(job)) {
             demand.sequences += u64::from(job.sequences());
             demand.bytes += job.prompt.bytes();
-            if let Some(need) =
-                self.need.as_mut().filter(|need| !demand.is_heavy && job.priority >= need.priority)
-            {
-                need.sequences += f64::from(job.sequences());
-            }
         }
     }
 
@@ -97,20 +96,26 @@ impl Shares {
         if let Some(demand) = self.flows.get_mut(&FlowId::of(job)) {
             demand.sequences = demand.sequences.saturating_sub(job.sequences().into());
             demand.bytes = demand.bytes.saturating_sub(job.prompt.bytes());
-            if let Some(need) =
-                self.need.as_mut().filter(|need| !demand.is_heavy && job.priority >= need.priority)
-            {
-                need.sequences -= f64::from(job.sequences());
-            }
         }
     }
 
-    /// As [`Shares::leave`], for a job that has run. A light flow's slot is kept for its next job.
+    /// Counts a job that begins to run, until [`Shares::finish`].
+    pub fn start(&mut self, job: &Job) {
+        self.enter(job);
+        let Some(demand) = self.flows.get_mut(&FlowId::of(job)) else { return };
+        demand.running += u64::from(job.sequences());
+        if let Some(need) = self.need.as_mut().filter(|need| need.includes(job, demand)) {
+            need.running += f64::from(job.sequences());
+        }
+    }
+
+    /// A light flow's slot is kept for its next job.
     pub fn finish(&mut self, now: f64, job: &Job, workers: &mut [Worker], limits: &Limits) {
         self.leave(job);
         let Some(demand) = self.flows.get_mut(&FlowId::of(job)) else { return };
         demand.finish(now, job);
-        if let Some(need) = self.need.as_ref().filter(|_| !demand.is_heavy) {
+        if let Some(need) = self.need.as_mut().filter(|need| need.includes(job, demand)) {
+            need.running -= f64::from(job.sequences());
             need.keep(now, workers, limits);
         }
     }
@@ -169,7 +174,7 @@ impl Shares {
             priority: lowest,
             most: share.min(MOST_KEPT),
             slots: HEADROOM * peak + 1.0 - returning,
-            sequences,
+            running: light.clone().map(|demand| demand.running as f64).sum(),
             workers: HEADROOM * light.map(|demand| demand.busy_workers(now)).sum::<f64>(),
         };
         self.need.insert(need).keep(now, workers, limits);
@@ -184,12 +189,16 @@ struct Need {
     /// The part of anything that is theirs.
     most: f64,
     slots: f64,
-    /// The slots that they have already.
-    sequences: f64,
+    /// The slots that they have already. Their waiters have none, so room is still kept for those.
+    running: f64,
     workers: f64,
 }
 
 impl Need {
+    fn includes(&self, job: &Job, demand: &Demand) -> bool {
+        !demand.is_heavy && job.priority >= self.priority
+    }
+
     fn keep(&self, now: f64, workers: &mut [Worker], limits: &Limits) {
         let proven = demand::proven_sequences(workers);
         // Workers of models that the light flows do not use are of no help to them.
@@ -197,7 +206,7 @@ impl Need {
         let mut wanted: Vec<_> = workers.iter_mut().filter(is_wanted).collect();
         let slots: f64 = wanted.iter().filter_map(|worker| worker.cap(limits)).map(f64::from).sum();
         let kept_slots = self.slots.max(LEAST_KEPT * slots).min(self.most * slots);
-        let (free, count) = ((kept_slots - self.sequences).max(0.0) as usize, wanted.len());
+        let (free, count) = ((kept_slots - self.running).max(0.0) as usize, wanted.len());
         let whole = self.workers.ceil().max(1.0).min(self.most * count as f64) as usize;
         let beside_light = (proven - self.slots.max(1.0) / whole.max(1) as f64) as u32;
         for (place, worker) in wanted.iter_mut().enumerate() {

@@ -127,6 +127,22 @@ fn an_engines_own_cap_on_sequences_is_learned_and_unlearned() {
 }
 
 #[test]
+fn a_cap_on_sequences_shows_in_scrapes_before_any_stream_has_ended() {
+    let mut rig = Rig::taught(1);
+    let jobs: Vec<_> = (0..6).map(|_| rig.submit_fresh(100)).collect();
+    rig.pass(ms(100));
+    for job in &jobs[..4] {
+        rig.first_token(*job);
+    }
+    for _ in 0..3 {
+        rig.pass(ms(1000));
+        let load = EngineLoad { running: Some(4), waiting: Some(2), kv_usage: Some(0.1), preemptions: None };
+        rig.scheduler.report_load(rig.now, rig.replicas[0], &[load]);
+    }
+    assert_eq!(rig.snapshot().replicas[0].sequence_cap, Some(4));
+}
+
+#[test]
 fn a_cap_on_sequences_shows_in_scrapes_of_calls_that_are_not_streamed() {
     let mut rig = Rig::taught(1);
     for _ in 0..10 {

@@ -263,3 +263,40 @@ fn prompts_that_skip_the_cache_do_not_make_it_seem_small() {
         assert!(turn(&mut rig, B, 0, 7, 6) > 5000, "{is_stated}");
     }
 }
+
+#[test]
+fn a_burst_stops_at_its_share_and_takes_no_slot_that_a_light_tenant_waits_for() {
+    let mut rig = capped(2, 16);
+    let submit = |rig: &mut Rig, tenant: u64, count: usize| -> Vec<_> {
+        let each = |_| {
+            let job = rig.fresh_by(tenant, 100);
+            let id = rig.submit(job);
+            rig.pass(ms(1));
+            id
+        };
+        (0..count).map(each).collect()
+    };
+    let running = |rig: &Rig, jobs: &[JobId]| jobs.iter().filter(|id| rig.placement(**id).is_some()).count();
+    let mut light = submit(&mut rig, B, 8);
+    let burst = submit(&mut rig, A, 100);
+    assert!(running(&rig, &burst) <= 16, "{}", running(&rig, &burst));
+
+    light.extend(submit(&mut rig, B, 12));
+    for id in &light[..8] {
+        rig.finish(*id, DONE);
+    }
+    assert!(running(&rig, &burst) <= 16 && running(&rig, &light) == 20);
+}
+
+#[test]
+fn a_tenants_first_images_leave_a_replica_to_an_active_tenant() {
+    let mut rig = Rig::taught(2);
+    rig.pass(ms(70_000));
+    let job = rig.fresh_by(B, K);
+    rig.visit(job);
+    for _ in 0..6 {
+        let job = rig.image_by(A);
+        rig.submit(job);
+    }
+    assert_eq!(rig.in_flight()[0], 0);
+}
