@@ -15,7 +15,7 @@ pub trait PromptSink {
     }
 }
 
-const PARTS: [Field; 7] = [
+const PARTS: [Field; 8] = [
     Field::System,
     Field::Instructions,
     Field::Messages,
@@ -23,6 +23,7 @@ const PARTS: [Field; 7] = [
     Field::Prompt,
     Field::Query,
     Field::Documents,
+    Field::Suffix,
 ];
 
 /// The members of a message that follow its content, in this order whatever order they came in.
@@ -46,6 +47,12 @@ const MEDIA: [&[u8]; 16] = [
     b"audio_embeds", b"file", b"file_data", b"file_url", b"file_id", b"source", b"result",
 ];
 
+/// An unknown member of a message that is no longer than this is taken for an id or a marker, which is not rendered.
+const MAX_LABEL_BYTES: usize = 128;
+
+/// Long members that only their provider can read.
+const SEALED: [&[u8]; 3] = [b"signature", b"encrypted_content", b"logprobs"];
+
 impl Scan {
     /// Feeds the whole prompt to `sink`.
     pub fn prompt(&self, sink: &mut impl PromptSink) {
@@ -53,8 +60,9 @@ impl Scan {
         if let Some(stored) = self.get(Field::PreviousResponse).or(self.get(Field::Conversation)) {
             sink.media(stored.0);
         }
-        if let Some(tools) = self.get(Field::Tools) {
-            let _ = everything(&mut Reader::new(tools.0), sink);
+        for whole in [Field::TemplateArguments, Field::Tools].into_iter().filter_map(|field| self.get(field))
+        {
+            let _ = everything(&mut Reader::new(whole.0), sink);
         }
         for part in PARTS.into_iter().filter_map(|field| self.get(field)) {
             let _ = content(&mut Reader::new(part.0), sink);
@@ -106,6 +114,9 @@ fn content(reader: &mut Reader<'_>, sink: &mut impl PromptSink) -> Result {
                 _ => reader.value().map(|value| {
                     if let Some(place) = TRAILERS.iter().position(|name| *name == key) {
                         trailers[place] = value.present();
+                    } else if is_long(value) && !SEALED.contains(&key) {
+                        // Some template may render it. The body was validated, so reading cannot fail.
+                        let _ = everything(&mut Reader::new(value.0), sink);
                     }
                 }),
             })?;
@@ -137,6 +148,24 @@ fn trailer(key: &[u8], value: Json<'_>, sink: &mut impl PromptSink) -> Result {
         }
         _ => everything(reader, sink),
     }
+}
+
+/// By its text, so that all spellings of it agree.
+fn is_long(value: Json<'_>) -> bool {
+    let mut length = Length(0);
+    value.0.len() > MAX_LABEL_BYTES
+        && everything(&mut Reader::new(value.0), &mut length).is_ok()
+        && length.0 > MAX_LABEL_BYTES
+}
+
+struct Length(usize);
+
+impl PromptSink for Length {
+    fn text(&mut self, text: &[u8]) {
+        self.0 += text.len();
+    }
+
+    fn media(&mut self, _: &[u8]) {}
 }
 
 fn is_parts(value: Json<'_>) -> bool {

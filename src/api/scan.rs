@@ -57,6 +57,8 @@ pub enum Field {
     Prompt,
     Query,
     Documents,
+    Suffix,
+    TemplateArguments,
     PromptLogprobs,
     Logprobs,
     Echo,
@@ -68,7 +70,7 @@ pub enum Field {
     Shadow,
 }
 
-const NAMES: [(&str, Field); 28] = [
+const NAMES: [(&str, Field); 30] = [
     ("model", Field::Model),
     ("messages", Field::Messages),
     ("stream", Field::Stream),
@@ -93,6 +95,8 @@ const NAMES: [(&str, Field); 28] = [
     ("prompt", Field::Prompt),
     ("query", Field::Query),
     ("documents", Field::Documents),
+    ("suffix", Field::Suffix),
+    ("chat_template_kwargs", Field::TemplateArguments),
     ("prompt_logprobs", Field::PromptLogprobs),
     ("logprobs", Field::Logprobs),
     ("echo", Field::Echo),
@@ -199,8 +203,14 @@ impl Scan {
 
     fn prompts(&self) -> u32 {
         let mut prompts = 0;
-        let is_batch = |prompt: &Json<'_>| matches!(prompt.0[1..].trim_ascii_start(), [b'"' | b'[', ..]);
-        if let Some(batch) = self.get(Field::Prompt).filter(is_batch) {
+        let is_batch =
+            |prompt: &Json<'_>| matches!(prompt.0[1..].trim_ascii_start(), [b'"' | b'[' | b'{', ..]);
+        let field = match self.endpoint {
+            Endpoint::Embeddings => Field::Input,
+            Endpoint::Rerank => Field::Documents,
+            _ => Field::Prompt,
+        };
+        if let Some(batch) = self.get(field).filter(|list| list.0.starts_with(b"[")).filter(is_batch) {
             batch.items(|_| prompts += 1);
         }
         prompts.max(1)

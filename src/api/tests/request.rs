@@ -289,3 +289,32 @@ fn media_are_media_wherever_they_stand_and_text_is_text() {
         assert!((3000..3050).contains(&length(item.clone())), "{:.80}", item.to_string());
     }
 }
+
+#[test]
+fn long_text_counts_wherever_it_stands() {
+    let text = "word ".repeat(200);
+    for body in [
+        serde_json::json!({"prompt": "a", "suffix": text}),
+        serde_json::json!({"query": "a", "documents": [{"title": text}]}),
+        serde_json::json!({"messages": [{"content": [{"type": "refusal", "refusal": text}]}]}),
+        serde_json::json!({"messages": [{"Content": text}]}),
+        serde_json::json!({"messages": [], "chat_template_kwargs": {"preamble": text}}),
+        serde_json::json!({"input": [{"output": {"type": "rows", "rows": [text]}}]}),
+    ] {
+        assert!(prompt(&scan(&body.to_string())).len() >= text.len(), "{body}");
+    }
+}
+
+#[test]
+fn every_member_of_a_batch_is_a_sequence() {
+    for (endpoint, body, sequences) in [
+        (Endpoint::Completions, r#"{"prompt": [{"prompt_string": "a"}, "b", "c"]}"#, 3),
+        (Endpoint::Completions, r#"{"prompt": [1, 2, 3]}"#, 1),
+        (Endpoint::Embeddings, r#"{"input": ["a", "b"]}"#, 2),
+        (Endpoint::Embeddings, r#"{"input": "[a"}"#, 1),
+        (Endpoint::Rerank, r#"{"query": "a", "documents": [{"text": "b"}, "c"]}"#, 2),
+        (Endpoint::Responses, r#"{"input": [{"content": "a"}, {"content": "b"}]}"#, 1),
+    ] {
+        assert_eq!(Scan::new(endpoint, body.into()).unwrap().sequences(), sequences, "{body}");
+    }
+}

@@ -89,6 +89,8 @@ struct Rejecter {
     has_sibling_answered: bool,
     /// Until a sibling has had a result, so that there is something to compare with.
     is_shunned: bool,
+    /// Of its first and its latest rejection.
+    since: Duration,
     at: Duration,
 }
 
@@ -263,12 +265,14 @@ impl Peers {
                 count: 0,
                 has_sibling_answered: false,
                 is_shunned: false,
+                since: now,
                 at: now,
             });
         }
         self.rejecters.retain_mut(|rejecter| {
             match (rejecter.replica == replica, observation) {
-                (true, Observation::Began(_)) => return false,
+                // An answer to an earlier request says nothing of how it treats new ones.
+                (true, Observation::Began(wait)) if now >= rejecter.since + wait => return false,
                 (true, Observation::Rejected) => {
                     rejecter.count = rejecter.count.saturating_add(1);
                     rejecter.is_shunned = rejecter.count > 1 && !rejecter.has_sibling_answered;

@@ -244,3 +244,16 @@ fn a_replica_that_rejects_everything_is_not_believed_once_for_each_kind() {
     pool.observe(on(sick, 4), Observation::Began(Duration::ZERO));
     assert!(!pool.detector.doubts_rejection(on(sick, 3)));
 }
+
+#[test]
+fn answers_to_earlier_requests_do_not_clear_a_replica_that_now_rejects_everything() {
+    let mut detector = OutlierDetector::default();
+    let [sick, sound] = [0, 1].map(|id| Subject { replica: ReplicaId(id), ..Subject::default() });
+    let seconds = Duration::from_secs;
+    detector.observe(seconds(10), sick, Observation::Rejected, 2);
+    detector.observe(seconds(11), sound, Observation::Began(seconds(1)), 2);
+    detector.observe(seconds(12), sick, Observation::Began(seconds(5)), 2);
+    assert!(detector.doubts_rejection(sick));
+    detector.observe(seconds(13), sick, Observation::Began(seconds(1)), 2);
+    assert!(!detector.doubts_rejection(sick));
+}

@@ -49,7 +49,9 @@ impl Scheduler {
         // Waiters come first, so any room that is left after this is room that they do not want.
         self.catch_up();
         if self.now >= deadline(&job) {
-            return Err(refusal(RefusalKind::Expired, None, 0.0));
+            let hopeless = deadline(&job) <= job.arrived;
+            let kind = if hopeless { RefusalKind::DeadlineUnreachable } else { RefusalKind::Expired };
+            return Err(Refusal { hopeless, ..refusal(kind, None, 0.0) });
         }
         self.tenants.entry(now, &job, self.averages.bytes_per_token).measure(&mut job.prompt);
         let session = self.sessions.arrive(now, &job.prompt);

@@ -127,29 +127,20 @@ pub(super) fn judge(
 ) {
     let mut left = capacity(workers, limits);
     let (mut lengths, mut least) = (Vec::new(), f64::MAX);
-    let mut least_of = [f64::MAX; 3];
     for class in flows.chunk_by_mut(|(one, _), (other, _)| one.priority == other.priority) {
         divide(now, class, &mut left);
         lengths.extend(class.iter().map(|(_, demand)| demand.long_work().max(unit)));
         let middle = (lengths.len() - 1) / 2;
         let (_, &mut usual, _) = lengths.select_nth_unstable_by(middle, f64::total_cmp);
         let weigh = |demand: &Demand| demand.excess.max(demand.long_work() / (FAR_LONGER * usual));
-        let mut most = 0.0_f64;
         for (_, demand) in class.iter_mut() {
             demand.excess = demand.excess_now(now);
-            (least, most) = (least.min(weigh(demand)), most.max(weigh(demand)));
-            for (least, excess) in least_of.iter_mut().zip(demand.excesses(now)) {
-                *least = least.min(excess);
-            }
+            least = least.min(weigh(demand));
         }
         // A neighbour's load swells what anyone has in flight, so a flow is heavy only beside a much lighter one.
         for (_, demand) in class {
-            let is_far_over = |amount: f64, least: f64| amount > 1f64.max(HEAVIER * least);
-            let excesses @ [work, _, bytes] = demand.excesses(now);
-            // For the heaviest, it is enough that another is much lighter in one thing.
-            let is_over_in_one =
-                excesses.into_iter().zip(least_of).any(|(own, least)| is_far_over(own, least));
-            demand.is_heavy = is_far_over(weigh(demand), least) || is_over_in_one && weigh(demand) >= most;
+            demand.is_heavy = weigh(demand) > 1f64.max(HEAVIER * least);
+            let [work, _, bytes] = demand.excesses(now);
             demand.has_heavy_prompts =
                 demand.is_heavy && (work.max(bytes) > 1.0 || demand.long_work() > FAR_LONGER * usual);
         }

@@ -149,10 +149,10 @@ impl Shares {
         }
 
         let (heavy, light): (Vec<_>, Vec<_>) = flows.into_iter().partition(|(_, demand)| demand.is_heavy);
-        let Some(lowest) = heavy.last().map(|(id, _)| id.priority) else { return };
-        let is_for_higher_class = light.first().is_some_and(|(id, _)| id.priority > lowest);
-        // No room is kept from a class for lower ones.
-        let light = light.iter().filter(|(id, _)| id.priority >= lowest).map(|(_, demand)| &**demand);
+        // No room is kept from a class for lower ones, so the highest class with a heavy flow decides who counts.
+        let Some(priority) = heavy.first().map(|(id, _)| id.priority) else { return };
+        let is_for_higher_class = light.first().is_some_and(|(id, _)| id.priority > priority);
+        let light = light.iter().filter(|(id, _)| id.priority >= priority).map(|(_, demand)| &**demand);
         let heavy = heavy.iter().map(|(_, demand)| &**demand);
 
         let share =
@@ -171,7 +171,7 @@ impl Shares {
         // Slots that come back soon enough need not stand empty.
         let returning = self.tolerance * heavy.map(|demand| demand.turnover(now)).sum::<f64>();
         let need = Need {
-            priority: lowest,
+            priority,
             most: share.min(MOST_KEPT),
             slots: HEADROOM * peak + 1.0 - returning,
             running: light.clone().map(|demand| demand.running as f64).sum(),
@@ -208,7 +208,12 @@ impl Need {
         let kept_slots = self.slots.max(LEAST_KEPT * slots).min(self.most * slots);
         let (free, count) = ((kept_slots - self.running).max(0.0) as usize, wanted.len());
         let whole = self.workers.ceil().max(1.0).min(self.most * count as f64) as usize;
-        let beside_light = (proven - self.slots.max(1.0) / whole.max(1) as f64) as u32;
+        // Where no cap is known, the same is left free of what the kept workers have been seen to run.
+        let unused = self.slots.min(self.most * proven * count as f64) - self.running;
+        let each = |amount: f64| amount / whole.max(1) as f64;
+        // In a quiet pool little has been proven, which must not close a worker to the others.
+        let beside_light =
+            (proven - each(unused.max(1.0))).max(each(self.running) + PRESUMED_SEQUENCES / 2.0) as u32;
         for (place, worker) in wanted.iter_mut().enumerate() {
             let slots = free / count + usize::from(place < free % count);
             let sequences = worker.cap(limits).unwrap_or(beside_light);

@@ -52,7 +52,7 @@ fn the_cap_covers_the_whole_stream() {
 fn nothing_expired_is_dispatched() {
     let (mut rig, running) = Rig::single_file(Limits::default());
     let job = rig.fresh_within(ms(0), K);
-    assert_eq!(rig.offer(job).unwrap_err().kind, RefusalKind::Expired);
+    assert_eq!(rig.offer(job).unwrap_err().kind, RefusalKind::DeadlineUnreachable);
     for deadline in 1..=5 {
         let job = rig.fresh_within(ms(deadline), K);
         rig.submit(Job { first_token_by: None, give_up_at: job.first_token_by, ..job.clone() });

@@ -300,3 +300,34 @@ fn a_tenants_first_images_leave_a_replica_to_an_active_tenant() {
     }
     assert_eq!(rig.in_flight()[0], 0);
 }
+
+#[test]
+fn no_slot_is_kept_from_a_class_for_a_lower_one() {
+    let in_flight = [false, true].map(|has_lower_class| {
+        let mut rig = capped(1, 8);
+        for (tenant, priority, count) in [(3, 1, 1), (4, 0, 1), (4, 0, 1), (5, 0, 6), (B, 1, 1)] {
+            let jobs: Vec<_> = (0..count).filter(|_| has_lower_class || priority == 1).collect();
+            let jobs = jobs.iter().map(|_| Job { priority, ..rig.fresh_by(tenant, 100) }).collect::<Vec<_>>();
+            let ids: Vec<_> = jobs.into_iter().map(|job| rig.submit(job)).collect();
+            ids.into_iter().for_each(|id| rig.finish(id, DONE));
+        }
+        for _ in 0..10 {
+            let job = Job { priority: 1, ..rig.fresh_by(B, 100) };
+            rig.submit(job);
+        }
+        for _ in 0..10 * usize::from(has_lower_class) {
+            let job = rig.fresh_by(5, 100);
+            rig.submit(job);
+        }
+        rig.pass(ms(1000));
+        (rig.in_flight()[0], rig.scheduler.workers[0].kept.slots)
+    });
+    assert_eq!(in_flight[0], in_flight[1]);
+}
+
+#[test]
+fn a_deadline_of_zero_is_hopeless() {
+    let mut rig = Rig::taught(1);
+    let job = rig.fresh_within(ms(0), K);
+    assert!(rig.offer(job).unwrap_err().hopeless);
+}
