@@ -132,6 +132,8 @@ pub const PRESUMED_SEQUENCES: f64 = 8.0;
 pub const FAR_LONGER: f64 = 4.0;
 /// It must also be this many times as far over as the lightest tenant of its class or a higher one.
 pub const HEAVIER: f64 = 2.0;
+/// Up to this many times its share of sequences, a tenant may only seem heavy because no cap is known.
+pub const MODERATE_EXCESS: f64 = 3.0;
 /// What is kept is this multiple of what the light tenants use, which covers their bursts.
 pub const HEADROOM: f64 = 2.0;
 /// It is at least this share of the slots, and at most this share of anything, even for a higher class.

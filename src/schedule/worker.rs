@@ -276,7 +276,8 @@ impl Worker {
     pub fn blocked(&self, now: f64, limits: &Limits, claimant: Claimant) -> bool {
         let is_slowed = || limits.stage == Stage::Mixed && self.strained(now, claimant.flow);
         let is_kept = claimant.is_heavy && self.kept.is_whole;
-        if is_kept && self.sequences.saturating_add(claimant.sequences) > self.kept.sequences {
+        let most = if claimant.is_moderate { self.kept.sequences_if_moderate } else { self.kept.sequences };
+        if is_kept && self.sequences.saturating_add(claimant.sequences) > most {
             return true;
         }
         // The engine has a queue of its own, in which a light flow could not pass these.

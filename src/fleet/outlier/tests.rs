@@ -248,7 +248,8 @@ fn a_replica_that_rejects_everything_is_not_believed_once_for_each_kind() {
 #[test]
 fn answers_to_earlier_requests_do_not_clear_a_replica_that_now_rejects_everything() {
     let mut detector = OutlierDetector::default();
-    let [sick, sound] = [0, 1].map(|id| Subject { replica: ReplicaId(id), ..Subject::default() });
+    let ids = Pool::new(2, 1).ids;
+    let [sick, sound] = [0, 1].map(|at| Subject { replica: ids[at], ..Subject::default() });
     let seconds = Duration::from_secs;
     detector.observe(seconds(10), sick, Observation::Rejected, 2);
     detector.observe(seconds(11), sound, Observation::Began(seconds(1)), 2);

@@ -127,20 +127,28 @@ pub(super) fn judge(
 ) {
     let mut left = capacity(workers, limits);
     let (mut lengths, mut least) = (Vec::new(), f64::MAX);
+    let (mut least_work, mut least_bytes) = (f64::MAX, f64::MAX);
     for class in flows.chunk_by_mut(|(one, _), (other, _)| one.priority == other.priority) {
         divide(now, class, &mut left);
         lengths.extend(class.iter().map(|(_, demand)| demand.long_work().max(unit)));
         let middle = (lengths.len() - 1) / 2;
         let (_, &mut usual, _) = lengths.select_nth_unstable_by(middle, f64::total_cmp);
         let weigh = |demand: &Demand| demand.excess.max(demand.long_work() / (FAR_LONGER * usual));
+        let mut most = 0.0_f64;
         for (_, demand) in class.iter_mut() {
             demand.excess = demand.excess_now(now);
-            least = least.min(weigh(demand));
+            (least, most) = (least.min(weigh(demand)), most.max(weigh(demand)));
+            let [work, _, bytes] = demand.excesses(now);
+            (least_work, least_bytes) = (least_work.min(work), least_bytes.min(bytes));
         }
         // A neighbour's load swells what anyone has in flight, so a flow is heavy only beside a much lighter one.
         for (_, demand) in class {
-            demand.is_heavy = weigh(demand) > 1f64.max(HEAVIER * least);
+            let is_far_over = |amount: f64, least: f64| amount > 1f64.max(HEAVIER * least);
             let [work, _, bytes] = demand.excesses(now);
+            // For the heaviest, it is enough that another has much lighter prompts.
+            let has_larger_prompts = is_far_over(work, least_work) || is_far_over(bytes, least_bytes);
+            demand.is_heavy =
+                is_far_over(weigh(demand), least) || has_larger_prompts && weigh(demand) >= most;
             demand.has_heavy_prompts =
                 demand.is_heavy && (work.max(bytes) > 1.0 || demand.long_work() > FAR_LONGER * usual);
         }

@@ -40,6 +40,8 @@ pub(in crate::schedule) struct Claimant {
     pub flow: FlowId,
     pub is_heavy: bool,
     pub has_heavy_prompts: bool,
+    /// It is heavy only for its sequences, and not by much.
+    pub is_moderate: bool,
     pub sequences: u32,
 }
 
@@ -47,9 +49,10 @@ pub(in crate::schedule) struct Claimant {
 #[derive(Clone, Copy, Debug, Default)]
 pub(in crate::schedule) struct Kept {
     pub slots: u32,
-    /// It takes only their short prompts, and only up to `sequences` in all.
+    /// It takes only their short prompts, and only up to `sequences` in all, or more for a moderate flow.
     pub is_whole: bool,
     pub sequences: u32,
+    pub sequences_if_moderate: u32,
 }
 
 /// A flow is judged again at once when it has grown by this factor and has this much of its share, which
@@ -124,7 +127,9 @@ impl Shares {
         let demand = self.flows.get(&flow);
         let (is_heavy, has_heavy_prompts) =
             demand.map(|demand| (demand.is_heavy, demand.has_heavy_prompts)).unwrap_or_default();
-        Claimant { flow, is_heavy, has_heavy_prompts, sequences }
+        let is_moderate =
+            is_heavy && !has_heavy_prompts && demand.is_some_and(|demand| demand.excess < MODERATE_EXCESS);
+        Claimant { flow, is_heavy, has_heavy_prompts, is_moderate, sequences }
     }
 
     /// A flow's part of the weight of the active tenants of its class.
@@ -216,8 +221,12 @@ impl Need {
             (proven - each(unused.max(1.0))).max(each(self.running) + PRESUMED_SEQUENCES / 2.0) as u32;
         for (place, worker) in wanted.iter_mut().enumerate() {
             let slots = free / count + usize::from(place < free % count);
-            let sequences = worker.cap(limits).unwrap_or(beside_light);
-            worker.kept = Kept { slots: slots as u32, is_whole: place < whole, sequences };
+            worker.kept = Kept {
+                slots: slots as u32,
+                is_whole: place < whole,
+                sequences_if_moderate: worker.cap(limits).unwrap_or(beside_light),
+                sequences: worker.cap(limits).unwrap_or((proven - each(self.slots.max(1.0))) as u32),
+            };
         }
     }
 }
