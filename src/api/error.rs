@@ -112,7 +112,7 @@ impl ApiError {
             _ => ("invalid_request_error", "invalid_request_error"),
         };
         match endpoint {
-            Endpoint::Messages => {
+            Endpoint::Messages | Endpoint::CountTokens => {
                 json!({"type": "error", "error": {"type": anthropic, "message": message, "code": code}})
             }
             _ => json!({"error": {"message": message, "type": openai, "param": null, "code": code}}),

@@ -180,7 +180,7 @@ impl Scan {
             Endpoint::Chat | Endpoint::Completions => &[Field::MaxTokens, Field::MaxCompletionTokens],
             Endpoint::Messages => &[Field::MaxTokens],
             Endpoint::Responses => &[Field::MaxOutputTokens],
-            Endpoint::Embeddings | Endpoint::Rerank => &[],
+            _ => &[],
         }
     }
 

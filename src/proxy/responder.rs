@@ -247,7 +247,7 @@ impl<'a> Responder<'a> {
         }
         out.extend_from_slice(&std::mem::take(&mut self.lines));
         out.extend_from_slice(&std::mem::take(&mut self.limit_lines));
-        if self.endpoint == Endpoint::Messages {
+        if self.endpoint.is_anthropic() {
             line(out, "request-id", &record.id);
         }
         if events {

@@ -83,7 +83,7 @@ fn operation(record: &Record) -> Option<&'static str> {
     record.endpoint.map(|endpoint| match endpoint {
         Endpoint::Chat | Endpoint::Responses | Endpoint::Messages => "chat",
         Endpoint::Completions => "text_completion",
-        Endpoint::Embeddings | Endpoint::Rerank => endpoint.name(),
+        _ => endpoint.name(),
     })
 }
 
