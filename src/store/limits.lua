@@ -1,6 +1,6 @@
 -- One tenant's shared limits, changed atomically and by the store's clock.
 -- KEYS: its buckets (a hash), its leases (a sorted set, scored by when they lapse).
--- ARGV: "admit", "settle" or "renew"; the lease; its lifetime in ms; max concurrent;
+-- ARGV: "admit", "spend", "settle" or "renew"; the lease; its lifetime in ms; max concurrent;
 --       then rate per minute, burst and cost, for requests and for tokens.
 local action, lease, lifetime, max_concurrent = ARGV[1], ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
 local time = redis.call('TIME')
@@ -13,6 +13,9 @@ if action == 'renew' then
 end
 -- Only a lease that was admitted can be settled, and only once.
 if action == 'settle' and redis.call('ZREM', KEYS[2], lease) == 0 then
+  return {0, 0, 0}
+end
+if action == 'spend' and not redis.call('ZSCORE', KEYS[2], lease) then
   return {0, 0, 0}
 end
 

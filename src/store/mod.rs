@@ -45,6 +45,7 @@ struct Shared {
 
 enum Command {
     Admit(Lease, Arc<str>, SharedClaim, oneshot::Sender<SharedDecision>),
+    Spend(Lease, Arc<str>, Rate),
     Settle(Lease, Arc<str>, Rate),
     Publish(Vec<u8>),
     /// Publishes, and keeps it for gateways that come later.
@@ -184,6 +185,12 @@ impl Store {
         let decision = tokio::time::timeout(self.shared.timeout, decision).await.ok().and_then(Result::ok);
         self.shared.fallbacks.fetch_add(u64::from(decision.is_none()), Relaxed);
         decision
+    }
+
+    /// Takes more tokens for a request that is under way, whatever is left. Says whether that was sent.
+    pub fn spend(&self, lease: Lease, tokens: Rate) -> bool {
+        let tenant = self.shared.leases.get(&lease).map(|tenant| tenant.clone()).filter(|_| self.is_up());
+        tenant.is_some_and(|tenant| self.commands.try_send(Command::Spend(lease, tenant, tokens)).is_ok())
     }
 
     /// Ends a lease, and takes `tokens.cost` more than it claimed; less, if that is negative.

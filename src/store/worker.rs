@@ -121,9 +121,10 @@ impl Worker {
                 Command::Admit(lease, tenant, claim, _) => {
                     session.limits(&mut pipeline, "admit", *lease, tenant, claim)
                 }
-                Command::Settle(lease, tenant, tokens) => {
+                Command::Spend(lease, tenant, tokens) | Command::Settle(lease, tenant, tokens) => {
+                    let action = if matches!(command, Command::Spend(..)) { "spend" } else { "settle" };
                     let claim = SharedClaim { tokens: *tokens, ..SharedClaim::default() };
-                    session.limits(&mut pipeline, "settle", *lease, tenant, &claim);
+                    session.limits(&mut pipeline, action, *lease, tenant, &claim);
                 }
                 Command::Publish(message) => drop(pipeline.publish(session.channel, message)),
                 Command::Record(message) => {

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::QuotaRequest;
 use super::bucket::Bucket;
-use super::estimate::TokenEstimate;
+use super::estimate::{Reservation, TokenEstimate};
 use super::request_rate::RequestRate;
 use crate::config::{self, Price};
 
@@ -66,7 +66,7 @@ impl TenantAccount {
         });
     }
 
-    pub fn reservation(&self, quota: &QuotaRequest, burst: f64) -> f64 {
+    pub fn reservation(&self, quota: &QuotaRequest, burst: f64) -> Reservation {
         let estimate = self.estimate_of(&quota.model).map(|place| self.estimates[place].1);
         estimate.unwrap_or_default().reservation(quota, burst)
     }

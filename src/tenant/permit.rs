@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::bucket::Balance;
+use super::estimate::Reservation;
 use super::seat::{Seat, SharedLease};
 use super::{PromptSize, Tenant, TokenUsage};
 use crate::api::{ApiError, Code};
@@ -36,6 +37,8 @@ pub struct Permit {
     tenant: Arc<Tenant>,
     quota: QuotaRequest,
     reserved: f64,
+    /// The output that `reserved` covers.
+    reserved_output: f64,
     admitted: bool,
     lease: Option<Arc<SharedLease>>,
 }
@@ -82,21 +85,21 @@ impl Seat {
 impl Tenant {
     fn reserve(self: &Arc<Self>, quota: QuotaRequest) -> Result<Permit, ApiError> {
         let mut account = self.account.lock();
-        let (mut reserved, mut refused) = (0.0, None);
+        let (mut reservation, mut refused) = (Reservation::default(), None);
         if let Some(tokens) = account.tokens.filter(|_| quota.spends_tokens) {
-            let output = u64::from(quota.max_output.unwrap_or(0)) * u64::from(quota.sequences);
-            let least = quota.prompt.least_tokens().saturating_add(output);
+            let least = quota.prompt.least_tokens();
             if least as f64 > tokens.burst {
                 let message = format!(
-                    "This request needs at least {least} tokens, and tokens_per_minute allows {} at once, so it can \
-                     never fit. Shorten the prompt or lower the maximum of output tokens.",
+                    "This prompt has at least {least} tokens, and tokens_per_minute allows {} at once, so it can \
+                     never fit. Shorten it, or raise token_burst.",
                     tokens.burst
                 );
                 return Err(ApiError { permanent: true, ..Code::RateLimitExceeded.because(message) });
             }
-            reserved = account.reservation(&quota, tokens.burst);
-            refused = (tokens.level(Instant::now()) < reserved).then_some(Limit::Tokens);
+            reservation = account.reservation(&quota, tokens.burst);
+            refused = (tokens.level(Instant::now()) < reservation.total).then_some(Limit::Tokens);
         }
+        let reserved = reservation.total;
         if let Some(limit) = refused {
             drop(account);
             return Err(self.refusal(limit, reserved, None));
@@ -110,6 +113,7 @@ impl Tenant {
             tenant: self.clone(),
             quota,
             reserved,
+            reserved_output: reservation.output,
             admitted: false,
             lease: None,
         })
@@ -163,7 +167,29 @@ impl Tenant {
     }
 }
 
+/// The tokens that a growing answer takes at a time.
+const GROWTH: f64 = 256.0;
+
 impl Permit {
+    /// Takes more from the token limit if `output` has outgrown the reservation, even into debt.
+    pub fn grow(&mut self, output: u32) {
+        let output = f64::from(output);
+        if output <= self.reserved_output || !self.quota.spends_tokens {
+            return;
+        }
+        let covered = (output + GROWTH).min(self.max_output().into());
+        let more = (covered - self.reserved_output).ceil();
+        let mut account = self.tenant.account.lock();
+        let Some(tokens) = account.tokens.as_mut().filter(|_| more > 0.0) else { return };
+        tokens.take(more, Instant::now());
+        if let Some(lease) = &self.lease {
+            lease.spend(tokens.costing(more));
+        }
+        account.reserved += more as u64;
+        self.reserved += more;
+        self.reserved_output += more;
+    }
+
     /// Books the request under the model that serves it instead.
     pub fn rebook(&mut self, model: Arc<str>, price: Price) {
         self.quota = QuotaRequest { model, price, unlisted: false, ..self.quota.clone() };

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::{RateLimitStatus, Tenant};
 use crate::api::ApiError;
-use crate::store::{Lease, Limit, SharedClaim, SharedDecision, Store};
+use crate::store::{Lease, Limit, Rate, SharedClaim, SharedDecision, Store};
 
 /// One of a tenant's concurrent requests.
 pub struct Seat {
@@ -120,6 +120,14 @@ impl Seat {
         // A claim that went unanswered may have been granted, and must not be counted against itself.
         self.is_seated_in_store |= decision.is_none_or(|decision| decision.refused.is_none());
         decision
+    }
+}
+
+impl SharedLease {
+    pub fn spend(&self, tokens: Rate) {
+        if !self.store.spend(self.lease, tokens) {
+            *self.owed.lock() += tokens.cost;
+        }
     }
 }
 

@@ -70,7 +70,6 @@ fn a_request_refused_by_one_limit_spends_nothing_of_another() {
     let tenant = named(&load(&format!("tenants.a = {{ keys = ['a'], {limits} }}")), "a");
     let first = admit(&tenant, Some(600)).unwrap();
     assert!(refusal(&tenant, 600).message.contains("tokens_per_minute"));
-    assert!(refusal(&tenant, 1001).permanent);
     let second = admit(&tenant, Some(100)).unwrap();
     assert!(refusal(&tenant, 100).message.contains("max_concurrent"));
     drop((first, second));
@@ -120,4 +119,53 @@ fn usage_is_priced_and_its_models_are_bounded() {
     }
     assert_eq!((account.ledger.len(), account.ledger[0].1.cost), (65, 6.25));
     assert_eq!(account.ledger.iter().map(|(_, totals)| totals.requests).sum::<u64>(), 500);
+}
+
+fn with_burst(burst: u32) -> Arc<Tenant> {
+    named(
+        &load(&format!("tenants.a = {{ keys = ['a'], tokens_per_minute = 1, token_burst = {burst} }}")),
+        "a",
+    )
+}
+
+fn answer(tenant: &Arc<Tenant>, maximum: u32, output: u32) {
+    admit(tenant, Some(maximum)).unwrap().0.used = TokenUsage { prompt: 8, output, exact: true, cached: 0 };
+}
+
+fn admitted_at_once(tenant: &Arc<Tenant>, maximum: u32) -> usize {
+    (0..200).map_while(|_| admit(tenant, Some(maximum)).ok()).collect::<Vec<_>>().len()
+}
+
+#[test]
+fn a_huge_maximum_reserves_what_the_tenant_is_likely_to_use() {
+    let tenant = with_burst(200_000);
+    assert_eq!([128_000, 1_000_000].map(|maximum| admitted_at_once(&tenant, maximum)), [7, 7]);
+    answer(&tenant, 128_000, 1992);
+    assert_eq!(admitted_at_once(&tenant, 128_000), 99);
+}
+
+#[test]
+fn maxima_that_are_reached_are_reserved_whole_even_after_short_answers() {
+    let tenant = with_burst(100_000);
+    for _ in 0..20 {
+        answer(&tenant, 5000, 2);
+    }
+    assert_eq!(admitted_at_once(&tenant, 992), 99);
+    answer(&tenant, 5000, 5000);
+    assert_eq!(admitted_at_once(&tenant, 4992), 18);
+    assert!(admitted_at_once(&tenant, 128_000) > 18);
+}
+
+#[test]
+fn a_growing_answer_takes_more_into_debt_and_is_settled_to_the_token() {
+    let tenant = with_burst(8000);
+    let (mut permit, seat) = admit(&tenant, Some(128_000)).unwrap();
+    permit.grow(900);
+    assert_eq!(tenant.in_flight().1, 1008);
+    permit.grow(9000);
+    assert!(!refusal(&tenant, 1).permanent);
+    permit.used = TokenUsage { prompt: 10, output: 2990, exact: true, cached: 0 };
+    drop((permit, seat));
+    let level = tenant.account.lock().tokens.unwrap().level(Instant::now());
+    assert_eq!((level.floor(), tenant.in_flight()), (5000.0, (0, 0)));
 }

@@ -144,7 +144,7 @@ impl World {
 
     /// The bucket lacks exactly what the ledger has, so no reservation was kept or refunded twice.
     async fn assert_settled(&self, tenant: &str) {
-        let never_fits = Request::chat("Hi").set("max_tokens", 2 * BURST).by(tenant);
+        let never_fits = Request::chat(&"a".repeat(7 * BURST as usize)).by(tenant);
         let left: u64 =
             self.gateway.send(&never_fits).await.header("x-ratelimit-remaining-tokens").parse().unwrap();
         let ((prompt, output), (sent, served)) = (self.gateway.charged(tenant).await, self.counts[tenant]);

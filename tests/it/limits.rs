@@ -218,17 +218,23 @@ async fn a_request_refused_by_one_limit_spends_nothing_of_another() {
 #[tokio::test]
 async fn a_request_that_could_never_fit_says_so() {
     let (replica, gateway) = limited("tokens_per_minute = 1000").await;
-    for request in [
-        chat().set("max_tokens", 1001),
-        chat().set("max_tokens", 300).set("n", 4),
-        Request::chat(&prose(1, 20_000)).by("a"),
-    ] {
-        let refused = gateway.send(&request).await;
-        assert!(refused.error(429, "rate_limit_exceeded").contains("never"));
-        assert_eq!(refused.header("x-should-retry"), "false");
-    }
-    assert_eq!(replica.deliveries(), 0);
-    gateway.send(&chat().set("max_tokens", 995)).await.ok();
+    let refused = gateway.send(&Request::chat(&prose(1, 20_000)).by("a")).await;
+    assert!(refused.error(429, "rate_limit_exceeded").contains("never"));
+    assert_eq!((refused.header("x-should-retry"), replica.deliveries()), ("false", 0));
+    gateway.send(&chat().set("max_tokens", 1001)).await.ok();
+    gateway.send(&chat().set("max_tokens", 300).set("n", 4)).await.ok();
+}
+
+#[tokio::test]
+async fn a_stream_that_outgrows_its_reservation_keeps_later_requests_out_before_it_ends() {
+    let ((replica, gateway), gate) = (limited("tokens_per_minute = 1, token_burst = 800").await, Gate::new());
+    let long = Script::stream().token("one").wait(&gate).send(token("word").repeat(900));
+    replica.next(long.pause(150).token("last").hang());
+    let mut client = gateway.begin(&stream().set("max_tokens", 128_000)).await;
+    gateway.send(&chat().set("max_tokens", 128_000)).await.ok();
+    gate.open();
+    client.until("last").await;
+    assert_limited(&gateway.send(&chat().set("max_tokens", 1)).await, "tokens_per_minute");
 }
 
 #[tokio::test]

@@ -37,6 +37,13 @@ impl Bill {
         permit.used = usage;
     }
 
+    /// Notes that the answer has had about this many tokens so far.
+    pub fn grow(&self, output: u32) {
+        if let Some(permit) = &self.0.permit {
+            permit.lock().grow(output);
+        }
+    }
+
     pub fn charged(&self) -> TokenUsage {
         self.0.permit.as_ref().map(|permit| permit.lock().used).unwrap_or_default()
     }
