@@ -4,9 +4,21 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use hopwise::api::{Endpoint, Scan};
+use hopwise::api::{Endpoint, PromptSink, Scan};
 use hopwise::schedule::PromptHasher;
 use serde_json::{Value, json};
+
+struct Hasher(PromptHasher);
+
+impl PromptSink for Hasher {
+    fn text(&mut self, text: &[u8]) {
+        self.0.feed(text);
+    }
+
+    fn media(&mut self, data: &[u8]) {
+        self.0.feed_opaque(data);
+    }
+}
 
 fn main() -> anyhow::Result<()> {
     let prose =
@@ -32,9 +44,9 @@ fn main() -> anyhow::Result<()> {
             let start = Instant::now();
             let scan = Scan::new(Endpoint::Chat, black_box(body.clone()))
                 .map_err(|error| anyhow::anyhow!(error.message))?;
-            let mut hasher = PromptHasher::new(1);
+            let mut hasher = Hasher(PromptHasher::new(1));
             scan.prompt(&mut hasher);
-            black_box(hasher.finish());
+            black_box(hasher.0.finish());
             times.push(start.elapsed());
         }
         times.sort_unstable();

@@ -8,6 +8,7 @@ import os
 import socket
 import tempfile
 import time
+from collections.abc import Awaitable
 from pathlib import Path
 
 PATIENCE = 120
@@ -43,7 +44,7 @@ def model_list(replica: int, args: argparse.Namespace) -> bytes:
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+        return int(server.getsockname()[1])
 
 
 def cpu_seconds(pid: int) -> float:
@@ -73,11 +74,11 @@ async def measure(args: argparse.Namespace, folder: Path) -> None:
     urls = [f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}" for server in servers]
     config, port = folder / "hopwise.toml", free_port()
     config.write_text(f"pools.main.replicas = {json.dumps(urls)}\n")
-    flags = ["--config", config, "--listen", "127.0.0.1:0", "--admin-listen", f"127.0.0.1:{port}"]
+    flags = ["--config", str(config), "--listen", "127.0.0.1:0", "--admin-listen", f"127.0.0.1:{port}"]
     quiet = asyncio.subprocess.DEVNULL
     gateway = await asyncio.create_subprocess_exec(args.hopwise, "serve", *flags, stdout=quiet, stderr=quiet)
 
-    async def report(what: str, work, cpu_before: float) -> None:
+    async def report(what: str, work: Awaitable[None], cpu_before: float) -> None:
         began = time.monotonic()
         try:
             await asyncio.wait_for(work, args.patience)

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import ClassVar
 
@@ -115,7 +115,7 @@ async def mix(site: Site) -> None:
     with _serving(site, [f"--data={LIMIT}"]):
         flood, before = Flood(site), site.memory_mib("RssAnon")
         # Each kind alone, and then all together, so that each inherits the memory that the others have left.
-        phases = [
+        phases: list[dict[Callable[[], Coroutine[None, None, None]], int]] = [
             {flood.miss: 200},
             {flood.miss: CROWD},
             {flood.upload: 60},
