@@ -14,6 +14,8 @@ pub struct ApiError {
     pub retry_after: Option<Duration>,
     /// The same request would fail again, so SDKs are told not to retry it.
     pub permanent: bool,
+    /// The RFC 9209 error type, where more is known than its code says.
+    pub proxy_error: Option<&'static str>,
 }
 
 /// The kinds of error. This is the one place that maps them to statuses and public names.
@@ -26,6 +28,9 @@ pub enum Code {
     NotAllowed,
     ModelNotFound,
     NotFound,
+    MethodNotAllowed,
+    UnsupportedEncoding,
+    UpgradeRequired,
     RateLimitExceeded,
     QueueFull,
     DeadlineUnreachable,
@@ -49,6 +54,9 @@ impl Code {
             Self::NotAllowed => (403, "not_allowed", "http_request_denied"),
             Self::ModelNotFound => (404, "model_not_found", "http_request_error"),
             Self::NotFound => (404, "not_found", "http_request_error"),
+            Self::MethodNotAllowed => (405, "method_not_allowed", "http_request_error"),
+            Self::UnsupportedEncoding => (415, "unsupported_encoding", "http_request_error"),
+            Self::UpgradeRequired => (426, "websocket_unsupported", "http_request_error"),
             Self::RateLimitExceeded => (429, "rate_limit_exceeded", "http_request_error"),
             Self::QueueFull => (503, "queue_full", "connection_limit_reached"),
             Self::DeadlineUnreachable => (503, "deadline_unreachable", "proxy_internal_response"),
@@ -76,7 +84,7 @@ impl Code {
     /// An error of this kind. A 503 always tells the client when to come back.
     pub fn because(self, message: impl Into<String>) -> ApiError {
         let retry_after = (self.status() == 503).then_some(Duration::from_secs(1));
-        ApiError { code: self, message: message.into(), retry_after, permanent: false }
+        ApiError { code: self, message: message.into(), retry_after, permanent: false, proxy_error: None }
     }
 }
 

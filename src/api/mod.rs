@@ -2,6 +2,7 @@
 
 mod edits;
 mod error;
+mod form;
 pub mod json;
 mod prompt;
 mod reply;
@@ -15,6 +16,7 @@ mod watch;
 pub use crate::engine::Endpoint;
 pub use edits::Edits;
 pub use error::{ApiError, Code};
+pub use form::Form;
 pub use prompt::PromptSink;
 pub use reply::{ReplyEnd, ReplyHead};
 pub use report::{EngineTimes, ReplicaError, Report, Usage, error_message};

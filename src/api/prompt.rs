@@ -2,6 +2,7 @@
 //! spellings of one prompt read the same and a longer conversation starts with the shorter one.
 
 use super::json::{Json, Reader, Result, integer};
+use super::scan::OPERANDS;
 use super::{Field, Scan};
 
 /// Receives a prompt.
@@ -66,6 +67,14 @@ impl Scan {
         }
         for part in PARTS.into_iter().filter_map(|field| self.get(field)) {
             let _ = content(&mut Reader::new(part.0), sink);
+        }
+        if !self.endpoint.generates() {
+            for operand in OPERANDS.into_iter().filter_map(|name| self.get(Field::Operand(name))) {
+                let _ = content(&mut Reader::new(operand.0), sink);
+            }
+            for file in self.files() {
+                sink.media(file);
+            }
         }
     }
 

@@ -6,13 +6,15 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::json::{self, Json, Reader};
-use super::{ApiError, Code, Endpoint};
+use super::{ApiError, Code, Endpoint, Form};
 use crate::engine::{ADAPTER_FIELDS, CONTROL_FIELDS};
 
 /// A request body and the places of its known fields.
 #[derive(Debug)]
 pub struct Scan {
     pub endpoint: Endpoint,
+    /// If the request is a form. `body` then has only its known fields.
+    pub form: Option<Box<Form>>,
     pub(super) body: Bytes,
     /// In the order of the body. At most `MAX_MEMBERS`; a body with more is refused.
     pub(super) members: Vec<Member>,
@@ -63,6 +65,8 @@ pub enum Field {
     Logprobs,
     Echo,
     CachePrompt,
+    /// One of `OPERANDS`.
+    Operand(&'static str),
     /// Steers an engine or picks an adapter, and so may have to be removed.
     Control(&'static str),
     /// A repeated or differently capitalised field. Engines disagree on which copy counts, so a
@@ -103,17 +107,22 @@ const NAMES: [(&str, Field); 30] = [
     ("cache_prompt", Field::CachePrompt),
 ];
 
+/// Where the scoring routes and Cohere's embeddings have their text, beside `input`, `query` and `documents`.
+pub(super) const OPERANDS: [&str; 8] =
+    ["text_1", "data_1", "queries", "text_2", "data_2", "items", "texts", "inputs"];
+
 impl Field {
     pub(super) fn name(self) -> &'static str {
         match self {
-            Self::Control(name) => name,
+            Self::Control(name) | Self::Operand(name) => name,
             _ => NAMES.iter().find(|(_, field)| *field == self).map_or("", |(name, _)| name),
         }
     }
 
     fn exact(key: &[u8]) -> Option<Self> {
         let known = NAMES.iter().find(|(name, _)| name.as_bytes() == key).map(|(_, field)| *field);
-        known.or_else(|| {
+        let operand = || OPERANDS.into_iter().find(|name| name.as_bytes() == key).map(Self::Operand);
+        known.or_else(operand).or_else(|| {
             CONTROL_FIELDS
                 .iter()
                 .chain(ADAPTER_FIELDS)
@@ -122,7 +131,7 @@ impl Field {
         })
     }
 
-    fn of(key: &[u8]) -> Option<Self> {
+    pub(super) fn of(key: &[u8]) -> Option<Self> {
         Self::exact(key).or_else(|| Self::exact(fold(key)?.as_bytes()).map(|_| Self::Shadow))
     }
 }
@@ -132,7 +141,22 @@ impl Scan {
         let (members, inner) = find_members(&body).map_err(|error| {
             Code::InvalidRequest.because(format!("The request body is not a valid JSON object: {error}."))
         })?;
-        Ok(Self { endpoint, body, members, inner })
+        Ok(Self { endpoint, form: None, body, members, inner })
+    }
+
+    pub fn of_form(endpoint: Endpoint, form: Form) -> Result<Self, ApiError> {
+        let known = Self::new(endpoint, form.known_fields())?;
+        Ok(Self { form: Some(Box::new(form)), ..known })
+    }
+
+    /// The files of a form.
+    pub fn files(&self) -> impl Iterator<Item = &[u8]> {
+        self.form.iter().flat_map(|form| form.files())
+    }
+
+    /// The bytes that it keeps in memory.
+    pub fn size(&self) -> usize {
+        self.body.len() + self.files().map(<[u8]>::len).sum::<usize>()
     }
 
     pub fn body(&self) -> &[u8] {
@@ -154,7 +178,7 @@ impl Scan {
     }
 
     pub fn streamed(&self) -> bool {
-        self.endpoint.generates() && self.get(Field::Stream).is_some_and(is_truthy)
+        self.endpoint.streams_events() && self.get(Field::Stream).is_some_and(is_truthy)
     }
 
     /// Whether `model` is the request's model, with no escapes that an engine might read otherwise.
@@ -207,7 +231,12 @@ impl Scan {
             |prompt: &Json<'_>| matches!(prompt.0[1..].trim_ascii_start(), [b'"' | b'[' | b'{', ..]);
         let field = match self.endpoint {
             Endpoint::Embeddings => Field::Input,
+            Endpoint::Classify | Endpoint::Pooling => Field::Input,
             Endpoint::Rerank => Field::Documents,
+            Endpoint::Score => {
+                let lists = ["text_2", "data_2", "items"].map(Field::Operand);
+                lists.into_iter().find(|list| self.get(*list).is_some()).unwrap_or(Field::Documents)
+            }
             _ => Field::Prompt,
         };
         if let Some(batch) = self.get(field).filter(|list| list.0.starts_with(b"[")).filter(is_batch) {

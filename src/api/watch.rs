@@ -117,6 +117,11 @@ impl Watcher {
         let kind = match data {
             b"[DONE]" => Kind::End,
             _ if self.endpoint.has_choices() => self.chunk(data),
+            _ if self.endpoint.is_opaque() => {
+                // Only its usage and its errors are understood.
+                self.chunk(data);
+                Kind::Output
+            }
             _ => self.typed(event.name, Json(data)),
         };
         if event.name == b"error" && self.report.error.is_none() {

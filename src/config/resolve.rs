@@ -69,6 +69,7 @@ fn process(config: &mut Config, files: &mut Files<'_>) -> Checked {
         "server.cors_origins",
         r#"expected "*" or "https://host", with no path"#,
     )?;
+    server.extra_routes.iter().try_for_each(|path| check_route(path))?;
     server.allow_headers.iter_mut().for_each(|name| name.make_ascii_lowercase());
     above_zero(
         "server",
@@ -113,6 +114,24 @@ fn process(config: &mut Config, files: &mut Files<'_>) -> Checked {
             .try_for_each(|value| files.header_secret(Some(value), "tracing.headers"))?;
     }
     Ok(())
+}
+
+fn check_route(path: &str) -> Checked {
+    let at = "server.extra_routes";
+    require(
+        !crate::engine::is_admin_route(path),
+        at,
+        &format!("{path:?} manages an engine or shows its state, and must never be exposed"),
+    )?;
+    // Any other spelling might be read as another path by the engine, or by a proxy in front of it.
+    let is_segment = |segment: &str| is_name(segment) && !segment.ends_with('.');
+    require(
+        path.strip_prefix('/').is_some_and(|rest| rest.split('/').all(is_segment)),
+        at,
+        &format!(
+            "{path:?} is not an exact path such as \"/infill\", with only letters, digits, '-', '_' and '.' in its parts"
+        ),
+    )
 }
 
 fn check_pool(at: &str, pool: &mut Pool, files: &mut Files<'_>) -> Checked {

@@ -40,6 +40,8 @@ pub struct Server {
     pub cors_origins: Vec<String>,
     pub allow_fields: Vec<String>,
     pub allow_headers: Vec<String>,
+    /// Further paths that take a POST, and are placed by its `model`.
+    pub extra_routes: Vec<String>,
 }
 
 impl Default for Server {
@@ -68,6 +70,7 @@ impl Default for Server {
             cors_origins: Vec::new(),
             allow_fields: Vec::new(),
             allow_headers: Vec::new(),
+            extra_routes: Vec::new(),
         }
     }
 }

@@ -91,6 +91,11 @@ impl Endpoint {
         Self::GENERATING.contains(&self)
     }
 
+    /// Whether `stream` makes its answer a stream of events.
+    pub fn streams_events(self) -> bool {
+        self.generates() || matches!(self, Self::Transcription | Self::Images)
+    }
+
     /// Whether it only runs the tokeniser. It then takes no place in the queue and spends no tokens.
     pub fn only_counts(self) -> bool {
         matches!(self, Self::CountTokens | Self::Tokenize)

@@ -1,11 +1,13 @@
 //! Everything that differs between inference engines and their versions. No I/O.
 
+mod admin_routes;
 mod controls;
 mod dialect;
 mod endpoint;
 
 use serde::{Deserialize, Serialize};
 
+pub use admin_routes::is_admin_route;
 pub use controls::{ADAPTER_FIELDS, CONTROL_FIELDS, UNREPEATABLE_FIELDS, is_control_header, is_model_header};
 pub use dialect::{
     Addressing, Capacity, Continuation, DIALECTS, Dialect, GENERIC, Gauges, RANK_HEADER, TIME_FIELDS,

@@ -1,6 +1,7 @@
-//! The routes that are not inference: the model list, stored responses, and CORS preflight.
+//! The routes that are not inference: health, the model list, stored responses, and CORS preflight.
 
 use std::pin::pin;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::Method;
@@ -13,8 +14,8 @@ use super::header_lines::{line, text};
 use super::reply::Reply;
 use super::request::{RequestOptions, routing};
 use super::responder::Responder;
-use crate::api::{ApiError, Code, Endpoint};
-use crate::api::{ReplyEnd, ReplyHead};
+use super::routes;
+use crate::api::{Code, ReplyEnd, ReplyHead};
 use crate::fleet::{Pool, Replica};
 use crate::observe::Phase;
 use crate::process::{self, Held, Resource};
@@ -37,22 +38,22 @@ pub async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
         );
         return Ok(reply(204, lines, Vec::new()));
     }
-    let is_id = |id: &str| {
-        (1..=256).contains(&id.len())
-            && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-    };
-    match (method.as_str(), path.split('/').collect::<Vec<_>>().as_slice()) {
-        ("GET" | "HEAD", ["", "v1", "models", name @ ..]) => {
+    if routes::asks_for_websocket(request) {
+        return Err(routes::refuse_websocket(responder).into());
+    }
+    match (method.as_str(), routes::segments(&path).as_slice()) {
+        ("GET" | "HEAD", ["health"]) => Ok(health(responder)),
+        ("GET" | "HEAD", ["models", name @ ..]) => {
             let tenant = responder.identify()?;
             let memory = responder.admit(&tenant).await?.sibling(Resource::Memory);
             let name = name.join("/");
             let name = percent_encoding::percent_decode_str(&name).decode_utf8_lossy();
             counted(models(responder, &tenant, &name).await?, memory).await
         }
-        ("GET" | "DELETE", ["", "v1", "responses", id])
-        | ("GET", ["", "v1", "responses", id, "input_items"])
-        | ("POST", ["", "v1", "responses", id, "cancel"])
-            if is_id(id) =>
+        ("GET" | "DELETE", ["responses", id])
+        | ("GET", ["responses", id, "input_items"])
+        | ("POST", ["responses", id, "cancel"])
+            if routes::is_id(id) =>
         {
             let tenant = responder.identify()?;
             let route = responder.gateway.fleet.recall(&routing::owner_key(&tenant, id));
@@ -63,27 +64,31 @@ pub async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
             let memory = responder.admit(&tenant).await?.sibling(Resource::Memory);
             let quota = QuotaRequest { model: route.model, counts: true, ..QuotaRequest::default() };
             responder.permit = Some(responder.reserve(quota).await?);
+            let path = format!("/v1/{}", routes::segments(&path).join("/"));
             counted(ask(responder, &tenant, &route.pool, &replica, method.as_str(), &path).await?, memory)
                 .await
         }
-        _ if Endpoint::at(&path).is_some() => Err(Code::NotFound.because("This route takes POST.").into()),
-        _ => Err(no_such_route(&path).into()),
+        _ => Err(routes::refuse(responder, &path).into()),
     }
 }
 
 /// Keeps the reply's body in the tenant's share of memory until the client has taken it.
-async fn counted(reply: Reply, mut memory: Held) -> Result<Reply, Abort> {
+pub(super) async fn counted(reply: Reply, mut memory: Held) -> Result<Reply, Abort> {
     memory.claim(reply.first.len()).await?;
     Ok(Reply { first: process::attach(reply.first, memory), ..reply })
 }
 
-fn no_such_route(path: &str) -> ApiError {
-    Code::NotFound.because(if Endpoint::at(&format!("/v1{path}")).is_some() || path == "/models" {
-"There is no such route. The base URL must end in /v1."
-} else {
-            "There is no such route. The gateway serves /v1/chat/completions, /v1/completions, /v1/embeddings, \
-             /v1/responses, /v1/messages, /v1/rerank and /v1/models. Health and metrics are on the admin port."
-    })
+/// What `/readyz` says on the admin port.
+fn health(responder: &Responder<'_>) -> Reply {
+    let gateway = responder.gateway;
+    let (status, text) = match (gateway.observer.status.draining.load(Relaxed), gateway.fleet.is_ready()) {
+        (true, _) => (503, "draining\n"),
+        (false, false) => (503, "no replica is ready\n"),
+        (false, true) => (200, "ready\n"),
+    };
+    let headers = b"content-type: text/plain; charset=utf-8\r\n".to_vec().into();
+    let end = ReplyEnd { failure: (status != 200).then_some("not_ready"), ..ReplyEnd::default() };
+    Reply::whole(ReplyHead { status, headers, events: false }, text.into(), end)
 }
 
 async fn models(responder: &mut Responder<'_>, tenant: &Tenant, name: &str) -> Result<Reply, Abort> {
@@ -119,10 +124,10 @@ async fn ask(
 ) -> Result<Reply, Abort> {
     let options = RequestOptions::read(responder.downstream.request()?, tenant, &responder.config)?;
     responder.record.lock().timeline.enter(Phase::Replica);
-    let settings = pool.settings();
+    let (settings, target) = (pool.settings(), [path, &options.query].concat());
     let answer = pin!(tokio::time::timeout(
         PATIENCE,
-        replica.connections.call(method, path, &settings.client, &options.credentials)
+        replica.connections.call(method, &target, &settings.client, &options.credentials)
     ));
     match answer.await {
         Ok(Ok((_, body))) if body.len() > MAX_ANSWER => Err(Code::ReplicaFailed
@@ -138,7 +143,7 @@ async fn ask(
     }
 }
 
-fn reply(status: u16, headers: Vec<u8>, body: Vec<u8>) -> Reply {
+pub(super) fn reply(status: u16, headers: Vec<u8>, body: Vec<u8>) -> Reply {
     let end = ReplyEnd { failure: (status >= 300).then_some("replica_rejected"), ..ReplyEnd::default() };
     Reply::whole(ReplyHead { status, headers: headers.into(), events: false }, body.into(), end)
 }

@@ -17,6 +17,7 @@ mod relay;
 mod reply;
 mod request;
 mod responder;
+mod routes;
 mod single_flight;
 mod tls;
 

@@ -12,13 +12,14 @@ use std::sync::Arc;
 use http::Method;
 
 use super::abort::Abort;
+use super::forward::counting::{self, Count};
 use super::forward::{Call, failover};
-use super::reply::Reply;
+use super::reply::{Reply, Source};
 use super::request::{PreparedRequest, RequestOptions, body};
 use super::responder::Responder;
 use super::single_flight::{self, Cached};
-use super::{metadata_routes, relay};
-use crate::api::{ApiError, Endpoint};
+use super::{metadata_routes, relay, routes};
+use crate::api::ApiError;
 use crate::process::Resource;
 use crate::tenant::{Intent, Permit};
 
@@ -35,7 +36,9 @@ pub async fn handle(mut responder: Responder<'_>) {
 /// Everything up to the first token.
 async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
     let head = responder.downstream.request()?;
-    let Some((path, endpoint)) = Endpoint::at(head.uri.path()).filter(|_| head.method == Method::POST) else {
+    let Some((path, endpoint)) =
+        routes::inference(head.uri.path(), &responder.config).filter(|_| head.method == Method::POST)
+    else {
         return Box::pin(metadata_routes::answer(responder)).await;
     };
     responder.note_endpoint(endpoint);
@@ -46,9 +49,9 @@ async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
     responder.note_targets(&options);
 
     // Admit, by the limits that need no body.
-    let announced = body::Announced::of(&responder.downstream.request()?.headers);
+    let announced = body::Announced::of(&responder.downstream.request()?.headers)?;
     let intent = Intent {
-        spends_tokens: !single_flight::may_answer(responder, &tenant, &options),
+        spends_tokens: !endpoint.only_counts() && !single_flight::may_answer(responder, &tenant, &options),
         has_upload: announced.is_upload(),
     };
     responder.take_seat(&tenant, intent).await?;
@@ -68,8 +71,22 @@ async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
     // Reserve.
     let permit = responder.reserve(miss.quota(&request)).await?;
 
+    if endpoint.only_counts() {
+        responder.permit = Some(permit);
+        return Box::pin(count(responder, &request)).await;
+    }
     let reply = miss.share(responder, request.tenant.anonymous, Box::pin(forward(request, permit)));
     responder.await_first_token(reply).await?
+}
+
+/// Has a replica run its tokeniser, with no place in the queue.
+async fn count(responder: &mut Responder<'_>, request: &PreparedRequest) -> Result<Reply, Abort> {
+    let Count { replica, head, body } = responder.await_first_token(counting::count(request)).await??;
+    if !responder.hide_timing {
+        responder.add_header("x-hopwise-replica", &replica.name);
+    }
+    let reply = Reply { source: Source::Replica, ..metadata_routes::reply(head.status, head.passed, body) };
+    metadata_routes::counted(reply, request.memory.sibling(Resource::Memory)).await
 }
 
 /// Queue, place and attempt, and again for as long as the retry loop allows.

@@ -148,7 +148,7 @@ async fn send(
             None,
         ),
         arrived: Instant::now(),
-        path: "/v1/chat/completions",
+        path: "/v1/chat/completions".into(),
         endpoint: Endpoint::Chat,
         gateway,
         tenant,

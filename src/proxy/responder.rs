@@ -1,5 +1,6 @@
 //! One request and its client: the head of the answer, and the one way in which the request ends.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -15,6 +16,7 @@ use super::gateway::Gateway;
 use super::header_lines::{line, text};
 use super::record_guard::SharedRecord;
 use super::request::body::Body;
+use super::request::encoding::Encoding;
 use super::request::{Arrival, PreparedRequest, RequestOptions};
 use crate::api::{ApiError, Code, Endpoint};
 use crate::cache::{Followed, SharedStage, Stage};
@@ -127,6 +129,11 @@ impl<'a> Responder<'a> {
         self.record.lock().endpoint = Some(endpoint);
     }
 
+    /// Adds a header to the answer, whatever that turns out to be.
+    pub fn add_header(&mut self, name: &str, value: &str) {
+        line(&mut self.lines, name, value);
+    }
+
     pub fn identify(&mut self) -> Result<Arc<Tenant>, Abort> {
         let tenant = auth::identify(&self.downstream.request()?.headers, &self.gateway.tenants)?;
         self.hide_timing = tenant.config.hide_timing;
@@ -138,16 +145,20 @@ impl<'a> Responder<'a> {
         self.downstream.deadline = options.timeout.map(|timeout| self.arrived + timeout);
         let mut record = self.record.lock();
         record.class = options.class.clone();
+        record.timeout = options.timeout;
+        // A count has no tokens to be on time with, and would flatter its class's objective.
+        if self.endpoint.only_counts() {
+            return;
+        }
         record.ttft_target = options.ttft;
         record.tpot_target = options.tpot;
-        record.timeout = options.timeout;
         record.class_targets = options.class_targets;
     }
 
     /// Ends the upload.
     pub fn arrival(
         &self,
-        path: &'static str,
+        path: Cow<'static, str>,
         tenant: Arc<Tenant>,
         options: RequestOptions,
         body: Body,
@@ -176,7 +187,7 @@ impl<'a> Responder<'a> {
                 removed[..removed.len().min(MAX_REMOVED_NAMES)].join(", "),
             );
         }
-        if let Some(side) = &request.destination.side {
+        if let Some(side) = request.destination.side.as_ref().filter(|_| !self.endpoint.only_counts()) {
             self.record.score_for(side.clone());
         }
         let mut record = self.record.lock();
@@ -244,6 +255,10 @@ impl<'a> Responder<'a> {
             // The tenant's limits replace any that the replica states.
             let lines = passed.split_inclusive(|byte| *byte == b'\n');
             out.extend(lines.filter(|line| !line.starts_with(b"x-ratelimit-")).flatten());
+        }
+        // An error, which has nothing passed, gets its date with the rest of its lines.
+        if !passed.is_empty() && !passed.split(|byte| *byte == b'\n').any(|line| line.starts_with(b"date:")) {
+            response_head::date_line(out);
         }
         out.extend_from_slice(&std::mem::take(&mut self.lines));
         out.extend_from_slice(&std::mem::take(&mut self.limit_lines));
@@ -324,6 +339,9 @@ impl<'a> Responder<'a> {
         self.conclude(error.code.status(), error.code.name(), by);
         if !self.downstream.begun {
             let body = error.body(self.endpoint);
+            if error.code == Code::UnsupportedEncoding {
+                self.add_header("accept-encoding", Encoding::ACCEPTED);
+            }
             if by == EndedBy::Replica {
                 self.record.lock().cache = None;
             }

@@ -104,7 +104,7 @@ struct LoadReport {
 }
 
 /// Routes beyond this many share their trust with others.
-pub(super) const ROUTES: usize = 8;
+pub(super) const ROUTES: usize = 32;
 
 impl Worker {
     pub fn new(id: WorkerId, replica: ReplicaId, rank: u32, facts: ReplicaFacts) -> Self {

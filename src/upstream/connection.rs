@@ -198,11 +198,11 @@ impl Connection {
         fn text<'a>(header: &httparse::Header<'a>) -> &'a str {
             std::str::from_utf8(header.value).unwrap_or("")
         }
-        let connection = response
-            .headers
-            .iter()
-            .find(|header| header.name.eq_ignore_ascii_case("connection"))
-            .map_or("", text);
+        let lines =
+            |name| response.headers.iter().filter(move |header| header.name.eq_ignore_ascii_case(name));
+        let connection = &lines("connection").map(text).collect::<Vec<_>>().join(",");
+        // Whoever sent both may not agree with us on where the body ends.
+        let is_ambiguous = lines("transfer-encoding").next().and(lines("content-length").next()).is_some();
         let status = response.code.unwrap_or(0);
         let mut head = H::begin(status, length);
         let (mut framing, mut name) = (Framing::UntilClose, String::with_capacity(32));
@@ -214,6 +214,7 @@ impl Connection {
                     framing = Framing::ChunkSize
                 }
                 "transfer-encoding" => return Err(malformed()),
+                "content-length" if !header.value.iter().all(u8::is_ascii_digit) => return Err(malformed()),
                 "content-length" if framing != Framing::ChunkSize => {
                     let stated = Framing::Length(text(header).parse().map_err(|_| malformed())?);
                     if ![Framing::UntilClose, stated].contains(&std::mem::replace(&mut framing, stated)) {
@@ -226,7 +227,7 @@ impl Connection {
         if status >= 200 {
             self.framing = if matches!(status, 204 | 304) { Framing::Done } else { framing };
             let closes = response.version != Some(1) || is_hop_by_hop("close", connection);
-            self.keep_alive &= !closes && self.framing != Framing::UntilClose;
+            self.keep_alive &= !closes && !is_ambiguous && self.framing != Framing::UntilClose;
         }
         self.input.advance(length);
         Ok(Some((status, head)))

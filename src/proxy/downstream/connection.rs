@@ -141,6 +141,7 @@ impl Downstream {
                 .ok_or_else(malformed),
             Err(error) => Err(error),
         };
+        let head = head.and_then(|_| check_host(session.req_header()));
         if head.is_ok() {
             self.chunked = session.req_header().version == Version::HTTP_11;
             self.head_only = session.req_header().method == Method::HEAD;
@@ -151,7 +152,7 @@ impl Downstream {
         if head.is_err() {
             self.detach().await;
         }
-        head.map(drop)
+        head
     }
 
     /// The request's head, which is there until its body has been read.
@@ -174,6 +175,10 @@ impl Downstream {
 
     pub async fn invite_body(&mut self) -> Result<(), Abort> {
         let Wire::Session(session) = &mut self.wire else { return Ok(()) };
+        // HTTP/1.0 has no informational answers, and its client would take this for the real one.
+        if session.req_header().version == Version::HTTP_10 {
+            return Ok(());
+        }
         timeout(self.write_timeout, session.write_continue_response())
             .await
             .map_err(|_| Abort::ClientStalled)?
@@ -286,6 +291,15 @@ impl Downstream {
             _ = timeout(LINGER, close) => (),
             _ = self.open.slot.evicted() => (),
         }
+    }
+}
+
+/// RFC 9112, section 3.2.
+fn check_host(head: &RequestHeader) -> Result<(), ApiError> {
+    match head.headers.get_all(http::header::HOST).iter().count() {
+        0 if head.version == Version::HTTP_10 => Ok(()),
+        1 => Ok(()),
+        _ => Err(Code::InvalidRequest.because("An HTTP/1.1 request must have exactly one Host header.")),
     }
 }
 

@@ -128,7 +128,11 @@ impl HeadWriter {
         line(
             out,
             "proxy-status",
-            format!("{name}; error={}; details=\"{}\"", error.code.proxy_error(), error.code.name()),
+            format!(
+                "{name}; error={}; details=\"{}\"",
+                error.proxy_error.unwrap_or(error.code.proxy_error()),
+                error.code.name()
+            ),
         );
         if let Some(wait) = error.retry_after {
             let millis = (wait.as_micros().div_ceil(1000) as u64).max(1);
@@ -168,11 +172,13 @@ impl HeadWriter {
 
 /// The lines of a JSON answer that the gateway makes itself.
 pub fn own_lines() -> Vec<u8> {
-    format!(
-        "content-type: application/json\r\ndate: {}\r\n",
-        httpdate::fmt_http_date(std::time::SystemTime::now())
-    )
-    .into_bytes()
+    let mut lines = b"content-type: application/json\r\n".to_vec();
+    date_line(&mut lines);
+    lines
+}
+
+pub fn date_line(out: &mut Vec<u8>) {
+    line(out, "date", httpdate::fmt_http_date(std::time::SystemTime::now()));
 }
 
 /// OpenAI's `x-ratelimit-*` lines.

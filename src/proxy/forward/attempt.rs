@@ -12,7 +12,7 @@ use super::request_head;
 use super::screen::{self, Opening};
 use super::settle::Attempt;
 use crate::api::{Edits, Watcher};
-use crate::fleet::{Assignment, Settings};
+use crate::fleet::{Assignment, Replica, Settings};
 use crate::observe::{FailedAttempt, Phase};
 use crate::process::Held;
 use crate::proxy::request::PreparedRequest;
@@ -73,6 +73,7 @@ pub(super) async fn send(mut attempt: Attempt, sending: Sending<'_>) -> Result<S
     let begun = async {
         let (mut connection, mut head) = exchange.await_head().await?;
         head.events &= head.status == 200;
+        screen::check_encoding(request.scan.endpoint, &head)?;
         let read = exchange.await_output(&mut connection, &head, &mut watcher, &mut held).await;
         let broken = read.is_err();
         let opening = Opening {
@@ -112,6 +113,25 @@ pub(super) async fn send(mut attempt: Attempt, sending: Sending<'_>) -> Result<S
     Ok(StartedResponse { attempt, connection, head, watcher, first, memory, broken, is_valid, was_stale })
 }
 
+/// Tells `enter` of each phase.
+pub(super) async fn connect(
+    replica: &Replica,
+    settings: &Settings,
+    enter: impl Fn(Phase),
+) -> Result<Connection, Failure> {
+    enter(Phase::Connect);
+    replica.connections.connect(&settings.client, || enter(Phase::Tls)).await.map_err(|error| {
+        let cause = match error {
+            ConnectError::Refused => Cause::ConnectionRefused,
+            ConnectError::TimedOut => Cause::ConnectTimeout,
+            ConnectError::Tls(_) => Cause::TlsFailed,
+            ConnectError::Exhausted => Cause::OutOfSockets,
+            ConnectError::Other(_) => Cause::ConnectFailed,
+        };
+        cause.because(error.to_string())
+    })
+}
+
 struct Exchange<'a> {
     sending: Sending<'a>,
     assignment: &'a Assignment,
@@ -128,7 +148,7 @@ impl Exchange<'_> {
         loop {
             let mut connection = match pooled.take() {
                 Some(connection) => connection,
-                None => Box::pin(self.connect()).await?,
+                None => Box::pin(connect(replica, &self.settings, |phase| self.enter(phase))).await?,
             };
             // A replica may answer, with a 413 for one, and close before it has read everything.
             let _ = self.write(&mut connection).await;
@@ -151,27 +171,21 @@ impl Exchange<'_> {
         }
     }
 
-    async fn connect(&self) -> Result<Connection, Failure> {
-        self.enter(Phase::Connect);
-        let connections = &self.assignment.replica.connections;
-        connections.connect(&self.settings.client, || self.enter(Phase::Tls)).await.map_err(|error| {
-            let cause = match error {
-                ConnectError::Refused => Cause::ConnectionRefused,
-                ConnectError::TimedOut => Cause::ConnectTimeout,
-                ConnectError::Tls(_) => Cause::TlsFailed,
-                ConnectError::Exhausted => Cause::OutOfSockets,
-                ConnectError::Other(_) => Cause::ConnectFailed,
-            };
-            cause.because(error.to_string())
-        })
-    }
-
     async fn write(&self, connection: &mut Connection) -> io::Result<()> {
         let request = self.sending.request;
-        let body = self.sending.edits.apply(&request.scan);
+        let mut body = self.sending.edits.apply(&request.scan);
+        if let Some(form) = &request.scan.form {
+            body = form.encode(&body.concat());
+        }
         self.enter(Phase::Send);
         let length = body.iter().map(|piece| piece.len()).sum();
-        let head = request_head::write(request, self.assignment, &self.settings, length);
+        let head = request_head::write(
+            request,
+            &self.assignment.replica,
+            self.assignment.rank,
+            &self.settings,
+            length,
+        );
         let mut pieces: Vec<_> =
             [&head[..]].into_iter().chain(body.iter().map(|piece| &**piece)).map(IoSlice::new).collect();
         connection.send(&mut pieces).await
@@ -185,7 +199,12 @@ impl Exchange<'_> {
         watcher: &mut Watcher,
         held: &mut Holdback<'_>,
     ) -> Result<(), Failure> {
-        while !head.events && !connection.is_done() && held.make_room(connection.remaining(), 0) {
+        let is_live = screen::is_live(self.sending.request.scan.endpoint, head);
+        while !head.events
+            && !connection.is_done()
+            && (!is_live || held.bytes.is_empty())
+            && held.make_room(connection.remaining(), 0)
+        {
             let read = connection.read(|bytes| held.bytes.extend_from_slice(bytes)).await;
             read.map_err(|error| screen::broken(&error))?;
         }

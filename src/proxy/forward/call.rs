@@ -110,7 +110,7 @@ impl Call {
             sequences: if role == Role::Main { request.quota.sequences } else { 1 },
             streamed: request.streamed,
             max_output: request.quota.max_output,
-            body_bytes: request.scan.body().len() as u64,
+            body_bytes: request.scan.size() as u64,
             only: self
                 .destination
                 .only

@@ -161,19 +161,20 @@ fn error(call: &Call, refusal: Option<Refusal>, last_failure: Option<Failure>) -
         call.request.record.lock().refused_prediction = refusal.predicted;
         return refusal::explain(refusal, &call.request, &call.destination.pool.settings().config);
     }
-    let Failure { cause, detail, retry_after, .. } =
-        last_failure.unwrap_or_else(|| Cause::ServerError.because(""));
+    let failure = last_failure.unwrap_or_else(|| Cause::ServerError.because(""));
+    let permanent = failure.cause != Cause::OutOfSockets && call.retries.may_have_had_effect();
+    ApiError { permanent, ..no_answer(call.retries.failures().len(), failure) }
+}
+
+/// The error for a request that has failed on `tried` replicas.
+pub(super) fn no_answer(tried: usize, last: Failure) -> ApiError {
+    let Failure { cause, detail, retry_after, .. } = last;
     let code = match cause {
         Cause::OutOfSockets => return Code::QueueFull.because(format!("{detail}. Try again shortly.")),
         Cause::FirstTokenTimeout | Cause::Stalled => Code::Timeout,
         Cause::Overloaded | Cause::ConnectionRefused | Cause::Drained => Code::ReplicaUnavailable,
         _ => Code::ReplicaFailed,
     };
-    let tried = call.retries.failures().len();
     let error = code.because(format!("No replica answered ({tried} tried). The last: {detail}"));
-    ApiError {
-        retry_after: retry_after.or(error.retry_after),
-        permanent: call.retries.may_have_had_effect(),
-        ..error
-    }
+    ApiError { retry_after: retry_after.or(error.retry_after), proxy_error: cause.proxy_error(), ..error }
 }

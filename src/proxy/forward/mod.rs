@@ -4,6 +4,7 @@ mod answer;
 mod attempt;
 mod bill;
 mod call;
+pub mod counting;
 pub mod failover;
 mod holdback;
 mod outcome;

@@ -90,6 +90,20 @@ impl Cause {
         }
     }
 
+    /// Its RFC 9209 error type, if that has one of its own.
+    pub fn proxy_error(self) -> Option<&'static str> {
+        Some(match self {
+            Self::ConnectionRefused => "connection_refused",
+            Self::ConnectTimeout => "connection_timeout",
+            Self::ConnectFailed | Self::ServerError | Self::Unauthorized => "destination_unavailable",
+            Self::TlsFailed => "tls_protocol_error",
+            Self::ConnectionClosed | Self::StaleConnection => "connection_terminated",
+            Self::BadResponse => "http_protocol_error",
+            Self::Frozen | Self::Silent => "connection_read_timeout",
+            _ => return None,
+        })
+    }
+
     /// Whether the replica has read the request and failed on it, so that the request may be to blame.
     pub fn is_delivered(self) -> bool {
         !matches!(

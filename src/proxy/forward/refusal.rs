@@ -38,7 +38,7 @@ pub(super) fn explain(refusal: Refusal, request: &PreparedRequest, pool: &config
     } else {
         message += &format!(" Try again in {:.1} s.", refusal.retry_after.as_secs_f64());
     }
-    ApiError { code, message, retry_after: Some(refusal.retry_after), permanent: refusal.hopeless }
+    ApiError { retry_after: Some(refusal.retry_after), permanent: refusal.hopeless, ..code.because(message) }
 }
 
 /// Names the nearest limit on its wait.

@@ -3,31 +3,32 @@
 use std::time::Duration;
 
 use crate::engine::RANK_HEADER;
-use crate::fleet::{Assignment, Settings};
+use crate::fleet::{Replica, Settings};
 use crate::observe::TraceContext;
 use crate::proxy::header_lines::{line, line_with, number_line};
 use crate::proxy::request::PreparedRequest;
 
 pub fn write(
     request: &PreparedRequest,
-    assignment: &Assignment,
+    replica: &Replica,
+    rank: Option<u32>,
     settings: &Settings,
     length: usize,
 ) -> Vec<u8> {
     let options = &request.options;
     let mut head = Vec::with_capacity(768);
     let out = &mut head;
-    assignment.replica.connections.write_head(
-        "POST",
-        request.path,
-        &settings.client,
-        &options.credentials,
-        out,
-    );
-    line(out, "content-type", "application/json");
+    let target =
+        if options.query.is_empty() { &*request.path } else { &[&*request.path, &options.query].concat() };
+    replica.connections.write_head("POST", target, &settings.client, &options.credentials, out);
+    match &request.scan.form {
+        Some(form) => line(out, "content-type", form.content_type()),
+        None => line(out, "content-type", "application/json"),
+    }
+    line(out, "accept-encoding", "identity");
     number_line(out, "content-length", length as u64);
     out.extend_from_slice(&options.forwarded);
-    if let Some(rank) = assignment.rank {
+    if let Some(rank) = rank {
         number_line(out, RANK_HEADER, rank.into());
     }
     let record = request.record.lock();
@@ -35,6 +36,7 @@ pub fn write(
     line(out, "x-request-id", &record.id);
     line_with(out, "x-request-start", |out| record.write_request_start(elapsed, out));
     let config = request.gateway.config.load();
+    line_with(out, "via", |out| out.extend(b"1.1 ".iter().chain(config.server.name.as_bytes())));
     // A span that is never exported must not stand between the caller's and the engine's.
     match (&config.tracing, record.trace.parent) {
         (Some(_), _) => line(out, "traceparent", record.trace.header()),

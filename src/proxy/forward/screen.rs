@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::outcome::{Cause, Failure};
 use super::rank;
 use crate::api::json::Json;
-use crate::api::{self, Watcher};
-use crate::fleet::{Assignment, Settings};
+use crate::api::{self, Endpoint, Watcher};
+use crate::fleet::{Assignment, Replica, Settings};
 use crate::proxy::request::PreparedRequest;
 use crate::upstream::UpstreamHead;
 
@@ -32,6 +32,10 @@ pub(super) fn check(
     let Opening { head, watcher, body, read, is_done } = opening;
     if watcher.has_output {
         return Ok(true);
+    }
+    if head.status < 300 && !head.events && request.scan.endpoint.is_opaque() {
+        // Whatever it holds is the answer. Its usage is looked for as it passes.
+        return read.map(|()| true);
     }
     if head.status < 300 && !head.events && is_done {
         watcher.report.read(Json(body));
@@ -61,19 +65,47 @@ pub(super) fn check(
     {
         return Err(Cause::RankRejected(rejection).because(said(head.status, body)));
     }
+    check_status(head, body, request, &assignment.replica, settings).map(|()| false)
+}
+
+/// Fails unless a response that is no success could go to the client.
+pub(super) fn check_status(
+    head: &UpstreamHead,
+    body: &[u8],
+    request: &PreparedRequest,
+    replica: &Replica,
+    settings: &Settings,
+) -> Result<(), Failure> {
     match head.status {
         // The caller's key never reached it, so the caller must not be told that this is wrong.
         401 if !request.tenant.anonymous || settings.config.api_key.is_some() => {
             Err(Cause::Unauthorized.because("it refused the pool's api_key; tell the operator."))
         }
-        ..=499 | 501 => Ok(false),
-        status if [503, 529, dialect.overload].contains(&status) => {
+        ..=499 | 501 => Ok(()),
+        status if [503, 529, replica.dialect().overload].contains(&status) => {
             let seconds = head.get("retry-after").and_then(|seconds| seconds.parse().ok()).unwrap_or(1);
             let retry_after = Some(Duration::from_secs(LONGEST_RETRY_AFTER.min(seconds)));
             Err(Failure { retry_after, ..Cause::Overloaded.because(said(status, body)) })
         }
         status => Err(Cause::ServerError.because(said(status, body))),
     }
+}
+
+/// Fails if an answer that must be read, for its usage and its end, is compressed.
+pub(super) fn check_encoding(endpoint: Endpoint, head: &UpstreamHead) -> Result<(), Failure> {
+    let is_compressed =
+        head.get("content-encoding").is_some_and(|name| !name.eq_ignore_ascii_case("identity"));
+    if is_compressed && head.status < 300 && (head.events || !endpoint.is_opaque()) {
+        return Err(Cause::BadResponse.because("it compressed its answer, although it was asked not to."));
+    }
+    Ok(())
+}
+
+/// Whether a body that is not events, such as audio, is of use to the client before its end.
+pub(super) fn is_live(endpoint: Endpoint, head: &UpstreamHead) -> bool {
+    endpoint.is_opaque()
+        && head.status < 300
+        && !head.get("content-type").is_some_and(|kind| kind.starts_with("application/json"))
 }
 
 /// Why a response that could go to the client should rather be asked of another replica.
@@ -111,8 +143,9 @@ fn is_answer(head: &UpstreamHead, watcher: &Watcher, body: &[u8]) -> bool {
     if head.events {
         return watcher.report.finished > 0;
     }
-    // Some rerankers answer with a bare list, and vLLM can give embeddings as bytes.
+    // Some rerankers answer with a bare list, Cohere's embeddings are an object, and vLLM's can be bytes.
     watcher.report.is_answer()
         || body.trim_ascii_start().starts_with(b"[{")
+        || Json(body).get("embeddings").is_some_and(|by_type| by_type.0.starts_with(b"{"))
         || head.get("content-type").is_some_and(|kind| kind.starts_with("application/octet-stream"))
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use http::HeaderMap;
 
+use super::encoding::Encoding;
 use crate::api::{ApiError, Code};
 use crate::config::{Server, Size};
 use crate::process::{Held, Resource};
@@ -32,15 +33,17 @@ const SHORT: usize = 16 << 10;
 pub struct Announced {
     length: Option<usize>,
     expects_continue: bool,
+    encoding: Option<Encoding>,
 }
 
 impl Announced {
-    pub fn of(headers: &HeaderMap) -> Self {
+    pub fn of(headers: &HeaderMap) -> Result<Self, ApiError> {
         let expect = headers.get(http::header::EXPECT).map(text);
-        Self {
+        Ok(Self {
+            encoding: Encoding::of(headers)?,
             length: headers.get(http::header::CONTENT_LENGTH).and_then(|length| text(length).parse().ok()),
             expects_continue: expect.is_some_and(|what| what.eq_ignore_ascii_case("100-continue")),
-        }
+        })
     }
 
     /// Whether refusing the request now would spare its client an upload.
@@ -88,6 +91,10 @@ pub async fn read(
             // A fast upload is always ready, and would keep this thread from its streams.
             tokio::task::yield_now().await;
         }
+    };
+    let bytes = match announced.encoding {
+        Some(encoding) => Box::pin(encoding.decode(bytes, &mut memory, server)).await?,
+        None => bytes,
     };
     Ok(Body { bytes, memory })
 }

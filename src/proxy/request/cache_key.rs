@@ -29,6 +29,8 @@ impl KeyParts<'_> {
             && self.tenant.config.cache != CacheMode::Never
             && self.options.cache.unwrap_or_else(by_default)
             && !self.scan.stateful()
+            && !self.scan.endpoint.is_opaque()
+            && !self.scan.endpoint.only_counts()
     }
 
     fn hash(&self, config: &Config) -> Key {
@@ -47,6 +49,7 @@ impl KeyParts<'_> {
         for part in names.map(str::as_bytes).into_iter().chain([
             &self.options.credentials[..],
             &self.options.variant,
+            self.options.query.as_bytes(),
             &cap,
         ]) {
             prefix.extend_from_slice(&part.len().to_le_bytes());

@@ -1,6 +1,6 @@
 //! The edits that hold a request to its tenant's limits, however it spells its fields.
 
-use crate::api::{ApiError, Code, Edits, Field, Scan};
+use crate::api::{ApiError, Code, Edits, Endpoint, Field, Scan};
 use crate::config::Config;
 use crate::engine::{ADAPTER_FIELDS, CONTROL_FIELDS};
 use crate::tenant::Tenant;
@@ -17,7 +17,9 @@ pub fn edits(
         edits.cap_output(scan, cap.get());
     }
     for name in scan.controls() {
-        let is_allowed = config.server.allow_fields.iter().any(|allowed| allowed == name);
+        // It is the maximum of llama.cpp's own routes, whose answers would run on without it.
+        let is_own_limit = scan.endpoint == Endpoint::Extra && name == "n_predict";
+        let is_allowed = is_own_limit || config.server.allow_fields.iter().any(|allowed| allowed == name);
         let picks_model = tenant.config.models.is_some() && ADAPTER_FIELDS.contains(&name);
         let picks_count = !tenant.anonymous && name == "n_cmpl";
         if picks_model || picks_count || !is_allowed && CONTROL_FIELDS.contains(&name) {

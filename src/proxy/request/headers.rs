@@ -5,7 +5,8 @@ use std::time::Duration;
 use http::HeaderValue;
 use pingora_http::RequestHeader;
 
-use crate::api::{ApiError, Code};
+use super::query;
+use crate::api::{ApiError, Code, Form};
 use crate::config::{Config, Target};
 use crate::fleet::Destination;
 use crate::observe::Targets;
@@ -32,6 +33,10 @@ pub struct RequestOptions {
     pub cache: Option<bool>,
     pub max_age: Option<Duration>,
     pub only_if_cached: bool,
+    /// The query string for the replica, with its `?`.
+    pub query: String,
+    /// The `Content-Type` of a multipart body.
+    pub form_type: Option<String>,
     /// Header lines for the replica.
     pub forwarded: Vec<u8>,
     /// One of them names a data-parallel rank, as the operator allows.
@@ -86,12 +91,11 @@ impl RequestOptions {
                     line(&mut options.credentials, name, value)
                 }
                 "authorization" | "x-api-key" | "api-key" | "cookie" => (),
-                "content-encoding" if text(value) != "identity" => {
-                    return Err(Code::InvalidRequest
-                        .because("Compressed request bodies are not supported: send plain JSON."));
+                "content-type" if Form::is_announced_by(text(value)) => {
+                    options.form_type = Some(text(value).into())
                 }
                 // The gateway writes these itself, or must read the answer as it is.
-                "host" | "content-type" | "accept-encoding" | "expect" | "origin" => (),
+                "host" | "content-type" | "content-encoding" | "accept-encoding" | "expect" | "origin" => (),
                 "x-request-id" | "x-request-start" | "traceparent" => (),
                 name if name.starts_with("x-hopwise-") || upstream::is_hop_by_hop(name, &connection) => (),
                 name if tenant.config.models.is_some() && engine::is_model_header(name) => {
@@ -100,6 +104,7 @@ impl RequestOptions {
                 name => options.forward(name, value, config),
             }
         }
+        options.query = query::forwarded(request.uri.query(), tenant, &mut options.removed);
         options.apply_class(tenant, config)?;
         Ok(options)
     }

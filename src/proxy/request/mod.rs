@@ -2,10 +2,12 @@
 
 pub mod body;
 mod cache_key;
+pub mod encoding;
 mod guards;
 mod headers;
 mod prepare;
 mod prompt;
+mod query;
 pub mod routing;
 
 pub use headers::RequestOptions;

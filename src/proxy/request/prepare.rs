@@ -1,5 +1,6 @@
 //! A request made ready for the fleet: scanned, routed, hashed, and with its edits decided.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use super::body::Body;
 use super::cache_key::KeyParts;
 use super::headers::RequestOptions;
 use super::{guards, prompt, routing};
-use crate::api::{ApiError, Edits, Endpoint, Field, Scan};
+use crate::api::{ApiError, Edits, Endpoint, Field, Form, Scan};
 use crate::cache::{self, SharedStage};
 use crate::engine::{Dialect, Engine};
 use crate::fleet::{self, Destination};
@@ -26,7 +27,7 @@ pub struct Arrival {
     pub gateway: Arc<Gateway>,
     pub record: SharedRecord,
     pub arrived: Instant,
-    pub path: &'static str,
+    pub path: Cow<'static, str>,
     pub endpoint: Endpoint,
     pub tenant: Arc<Tenant>,
     pub options: RequestOptions,
@@ -39,7 +40,7 @@ pub struct PreparedRequest {
     pub tenant: Arc<Tenant>,
     pub options: RequestOptions,
     pub arrived: Instant,
-    pub path: &'static str,
+    pub path: Cow<'static, str>,
     pub scan: Scan,
     pub streamed: bool,
     pub choices: u32,
@@ -78,7 +79,14 @@ impl PreparedRequest {
     pub fn new(arrival: Arrival) -> Result<Arc<Self>, ApiError> {
         let Arrival { gateway, record, arrived, path, endpoint, tenant, mut options, body } = arrival;
         let config = gateway.config.load();
-        let scan = Scan::new(endpoint, body.bytes)?;
+        let fingerprint = fingerprint(&body.bytes);
+        let scan = match options.form_type.as_deref().filter(|_| endpoint.takes_forms()) {
+            Some(content_type) => {
+                let _parsers_copy = body.memory.sibling(Resource::Memory).with(body.bytes.len());
+                Scan::of_form(endpoint, Form::parse(content_type, body.bytes)?)?
+            }
+            None => Scan::new(endpoint, body.bytes)?,
+        };
         let model = auth::authorize_model(&scan, &tenant, &gateway.fleet)?;
         let destination = match options.pinned_to.take() {
             Some(destination) => destination,
@@ -94,7 +102,7 @@ impl PreparedRequest {
             price: gateway.fleet.price_of(&model),
             unlisted: !destination.pool.catalog().lists(&destination.model),
             counts: true,
-            spends_tokens: true,
+            spends_tokens: !endpoint.only_counts(),
             background: scan.background(),
             prompt: size,
             max_output: scan.max_output().into_iter().chain(cap).min(),
@@ -104,13 +112,13 @@ impl PreparedRequest {
         let parts = KeyParts {
             tenant: &tenant,
             options: &options,
-            path,
+            path: &path,
             scan: &scan,
             destination: &destination,
             quota: &quota,
         };
         Ok(Arc::new(Self {
-            fingerprint: fingerprint(scan.body()),
+            fingerprint,
             cache_key: parts.key(&config),
             streamed: scan.streamed(),
             choices: scan.choices(),
@@ -140,7 +148,7 @@ impl PreparedRequest {
             gateway: self.gateway.clone(),
             record: self.record.clone(),
             arrived: self.arrived,
-            path: self.path,
+            path: self.path.clone(),
             endpoint: self.scan.endpoint,
             tenant: self.tenant.clone(),
             options,
