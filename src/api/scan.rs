@@ -211,7 +211,8 @@ impl Scan {
     /// The most output tokens that one choice may have, if the request says.
     pub fn max_output(&self) -> Option<u32> {
         let stated = self.output_fields().iter().filter_map(|field| self.get(*field)?.count()).max();
-        if self.endpoint.generates() { stated.filter(|tokens| *tokens > 0) } else { Some(0) }
+        let may_generate = self.endpoint.generates() || self.endpoint == Endpoint::Extra;
+        if may_generate { stated.filter(|tokens| *tokens > 0) } else { Some(0) }
     }
 
     /// How many choices the answer has: `n` for each prompt of a batch.
@@ -268,7 +269,9 @@ impl Scan {
     }
 
     pub fn background(&self) -> bool {
-        self.get(Field::Background).is_some_and(|value| value.0 != b"false")
+        // An image's `background` is what lies behind its subject.
+        self.endpoint != Endpoint::Images
+            && self.get(Field::Background).is_some_and(|value| value.0 != b"false")
     }
 }
 

@@ -25,7 +25,11 @@ fn count() -> Script {
 async fn counting_passes_a_full_queue_by_and_spends_no_tokens() {
     let (replica, gate) = (Mock::start(), Gate::new());
     replica.next(Script::held(&gate)).always(count());
-    let more = format!("pools.main.max_in_flight = 1\n{}{}", tenant("a", "tokens_per_minute = 100"), tenant("b", ""));
+    let more = format!(
+        "pools.main.max_in_flight = 1\n{}{}",
+        tenant("a", "tokens_per_minute = 100"),
+        tenant("b", "")
+    );
     let gateway = Gateway::start(&[&replica], &more).await;
     let _running = gateway.begin(&Request::stream("Hi").by("b")).await;
     let _queued = gateway.enqueue(&Request::stream("Hi").by("b"), 1).await;
@@ -93,6 +97,16 @@ async fn scored_text_counts_against_the_token_limit() {
         let request = Request::post(path, json!({"model": MODEL, field: [prose(1, 40_000)]}));
         gateway.send(&request.by("a")).await.error(429, "rate_limit_exceeded");
     }
+}
+
+#[tokio::test]
+async fn a_listed_routes_events_are_charged_as_output() {
+    let replica = Mock::start();
+    let piece = event(json!({"content": "x"}));
+    replica.next(Script::stream().send(&piece).send(&piece).end());
+    let gateway = Gateway::start(&[&replica], &(tenant("a", "") + "server.extra_routes = ['/infill']")).await;
+    assert_eq!(gateway.send(&post("/infill").set("stream", true).by("a")).await.ok().events().len(), 2);
+    assert_eq!(gateway.charged("a").await.1, 2);
 }
 
 #[test]

@@ -136,6 +136,16 @@ async fn audio_and_events_leave_as_they_come() {
     gateway.await_idle().await;
 }
 
+#[tokio::test]
+async fn a_form_is_sent_again_when_a_replica_fails() {
+    let [one, other] = Mock::several();
+    first_gets(&[&one, &other], Script::error(500));
+    let gateway = Gateway::start(&[&one, &other], "").await;
+    let request = form("/v1/images/edits", &[field("model", MODEL), field("background", "opaque"), file()]);
+    gateway.send(&request).await.ok();
+    assert_eq!([one.last().body, other.last().body], [request.body.clone(), request.body]);
+}
+
 /// The same request in each encoding.
 fn compressed(request: &Request) -> [Request; 4] {
     let (mut gzip, mut zlib, mut raw) = (Vec::new(), Vec::new(), Vec::new());
