@@ -83,7 +83,7 @@ async fn typed_streams_fail_over_until_their_first_token_and_then_end_in_their_o
 async fn errors_have_the_shape_of_the_api_that_was_called() {
     let replica = Mock::start();
     replica.always(Script::error(500));
-    let tenants = tenant("a", "tokens_per_minute = 1000") + &tenant("b", "models = ['other']");
+    let tenants = tenant("a", "tokens_per_minute = 100") + &tenant("b", "models = ['other']");
     let gateway = Gateway::start(&[&replica], &format!("server.max_body = '1KB'\n{tenants}")).await;
     type Spoil = fn(Request) -> Request;
     let spoilers: [(Spoil, _, _, _); 8] = [
@@ -92,12 +92,7 @@ async fn errors_have_the_shape_of_the_api_that_was_called() {
         (|request| request.by("b"), 403, "not_allowed", "permission_error"),
         (|request| request.set("model", "x"), 404, "model_not_found", "not_found_error"),
         (|request| request.set("x", prose(1, 2000)), 413, "body_too_large", "request_too_large"),
-        (
-            |request| request.set("max_tokens", 5000).set("max_output_tokens", 5000),
-            429,
-            "rate_limit_exceeded",
-            "rate_limit_error",
-        ),
+        (|request| request.set("system", prose(1, 700)), 429, "rate_limit_exceeded", "rate_limit_error"),
         (|request| request, 502, "replica_failed", "api_error"),
         (|request| request.header("x-hopwise-ttft-ms", 0), 503, "deadline_unreachable", "overloaded_error"),
     ];
