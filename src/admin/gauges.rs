@@ -145,6 +145,16 @@ fn pool(PoolView { pool, queue, space, replicas }: &PoolView, sheet: &mut Sheet)
     sheet.put("prefix_index_bytes", "Memory of the prefix index.", &labels, queue.index_bytes as f64)?;
     for (replica, learned) in replicas {
         let labels = [labels[0], ("replica", &*replica.name)];
+        if pool.settings().has_tenants {
+            for (endpoint, isolation) in replica.profile().isolation() {
+                sheet.put(
+                    "replica_prefixes_shared",
+                    "Whether its engine is known to let tenants share cached prefixes on a route.",
+                    &[labels[0], labels[1], ("endpoint", endpoint.name())],
+                    f64::from(u8::from(isolation.is_shared())),
+                )?;
+            }
+        }
         let ranks = replica.ranks();
         let mut put = |name, help, value: Option<f64>| sheet.put(name, help, &labels, value);
         put("replica_available", "Whether it may get work.", Some(u8::from(replica.is_available()).into()))?;

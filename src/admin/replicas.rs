@@ -101,6 +101,11 @@ fn describe(pool: &Pool, replica: &Replica, learned: &ReplicaSnapshot) -> Value 
         "slowness": slowness,
         "up_seconds": replica.up_since().map(|since| since.elapsed().as_secs()),
         "engine": profile.dialect.name,
+        "version": profile.version.as_ref().map(ToString::to_string),
+        "isolation": pool.settings().has_tenants.then(|| {
+            let routes = profile.isolation().into_iter();
+            Value::from_iter(routes.map(|(endpoint, isolation)| (endpoint.name(), isolation.name())))
+        }),
         "models": profile.models.as_ref().map(|_| profile.names().collect::<Vec<_>>()),
         "context_tokens": profile.context_tokens(),
         "slots": profile.slots,

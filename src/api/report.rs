@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::json::Json;
-use crate::engine::TIME_FIELDS;
+use crate::engine::{ERROR_PHRASES, TIME_FIELDS};
 
 /// Gathered from a whole body, or from a stream's events one after another.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -140,7 +140,7 @@ impl Report {
         let status = stated.unwrap_or_else(|| match error.get("type").and_then(Json::text).as_deref() {
             Some("invalid_request_error" | "BadRequestError") => 400,
             Some("overloaded_error") => 529,
-            _ => 500,
+            _ => status_by_message(error).unwrap_or(500),
         });
         self.error = Some(ReplicaError { status: status as u16, body: whole.0.to_vec() });
     }
@@ -154,6 +154,11 @@ impl Report {
         self.engine = EngineTimes { queue, prefill, decode };
         self.usage.cached = self.usage.cached.or_else(|| tokens(times.get("cache_n")?));
     }
+}
+
+fn status_by_message(error: Json<'_>) -> Option<u32> {
+    let message = error.get("message")?.text()?;
+    ERROR_PHRASES.iter().find(|(phrase, _)| message.contains(phrase)).map(|(_, status)| *status)
 }
 
 /// What an error body says, in any engine's shape, cut to a sentence or two.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::serve::{Source, runtime};
 use crate::config::Config;
-use crate::fleet::{self, Finding, Plan};
+use crate::fleet::{self, Finding, Plan, Proof};
 use crate::lab::client::printable;
 use crate::proxy::TlsConfig;
 
@@ -17,6 +17,9 @@ pub struct Args {
     /// Also ask each replica what it is, and say what is degraded. Sends no inference
     #[arg(long)]
     connect: bool,
+    /// With --connect: send a few short requests on each route, to prove that a cache salt keeps tenants' prefixes apart
+    #[arg(long, requires = "connect")]
+    prove_isolation: bool,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
@@ -34,8 +37,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         }
         return Ok(ExitCode::SUCCESS);
     }
-    let findings = runtime(Some(NonZeroUsize::MIN))?.block_on(fleet::inspect(&plan));
-    for Finding { pool, replica, found, degraded, advice } in &findings {
+    let findings = runtime(Some(NonZeroUsize::MIN))?.block_on(fleet::inspect(&plan, args.prove_isolation));
+    for Finding { pool, replica, found, degraded, advice, proofs } in &findings {
         match found {
             Ok(found) => println!("\n{pool} {replica}: {}", printable(found)),
             Err(error) => println!("\n{pool} {replica}: cannot serve: {}", printable(error)),
@@ -46,8 +49,13 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         for text in advice {
             println!("  note: {text}");
         }
+        for (endpoint, proof) in proofs {
+            println!("  {}: {}", endpoint.name(), printable(&proof.to_string()));
+        }
     }
-    Ok(if findings.iter().all(|finding| finding.found.is_ok()) {
+    let mut proofs = findings.iter().flat_map(|finding| &finding.proofs);
+    let is_shared = proofs.any(|(_, proof)| matches!(proof, Proof::NotIsolated(_)));
+    Ok(if !is_shared && findings.iter().all(|finding| finding.found.is_ok()) {
         ExitCode::SUCCESS
     } else {
         ExitCode::FAILURE

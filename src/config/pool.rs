@@ -34,7 +34,8 @@ pub struct Pool {
     pub max_index_size: Size,
     pub connect_timeout: Time,
     pub first_token_timeout: Time,
-    pub stall_timeout: Time,
+    /// Unset, it depends on the request.
+    pub stall_timeout: Option<Time>,
     /// Continue a broken stream on another replica.
     pub resume: bool,
 }
@@ -58,9 +59,16 @@ impl Default for Pool {
             max_index_size: Size::mebibytes(64),
             connect_timeout: Time::seconds(2),
             first_token_timeout: Time::seconds(600),
-            stall_timeout: Time::seconds(120),
+            stall_timeout: None,
             resume: false,
         }
+    }
+}
+
+impl Pool {
+    /// An engine that holds a tool call back until it is whole may be silent for as long as a file takes to write.
+    pub fn stall_timeout(&self, may_hold_output: bool) -> Time {
+        self.stall_timeout.unwrap_or(Time::seconds(if may_hold_output { 600 } else { 120 }))
     }
 }
 

@@ -71,7 +71,7 @@ fn a_bom_and_crlf_change_nothing() {
     let windows = parse(&format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
     assert_eq!(format!("{windows:?}"), format!("{:?}", parse(&text).unwrap()));
     let pool = &windows.pools["main"];
-    assert_eq!((pool.stall_timeout.0, pool.max_queue_size.0), (Duration::from_secs(90), 2 << 20));
+    assert_eq!((pool.stall_timeout(true).0, pool.max_queue_size.0), (Duration::from_secs(90), 2 << 20));
 }
 
 #[test]

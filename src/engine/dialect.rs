@@ -1,7 +1,7 @@
 //! One table of what each engine offers and how it spells it. The request path only looks it up.
 
 use super::Endpoint::{self, Chat, Completions, Embeddings, Messages, Rerank, Responses};
-use super::Engine;
+use super::{Engine, Release, SaltGap, Version, VersionSource};
 
 #[derive(Debug, PartialEq)]
 pub struct Dialect {
@@ -11,15 +11,23 @@ pub struct Dialect {
     pub owned_by: Option<&'static str>,
     /// A path that only this engine answers, with a JSON `version`.
     pub version_path: Option<&'static str>,
+    pub version: Option<VersionSource>,
     /// A path that is cheap and fails while the engine cannot serve.
     pub health_path: &'static str,
+    /// For releases without that one: a path that does the same by generating a token.
+    pub slow_health_path: Option<&'static str>,
     /// A path whose `total_slots` is how many requests run at once.
     pub slots_path: Option<&'static str>,
     pub gauges: Option<Gauges>,
     /// `None` if its data-parallel ranks cannot be addressed.
     pub addressing: Option<Addressing>,
-    /// The endpoints at which `cache_salt` splits the KV cache. It is sent to no other.
+    /// The endpoints at which it takes `cache_salt` to split the KV cache. It is sent to no other.
     pub salted: &'static [Endpoint],
+    /// The header that carries the salt in place of that field.
+    pub salt_header: Option<&'static str>,
+    pub salt_gaps: &'static [SaltGap],
+    /// Its stream may be silent for as long as it writes a tool call.
+    pub holds_tool_calls: bool,
     /// `None` if it cannot go on from a partial answer.
     pub continuation: Option<Continuation>,
     /// Whether `stream_options.include_usage` is known to be accepted.
@@ -42,12 +50,16 @@ pub struct Gauges {
     /// What turns them on.
     pub flag: &'static str,
     pub waiting: &'static [&'static str],
+    /// Further queues, which add to `waiting`.
+    pub also_waiting: &'static [&'static str],
     pub running: &'static [&'static str],
     pub kv_usage: &'static [&'static str],
     pub preemptions: &'static [&'static str],
     pub capacity: &'static [Capacity],
     /// `None` if it cannot be put to sleep.
     pub awake: Option<Awake>,
+    /// The last release in which they keep their values after the requests have ended.
+    pub stale_up_to: Option<Release>,
 }
 
 /// The gauge that is 0 while an engine sleeps. It then passes its health check, and answers no request.
@@ -100,15 +112,20 @@ pub const TOKENIZE_PATH: &str = "/tokenize";
 /// Read on the routes that generate.
 pub const RANK_HEADER: &str = "x-data-parallel-rank";
 
+/// Stands for every later number of a release.
+const ANY: u32 = u32::MAX;
+
 const NO_GAUGES: Gauges = Gauges {
     path: "/metrics",
     flag: "",
     waiting: &[],
+    also_waiting: &[],
     running: &[],
     kv_usage: &[],
     preemptions: &[],
     capacity: &[],
     awake: None,
+    stale_up_to: None,
 };
 
 const BASE: Dialect = Dialect {
@@ -116,11 +133,16 @@ const BASE: Dialect = Dialect {
     name: "generic",
     owned_by: None,
     version_path: None,
+    version: None,
     health_path: "/health",
+    slow_health_path: None,
     slots_path: None,
     gauges: None,
     addressing: None,
     salted: &[],
+    salt_header: None,
+    salt_gaps: &[],
+    holds_tool_calls: false,
     continuation: None,
     streams_usage: true,
     default_tag: None,
@@ -138,6 +160,8 @@ pub static DIALECTS: [Dialect; 6] = [
         engine: Engine::Vllm,
         name: "vllm",
         owned_by: Some("vllm"),
+        version: Some(VersionSource { paths: &["/version"], key: "version" }),
+        holds_tool_calls: true,
         gauges: Some(Gauges {
             flag: "no --disable-log-stats",
             waiting: &["vllm:num_requests_waiting"],
@@ -163,6 +187,14 @@ pub static DIALECTS: [Dialect; 6] = [
             rejections: &["data_parallel_rank # is out of range"],
         }),
         salted: &[Chat, Completions, Responses, Messages, Embeddings, Rerank],
+        salt_gaps: &[
+            SaltGap::Releases { endpoints: &[Messages], ignored_up_to: [0, 26, ANY], works_from: [0, 29, 0] },
+            SaltGap::Releases {
+                endpoints: &[Embeddings, Rerank],
+                ignored_up_to: [0, 13, ANY],
+                works_from: [0, 19, 1],
+            },
+        ],
         continuation: Some(Continuation {
             endpoints: &[Chat, Completions, Responses],
             is_default: false,
@@ -177,11 +209,18 @@ pub static DIALECTS: [Dialect; 6] = [
         engine: Engine::Sglang,
         name: "sglang",
         owned_by: Some("sglang"),
-        // Its /health generates a token.
+        version: Some(VersionSource { paths: &["/server_info", "/get_server_info"], key: "version" }),
         health_path: "/ready",
+        slow_health_path: Some("/health"),
         gauges: Some(Gauges {
             flag: "--enable-metrics",
             waiting: &["sglang:num_queue_reqs"],
+            also_waiting: &[
+                "sglang:num_prefill_bootstrap_queue_reqs",
+                "sglang:num_decode_prealloc_queue_reqs",
+                "sglang:num_decode_transfer_queue_reqs",
+            ],
+            stale_up_to: Some([0, 5, 13]),
             running: &["sglang:num_running_reqs"],
             kv_usage: &["sglang:token_usage"],
             preemptions: &["sglang:num_retracted_requests_total"],
@@ -197,6 +236,11 @@ pub static DIALECTS: [Dialect; 6] = [
             rejections: &["routed_dp_rank=# out of range", "DP rank # is not active"],
         }),
         salted: &[Chat, Completions, Responses, Messages],
+        salt_gaps: &[SaltGap::Releases {
+            endpoints: &[Messages],
+            ignored_up_to: [0, 5, ANY],
+            works_from: [1, 0, 1],
+        }],
         continuation: Some(Continuation {
             endpoints: &[Chat, Completions],
             is_default: false,
@@ -211,6 +255,7 @@ pub static DIALECTS: [Dialect; 6] = [
         engine: Engine::LlamaCpp,
         name: "llama.cpp",
         owned_by: Some("llamacpp"),
+        version: Some(VersionSource { paths: &["/props"], key: "build_info" }),
         slots_path: Some("/props"),
         gauges: Some(Gauges {
             flag: "--metrics",
@@ -231,10 +276,12 @@ pub static DIALECTS: [Dialect; 6] = [
         engine: Engine::TensorRtLlm,
         name: "tensorrt-llm",
         owned_by: Some("tensorrt_llm"),
+        version: Some(VersionSource { paths: &["/version"], key: "version" }),
         gauges: Some(Gauges {
             // Its /metrics is JSON, and reading drains it.
             path: "/prometheus/metrics",
-            flag: "return_perf_metrics and enable_iter_perf_stats",
+            flag: "return_perf_metrics and enable_iter_perf_stats, in a release from after March 2026",
+            stale_up_to: Some([ANY; 3]),
             waiting: &["trtllm_num_requests_waiting"],
             running: &["trtllm_num_requests_running"],
             kv_usage: &["trtllm_kv_cache_utilization"],
@@ -245,6 +292,7 @@ pub static DIALECTS: [Dialect; 6] = [
             ..NO_GAUGES
         }),
         salted: &[Chat],
+        salt_gaps: &[SaltGap::Model("gpt-oss")],
         ..BASE
     },
     Dialect {
@@ -255,7 +303,10 @@ pub static DIALECTS: [Dialect; 6] = [
         health_path: "/live",
         // Its queued_requests includes prefill, so it does not say how many wait.
         gauges: Some(Gauges { running: &["dynamo_frontend_inflight_requests"], ..NO_GAUGES }),
-        salted: &[Chat, Completions],
+        salted: &[Chat, Completions, Responses, Messages],
+        // Older releases refuse the body field, and ignore the header. The backend has to obey it too.
+        salt_header: Some("x-tenant-id"),
+        salt_gaps: &[SaltGap::Unstated],
         overload: 529,
         ..BASE
     },
@@ -263,6 +314,8 @@ pub static DIALECTS: [Dialect; 6] = [
         engine: Engine::Ollama,
         name: "ollama",
         version_path: Some("/api/version"),
+        version: Some(VersionSource { paths: &["/api/version"], key: "version" }),
+        holds_tool_calls: true,
         health_path: "/",
         default_tag: Some(":latest"),
         cached_tokens_flag: Some(""),
@@ -276,6 +329,22 @@ pub const TIME_FIELDS: [(&[u8], [&str; 3]); 3] = [
     (b"timings", ["", "prompt_ms", "predicted_ms"]),
     (b"timing", ["prefill_wait_time_ms", "prefill_time_ms", ""]),
 ];
+
+/// The status that an error stands for if it states none. SGLang's Responses stream calls all of these `server_error`.
+pub const ERROR_PHRASES: [(&str, u32); 4] = [
+    ("request queue is full", 503),
+    ("is longer than the model's context length", 400),
+    ("exceeds the model's maximum context length", 400),
+    ("exceeds the maximum allowed length", 400),
+];
+
+impl Gauges {
+    /// An unknown version counts as the newest.
+    pub fn may_be_stale(&self, version: Option<&Version>) -> bool {
+        let release = version.and_then(|version| version.release).unwrap_or([ANY; 3]);
+        self.stale_up_to.is_some_and(|last| release <= last)
+    }
+}
 
 impl Dialect {
     pub fn continuation_at(&self, endpoint: Endpoint) -> Option<&Continuation> {

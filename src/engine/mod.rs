@@ -4,16 +4,20 @@ mod admin_routes;
 mod controls;
 mod dialect;
 mod endpoint;
+mod isolation;
+mod version;
 
 use serde::{Deserialize, Serialize};
 
 pub use admin_routes::is_admin_route;
 pub use controls::{ADAPTER_FIELDS, CONTROL_FIELDS, UNREPEATABLE_FIELDS, is_control_header, is_model_header};
 pub use dialect::{
-    Addressing, Capacity, Continuation, DIALECTS, Dialect, GENERIC, Gauges, RANK_HEADER, TIME_FIELDS,
-    TOKENIZE_PATH,
+    Addressing, Capacity, Continuation, DIALECTS, Dialect, ERROR_PHRASES, GENERIC, Gauges, RANK_HEADER,
+    TIME_FIELDS, TOKENIZE_PATH,
 };
 pub use endpoint::Endpoint;
+pub use isolation::{Isolation, SaltGap};
+pub use version::{Release, Version, VersionSource};
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]

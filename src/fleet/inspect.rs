@@ -1,15 +1,21 @@
 //! A one-off look at every replica of a config: what was found, what is degraded, and what would fix it.
 
+use std::time::Instant;
+
 use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::discovery::{self, Sources};
+use super::isolation_proof::{self, Proof};
 use super::model_list::ModelLists;
 use super::monitor::{self, PATIENCE};
+use super::profile::Profile;
+use super::ranks::Ranks;
+use super::readiness::Readiness;
 use super::{Plan, Settings};
 use crate::api::Endpoint;
 use crate::config::Config;
-use crate::engine::Dialect;
+use crate::engine::{Dialect, Isolation};
 use crate::upstream::{ConnectError, ConnectionPool};
 
 #[derive(Debug)]
@@ -21,9 +27,19 @@ pub struct Finding {
     pub degraded: Vec<String>,
     /// What cannot be seen without sending inference.
     pub advice: Vec<String>,
+    /// Empty unless they were asked for.
+    pub proofs: Vec<(Endpoint, Proof)>,
 }
 
-pub async fn inspect(plan: &Plan) -> Vec<Finding> {
+/// A replica that can serve.
+struct Seen {
+    summary: String,
+    profile: Profile,
+    first_rank: Option<u32>,
+}
+
+/// Sends inference only to `prove_isolation`.
+pub async fn inspect(plan: &Plan, prove_isolation: bool) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (pool, settings) in plan.config.pools.keys().zip(&plan.settings) {
         let blank = |replica: &str, found| Finding {
@@ -32,6 +48,7 @@ pub async fn inspect(plan: &Plan) -> Vec<Finding> {
             found,
             degraded: Vec::new(),
             advice: Vec::new(),
+            proofs: Vec::new(),
         };
         let mut sources = Sources::default();
         if let Some(path) = &settings.config.replicas_file {
@@ -48,8 +65,14 @@ pub async fn inspect(plan: &Plan) -> Vec<Finding> {
         }
         let looks = sources.members(&settings.config).into_iter().map(|(name, member)| async move {
             let mut finding = blank(&name, Ok(String::new()));
-            let found = timeout(PATIENCE, look(&member.connections(), settings, &mut finding)).await;
-            finding.found = found.unwrap_or(Err(ConnectError::TimedOut)).map_err(|error| error.to_string());
+            let connections = member.connections();
+            let seen = timeout(PATIENCE, look(&connections, settings, &mut finding)).await;
+            let seen = seen.unwrap_or(Err(ConnectError::TimedOut));
+            if let Some(seen) = seen.as_ref().ok().filter(|_| prove_isolation) {
+                finding.proofs =
+                    isolation_proof::prove(&connections, settings, &seen.profile, seen.first_rank).await;
+            }
+            finding.found = seen.map(|seen| seen.summary).map_err(|error| error.to_string());
             finding
         });
         findings.extend(join_all(looks).await);
@@ -61,12 +84,12 @@ async fn look(
     connections: &ConnectionPool,
     settings: &Settings,
     finding: &mut Finding,
-) -> Result<String, ConnectError> {
+) -> Result<Seen, ConnectError> {
     let profile = monitor::describe(connections, settings, &ModelLists::default(), None).await?;
     let dialect = profile.dialect;
-    monitor::probe(connections, settings, dialect).await?;
+    Readiness::default().probe(connections, settings, dialect).await?;
     let scrape = monitor::scrape(connections, settings, dialect).await;
-    let mut found = vec![dialect.name.to_owned()];
+    let mut found = vec![profile.engine()];
     let mut degraded = |text: String| finding.degraded.push(text);
     match &profile.models {
         Some(list) if list.models.is_empty() => degraded("it lists no model, so it gets no requests".into()),
@@ -101,19 +124,13 @@ async fn look(
             "the engine was not recognised: set the pool's engine, if it is one that hopwise knows".into(),
         );
     }
-    if settings.has_tenants && dialect.salted.is_empty() {
-        degraded(
-            "it has no cache salt, so tenants share its prefix cache: give those that must not a pool each"
-                .into(),
-        );
-    }
-    let unsalted = Endpoint::GENERATING.into_iter().filter(|endpoint| !dialect.salted.contains(endpoint));
-    let unsalted: Vec<_> = unsalted.map(Endpoint::name).collect();
-    if settings.has_tenants && !dialect.salted.is_empty() && !unsalted.is_empty() {
-        degraded(format!(
-            "it has no cache salt for {}, so there tenants share its prefix cache",
-            unsalted.join(", ")
-        ));
+    if settings.has_tenants {
+        finding.degraded.extend(profile.sharing());
+        finding.advice.extend(profile.routes_with(Isolation::Unknown).map(|routes| {
+            format!(
+                "it is not known to keep tenants' prefixes apart for {routes}: --prove-isolation finds out"
+            )
+        }));
     }
     for (flag, what) in [
         (dialect.cached_tokens_flag, "cached tokens"),
@@ -124,22 +141,22 @@ async fn look(
             _ => format!("not checked: to report {what}, it must be started with {flag}"),
         }));
     }
-    Ok(found.join(", "))
+    let mut ranks = Ranks::default();
+    ranks.absorb(&scrape, dialect.addressing.as_ref(), Instant::now());
+    Ok(Seen { summary: found.join(", "), profile, first_rank: ranks.address(0) })
 }
 
 /// What can be said, without connecting, of pools on which tenants' prefixes cannot be kept apart.
 pub fn unsalted(config: &Config) -> Vec<String> {
     let pools = config.pools.iter().filter(|_| !config.tenants.is_empty());
-    let notes = pools.filter_map(|(name, pool)| match pool.engine.map(Dialect::of) {
-        Some(dialect) => dialect.salted.is_empty().then(|| {
-            format!(
-                "warning: pool {name} runs {}, which has no cache salt: tenants share its prefix cache",
-                dialect.name
-            )
-        }),
-        None => Some(format!(
+    let notes = pools.map(|(name, pool)| match pool.engine.map(Dialect::of) {
+        Some(dialect) if dialect.salted.is_empty() => format!(
+            "warning: pool {name} runs {}, which has no cache salt: tenants share its prefix cache",
+            dialect.name
+        ),
+        _ => format!(
             "note: --connect shows whether pool {name} has the cache salt that keeps tenants' prefixes apart"
-        )),
+        ),
     });
     notes.collect()
 }

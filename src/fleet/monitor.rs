@@ -10,9 +10,11 @@ use tokio::time::{sleep, timeout};
 use super::health::State;
 use super::model_list::{Entry, ModelLists};
 use super::profile::Profile;
+use super::readiness::{Readiness, not_ready};
 use super::scrape::Scrape;
+use super::stale_load::StaleLoad;
 use super::{Pool, Replica, Role, Settings};
-use crate::engine::{DIALECTS, Dialect, GENERIC};
+use crate::engine::{DIALECTS, Dialect, GENERIC, Version};
 use crate::upstream::{ConnectError, ConnectionPool};
 
 /// With `OVERDUE` and `SECOND_OPINION`, this takes a dead replica out within 2 s.
@@ -28,6 +30,9 @@ const SCRAPE_INTERVAL: Duration = Duration::from_secs(1);
 const FIRST_SCRAPE: Duration = Duration::from_millis(500);
 /// Adapters come and go, so the model list is read again this often.
 const SCRAPES_PER_DESCRIPTION: u32 = 3;
+/// An upgrade shows as a restart, unless a balancer in front of the engine hides it.
+const SCRAPES_PER_VERSION: u32 = 30;
+const VERSION_PATIENCE: Duration = Duration::from_secs(1);
 
 /// A speed learned from fewer requests is not compared.
 const TRUSTED_SAMPLES: u64 = 8;
@@ -93,10 +98,11 @@ impl Monitor {
     }
 
     async fn watch_health(&self) -> Option<()> {
+        let mut readiness = Readiness::default();
         loop {
             let settings = self.pool()?.settings();
             let probed = tokio::select! {
-                probed = timeout(PATIENCE, self.probe(&settings)) => probed.unwrap_or(Err(ConnectError::TimedOut)),
+                probed = timeout(PATIENCE, self.probe(&settings, &mut readiness)) => probed.unwrap_or(Err(ConnectError::TimedOut)),
                 gone = self.while_overdue(&settings) => return gone,
             };
             let pool = self.pool()?;
@@ -122,13 +128,14 @@ impl Monitor {
     }
 
     /// A replica that is new or was down may serve anything now, on any number of ranks, so it is asked first.
-    async fn probe(&self, settings: &Settings) -> Result<(), ConnectError> {
+    async fn probe(&self, settings: &Settings, readiness: &mut Readiness) -> Result<(), ConnectError> {
         if self.has_been_up() {
-            return probe(&self.connections, settings, self.replica.dialect()).await;
+            return readiness.probe(&self.connections, settings, self.replica.dialect()).await;
         }
         self.adopt(describe(&self.connections, settings, &self.lists, None).await?);
         let dialect = self.replica.dialect();
-        probe(&self.connections, settings, dialect).await?;
+        *readiness = Readiness::default();
+        readiness.probe(&self.connections, settings, dialect).await?;
         let mut scraped = Scrape::default();
         if dialect.addressing.is_some() {
             self.replica.ranks.lock().doubt();
@@ -163,27 +170,54 @@ impl Monitor {
 
     async fn watch_load(&self) -> Option<()> {
         let mut scrapes = 0u32;
+        let mut stale = StaleLoad::default();
+        let mut warned = Vec::new();
         loop {
             if !matches!(self.replica.state(), State::Up | State::Ejected) {
                 sleep(PROBE_INTERVAL / 4).await;
                 self.pool()?;
                 continue;
             }
-            let (settings, dialect) = (self.pool()?.settings(), self.replica.dialect());
+            let (settings, profile) = (self.pool()?.settings(), self.replica.profile());
+            let dialect = profile.dialect;
+            if settings.has_tenants {
+                self.warn_of_sharing(&profile, &mut warned);
+            }
             // A late reading is worse than none.
             let scraped = timeout(2 * SCRAPE_INTERVAL, scrape(&self.connections, &settings, dialect)).await;
-            self.pool()?.report(&self.replica, &scraped.unwrap_or_default());
+            let mut scraped = scraped.unwrap_or_default();
+            if dialect.gauges.as_ref().is_some_and(|gauges| gauges.may_be_stale(profile.version.as_ref())) {
+                let now = Instant::now();
+                stale.discount(&mut scraped, self.replica.idle_since(now), now);
+            }
+            self.pool()?.report(&self.replica, &scraped);
             scrapes = scrapes.wrapping_add(1);
             if scrapes.is_multiple_of(SCRAPES_PER_DESCRIPTION)
-                && let Ok(Ok(fresh)) =
-                    timeout(PATIENCE, describe(&self.connections, &settings, &self.lists, Some(dialect)))
+                && let Ok(Ok(mut fresh)) =
+                    timeout(PATIENCE, describe(&self.connections, &settings, &self.lists, Some(&profile)))
                         .await
                 && fresh.models.is_some()
             {
-                self.adopt(fresh);
+                if scrapes.is_multiple_of(SCRAPES_PER_VERSION) {
+                    fresh.version =
+                        read_version(&self.connections, &settings, fresh.dialect).await.or(fresh.version);
+                }
+                // It may have restarted meanwhile, as another version.
+                if Arc::ptr_eq(&profile, &self.replica.profile()) {
+                    self.adopt(fresh);
+                }
             }
             sleep(SCRAPE_INTERVAL).await;
         }
+    }
+
+    /// Says it once, and again only if it changes.
+    fn warn_of_sharing(&self, profile: &Profile, warned: &mut Vec<String>) {
+        let sharing = profile.sharing();
+        for text in sharing.iter().filter(|text| !warned.contains(text)) {
+            tracing::warn!("replica {} ({}): {text}", self.replica.name, profile.engine());
+        }
+        *warned = sharing;
     }
 
     fn adopt(&self, fresh: Profile) {
@@ -193,17 +227,14 @@ impl Monitor {
     }
 }
 
-fn not_ready(path: &str, status: u16) -> ConnectError {
-    ConnectError::Other(std::io::Error::other(format!("{path} answers {status}")))
-}
-
-/// Asks a replica what it is and what it serves. `known` spares asking again what it is.
+/// Asks a replica what it is and what it serves. `before` spares asking again what it is.
 pub(super) async fn describe(
     connections: &ConnectionPool,
     settings: &Settings,
     lists: &ModelLists,
-    known: Option<&'static Dialect>,
+    before: Option<&Profile>,
 ) -> Result<Profile, ConnectError> {
+    let known = before.map(|profile| profile.dialect);
     let get = async |path: &str| {
         let (head, body) = connections.call("GET", path, &settings.client, b"").await?;
         let json = serde_json::from_slice(&body).ok().filter(|_| head.status == 200);
@@ -230,7 +261,11 @@ pub(super) async fn describe(
     }
     let dialect = dialect.or(by_owner).or(known).unwrap_or(&GENERIC);
     let reported = lists.read(&answer, dialect);
-    let mut profile = Profile { dialect, models: reported.clone(), reported, slots: None };
+    let version = match before.filter(|before| std::ptr::eq(before.dialect, dialect)) {
+        Some(before) => before.version.clone(),
+        None => read_version(connections, settings, dialect).await,
+    };
+    let mut profile = Profile { dialect, version, models: reported.clone(), reported, slots: None };
     if !settings.config.models.is_empty() {
         let list =
             json!({"data": settings.config.models.iter().map(|id| json!({"id": id})).collect::<Vec<_>>()});
@@ -243,16 +278,22 @@ pub(super) async fn describe(
     Ok(profile)
 }
 
-/// Any answer below 500 shows life: a server without the path has at least answered.
-pub(super) async fn probe(
+/// An engine that is slow to say it, as SGLang is while it prefills, is asked again later.
+async fn read_version(
     connections: &ConnectionPool,
     settings: &Settings,
     dialect: &Dialect,
-) -> Result<(), ConnectError> {
-    match connections.call("GET", dialect.health_path, &settings.client, b"").await?.0.status {
-        status @ (500 | 502..) => Err(not_ready(dialect.health_path, status)),
-        _ => Ok(()),
+) -> Option<Version> {
+    let source = dialect.version.as_ref()?;
+    for path in source.paths {
+        let call = connections.call("GET", path, &settings.client, b"");
+        let (head, body) = timeout(VERSION_PATIENCE, call).await.ok()?.ok()?;
+        let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
+        if let Some(version) = answer[source.key].as_str().filter(|_| head.status == 200) {
+            return Version::parse(version);
+        }
     }
+    None
 }
 
 pub(super) async fn scrape(connections: &ConnectionPool, settings: &Settings, dialect: &Dialect) -> Scrape {

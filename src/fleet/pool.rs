@@ -132,7 +132,7 @@ impl Pool {
                 "replica {} of pool {} is up ({})",
                 replica.name,
                 self.name,
-                replica.dialect().name
+                replica.profile().engine()
             ),
             Some(reason) => {
                 tracing::warn!("replica {} of pool {} is {}: {reason}", replica.name, self.name, after.name())
@@ -149,10 +149,6 @@ impl Pool {
     }
 
     pub(super) fn adopt(&self, replica: &Replica, profile: Profile) {
-        if self.settings().has_tenants && profile.dialect.salted.is_empty() {
-            let (name, engine) = (&replica.name, profile.dialect.name);
-            tracing::warn!("replica {name} ({engine}) has no cache salt: tenants share its prefix cache");
-        }
         // What another kind of engine showed says nothing of this one.
         if profile.dialect != replica.dialect() {
             self.update_ranks(replica, |ranks| *ranks = Ranks::default());

@@ -109,6 +109,7 @@ impl Replica {
             member,
             profile: ArcSwap::from_pointee(Profile {
                 dialect: &GENERIC,
+                version: None,
                 models: Some(Arc::new(ModelList::empty())),
                 reported: None,
                 slots: None,
@@ -202,6 +203,12 @@ impl Replica {
     /// Whether its engine says that requests wait, and it is sending output for others. Its silence is then no fault.
     pub(super) fn is_busy(&self) -> bool {
         self.progressed_within(BUSY_PROGRESS) && self.conditions().waiting.is_some_and(|waiting| waiting > 0)
+    }
+
+    /// When the last of this gateway's requests ended. `None` while any runs, or if none ever has.
+    pub(super) fn idle_since(&self, now: Instant) -> Option<Instant> {
+        let at = Some(self.progress.load(Relaxed)).filter(|at| *at > 0 && self.users.load(Relaxed) == 0)?;
+        now.checked_sub(clock(now).saturating_sub(Duration::from_millis(at)))
     }
 
     pub(super) fn progressed_within(&self, time: Duration) -> bool {

@@ -30,8 +30,13 @@ impl Scrape {
     /// Reads Prometheus text.
     pub fn from_metrics(text: &str, gauges: &Gauges, rank_label: Option<&str>) -> Self {
         let page = Page::parse(text, rank_label);
-        let [waiting, running, preemptions] =
+        let [mut waiting, running, preemptions] =
             [gauges.waiting, gauges.running, gauges.preemptions].map(|keys| page.by_rank(keys, |a, b| a + b));
+        for queue in gauges.also_waiting {
+            for (rank, count) in page.by_rank(&[queue], |a, b| a + b) {
+                *waiting.entry(rank).or_default() += count;
+            }
+        }
         let kv_usage = page.by_rank(gauges.kv_usage, f64::max);
         let sizes: Vec<_> = gauges.capacity.iter().map(|capacity| capacity.factors[0]).collect();
         let sizes = page.by_rank(&sizes, f64::min);

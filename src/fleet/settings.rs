@@ -13,7 +13,7 @@ pub struct Settings {
     /// It is the target of a canary or of overflow.
     pub(super) reserved: bool,
     /// Tenants must be kept apart on it.
-    pub(super) has_tenants: bool,
+    pub has_tenants: bool,
     shared: bool,
 }
 

@@ -34,7 +34,7 @@ pub use record::{
 };
 pub use timeline::{Phase, Timeline};
 pub use timing::{COLD_FOR, SLOW_RATIO, parse_request_start};
-pub use trace_context::TraceContext;
+pub use trace_context::{SpanDetails, TraceContext};
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Concurrency, Conditions, Hold, Phase, Targets, Timeline, TraceContext};
+use super::{Concurrency, Conditions, Hold, Phase, SpanDetails, Targets, Timeline, TraceContext};
 use crate::api::{Endpoint, EngineTimes, Usage};
 use crate::upstream::TcpStats;
 
@@ -13,6 +13,7 @@ pub struct Record {
     /// The client's `x-request-id`, or one made here.
     pub id: String,
     pub trace: TraceContext,
+    pub span: Option<Box<SpanDetails>>,
     pub timeline: Timeline,
     /// `None` for a request that is not inference.
     pub endpoint: Option<Endpoint>,

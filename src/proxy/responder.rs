@@ -98,6 +98,11 @@ impl<'a> Responder<'a> {
             address: downstream.address(),
             ..Record::default()
         };
+        if let Some(request) = request.filter(|_| config.tracing.is_some() && record.trace.sampled) {
+            let state = header("tracestate").filter(|_| record.trace.parent.is_some());
+            record.span =
+                Some(Box::new(observe::SpanDetails::new(request.method.as_str(), request.uri.path(), state)));
+        }
         record.client_link.handshake = downstream.handshake.filter(|_| first);
         let cors_allowed =
             request.is_some_and(|request| response_head::cors_lines(request, &config, &mut lines));

@@ -187,6 +187,31 @@ impl ConnectionPool {
     ) -> Result<(UpstreamHead, Vec<u8>), ConnectError> {
         let mut request = Vec::new();
         self.write_head(method, path, options, caller, &mut request);
+        self.finish_call(method, request, options, json).await
+    }
+
+    /// Posts JSON with further header `lines`, and no caller's credentials.
+    pub async fn post(
+        &self,
+        path: &str,
+        options: &ClientOptions,
+        lines: &[u8],
+        json: &[u8],
+    ) -> Result<(UpstreamHead, Vec<u8>), ConnectError> {
+        let mut request = Vec::new();
+        self.write_head("POST", path, options, b"", &mut request);
+        request.extend_from_slice(lines);
+        self.finish_call("POST", request, options, json).await
+    }
+
+    /// `request` has the first lines of the head.
+    async fn finish_call(
+        &self,
+        method: &str,
+        mut request: Vec<u8>,
+        options: &ClientOptions,
+        json: &[u8],
+    ) -> Result<(UpstreamHead, Vec<u8>), ConnectError> {
         if !json.is_empty() {
             request.extend_from_slice(b"content-type: application/json\r\n");
         }

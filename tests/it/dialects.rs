@@ -77,13 +77,13 @@ async fn each_engine_is_recognised_probed_and_scraped_in_its_own_way() {
 }
 
 #[tokio::test]
-async fn a_salt_is_sent_only_where_the_engine_takes_one() {
+async fn a_salt_is_put_in_the_body_only_where_the_engine_takes_one() {
     for (name, on_chat, on_embeddings) in [
         ("vllm", true, true),
         ("sglang", true, false),
         ("llama.cpp", false, false),
         ("tensorrt-llm", true, false),
-        ("dynamo", true, false),
+        ("dynamo", false, false),
         ("ollama", false, false),
         ("generic", false, false),
     ] {

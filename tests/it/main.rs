@@ -41,3 +41,4 @@ mod single_flight;
 mod streaming;
 mod uploads;
 mod verdicts;
+mod versions;

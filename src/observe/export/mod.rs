@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, USER_AGENT};
+use http::header::{CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
 use parking_lot::Mutex;
 use prometheus::IntCounter;
+use prost::Message;
 use tokio::time::{sleep, timeout};
 
 use super::{FairBuffer, Record};
@@ -38,6 +40,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The pauses before a batch is sent again. After the last, it is dropped and counted.
 const RETRIES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
+/// A collector may ask for a longer pause, up to this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 impl Exporter {
     pub fn start(config: &Tracing, service: &str, dropped: IntCounter) -> anyhow::Result<Self> {
@@ -80,13 +84,15 @@ async fn drain(queue: &Weak<Mutex<Queue>>, collector: &Collector, service: &str,
         };
         if !batch.is_empty() {
             let sent = collector.deliver(spans::encode(service, &batch).into()).await;
-            if let Err(error) = &sent {
-                dropped.inc_by(batch.len() as u64);
-                if !failing {
-                    tracing::warn!("cannot export traces, so they are dropped: {error:#}");
-                }
+            // The collector does not say whose spans it rejected, so each is taken for another request's.
+            let lost = sent.as_ref().map_or(u64::MAX, |rejected| *rejected).min(batch.len() as u64);
+            dropped.inc_by(lost);
+            match sent {
+                _ if failing || lost == 0 => (),
+                Ok(rejected) => tracing::warn!("the collector rejected {rejected} spans of a batch"),
+                Err(error) => tracing::warn!("cannot export traces, so they are dropped: {error:#}"),
             }
-            failing = sent.is_err();
+            failing = lost > 0;
             queue.lock().sending = false;
         }
         if batch.len() < BATCH {
@@ -99,6 +105,13 @@ struct Collector {
     client: HttpClient,
     uri: Uri,
     headers: HeaderMap,
+}
+
+struct Answer {
+    status: u16,
+    retry_after: Option<Duration>,
+    /// Spans of a batch that was otherwise taken.
+    rejected: u64,
 }
 
 impl Collector {
@@ -117,30 +130,40 @@ impl Collector {
         Ok(Self { client, uri, headers })
     }
 
-    /// Tries again where OTLP allows it.
-    async fn deliver(&self, body: Bytes) -> anyhow::Result<()> {
+    /// Tries again where OTLP allows it. Returns how many spans the collector rejected.
+    async fn deliver(&self, body: Bytes) -> anyhow::Result<u64> {
         let mut pauses = RETRIES.into_iter();
         loop {
-            let error = match timeout(PATIENCE, self.post(body.clone())).await.context("no answer").flatten()
-            {
-                Ok(200..300) => return Ok(()),
-                Ok(status @ (429 | 502..=504)) => anyhow::anyhow!("the collector answered {status}"),
-                Ok(status) => bail!("the collector answered {status}"),
-                Err(error) => error,
+            let answer = timeout(PATIENCE, self.post(body.clone())).await.context("no answer").flatten();
+            let (error, retry_after) = match answer {
+                Ok(Answer { status: 200..300, rejected, .. }) => return Ok(rejected),
+                Ok(Answer { status: status @ (429 | 502..=504), retry_after, .. }) => {
+                    (anyhow::anyhow!("the collector answered {status}"), retry_after)
+                }
+                Ok(Answer { status, .. }) => bail!("the collector answered {status}"),
+                Err(error) => (error, None),
             };
-            sleep(pauses.next().ok_or(error)?).await;
+            let pause = pauses.next().ok_or(error)?;
+            sleep(retry_after.unwrap_or(pause).clamp(pause, LONGEST_PAUSE)).await;
         }
     }
 
-    async fn post(&self, body: Bytes) -> anyhow::Result<u16> {
+    async fn post(&self, body: Bytes) -> anyhow::Result<Answer> {
         let mut request = http::Request::new(body);
         *request.method_mut() = Method::POST;
         *request.uri_mut() = self.uri.clone();
         *request.headers_mut() = self.headers.clone();
         let (head, body) = self.client.send(&request).await?.into_parts();
         // Only a connection that was read to its end is used again.
-        body.collect(64 << 10).await;
-        Ok(head.status.as_u16())
+        let body = body.collect(64 << 10).await.unwrap_or_default();
+        let partial =
+            ExportTraceServiceResponse::decode(&body[..]).ok().and_then(|answer| answer.partial_success);
+        let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        Ok(Answer {
+            status: head.status.as_u16(),
+            retry_after: seconds.map(Duration::from_secs),
+            rejected: partial.map_or(0, |partial| partial.rejected_spans.try_into().unwrap_or(0)),
+        })
     }
 }
 

@@ -215,7 +215,8 @@ impl Exchange<'_> {
             && !connection.is_done()
             && held.make_room(None, watcher.held())
         {
-            let limit = self.settings.config.stall_timeout;
+            let limit =
+                self.sending.request.stall_timeout(&self.settings.config, self.assignment.replica.dialect());
             if watcher.events > 0 && stall_at.is_none() {
                 // An engine opens its stream with its first token, even if it holds that back.
                 if self.sending.request.streamed {

@@ -71,8 +71,9 @@ async fn two_step(call: &Call, support: Option<&TransferSupport>) -> Result<Star
         .map(|value| String::from_utf8_lossy(value.0).into_owned());
     let mut edits = call.edits_for(&decode.assignment);
     match prefill.head.status {
-        // Some releases refuse one token beside a thinking budget, so decode judges the request as it was sent.
-        400 if support.is_some() => {
+        // Some releases refuse one token beside a thinking budget, and 0.13 parses that token as a required
+        // tool call. So decode judges the request as it was sent.
+        400 if support.is_some() || call.request.scan.get(Field::Tools).is_some() => {
             drop(prefill);
             return call.send(decode, &edits, true).await;
         }

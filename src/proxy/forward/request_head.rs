@@ -27,7 +27,15 @@ pub fn write(
     }
     line(out, "accept-encoding", "identity");
     number_line(out, "content-length", length as u64);
-    out.extend_from_slice(&options.forwarded);
+    match request.salt_header(replica.dialect()) {
+        None => out.extend_from_slice(&options.forwarded),
+        Some((name, salt)) => {
+            // Even if `allow_headers` lets a client send it, the client must not choose its tenant.
+            let is_other = |line: &&[u8]| line.split(|byte| *byte == b':').next() != Some(name.as_bytes());
+            out.extend(options.forwarded.split_inclusive(|byte| *byte == b'\n').filter(is_other).flatten());
+            line(out, name, &salt);
+        }
+    }
     if let Some(rank) = rank {
         number_line(out, RANK_HEADER, rank.into());
     }

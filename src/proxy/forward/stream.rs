@@ -96,7 +96,10 @@ impl UpstreamStream {
         }
         let now = Instant::now();
         let stream = Self {
-            stall_timeout: attempt.assignment.job.pool().settings().config.stall_timeout,
+            stall_timeout: request.stall_timeout(
+                &attempt.assignment.job.pool().settings().config,
+                attempt.assignment.replica.dialect(),
+            ),
             attempt,
             watcher,
             latest: now,

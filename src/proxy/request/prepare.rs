@@ -12,6 +12,7 @@ use super::headers::RequestOptions;
 use super::{guards, prompt, routing};
 use crate::api::{ApiError, Edits, Endpoint, Field, Form, Scan};
 use crate::cache::{self, SharedStage};
+use crate::config;
 use crate::engine::{Dialect, Engine};
 use crate::fleet::{self, Destination};
 use crate::process::{Held, Resource};
@@ -176,8 +177,9 @@ impl PreparedRequest {
             // An unknown engine may reject a salt, but a caller that sends one knows better.
             let is_vouched_for =
                 dialect.engine == Engine::Generic && self.scan.get(Field::CacheSalt).is_some();
-            if is_vouched_for || dialect.salted.contains(&self.scan.endpoint) {
-                edits.set_text(Field::CacheSalt, &hex::encode(&self.scope[..16]));
+            if is_vouched_for || dialect.salt_header.is_none() && dialect.salted.contains(&self.scan.endpoint)
+            {
+                edits.set_text(Field::CacheSalt, &self.salt());
             } else {
                 edits.remove(Field::CacheSalt);
             }
@@ -186,6 +188,21 @@ impl PreparedRequest {
             edits.include_usage(&self.scan);
         }
         edits
+    }
+
+    /// The header that carries its salt, with the value, for an engine that takes it so.
+    pub fn salt_header(&self, dialect: &Dialect) -> Option<(&'static str, String)> {
+        let is_salted = !self.tenant.anonymous && dialect.salted.contains(&self.scan.endpoint);
+        dialect.salt_header.filter(|_| is_salted).map(|name| (name, self.salt()))
+    }
+
+    fn salt(&self) -> String {
+        hex::encode(&self.scope[..16])
+    }
+
+    /// How long its answer may be silent on a replica that speaks `dialect`.
+    pub fn stall_timeout(&self, pool: &config::Pool, dialect: &Dialect) -> config::Time {
+        pool.stall_timeout(dialect.holds_tool_calls && self.scan.get(Field::Tools).is_some())
     }
 
     /// Whether the gateway asks for a usage event that the client did not.

@@ -127,6 +127,20 @@ fn an_engines_own_cap_on_sequences_is_learned_and_unlearned() {
 }
 
 #[test]
+fn an_engine_that_runs_one_request_at_a_time_and_reports_nothing_leaves_the_order_to_the_gateway() {
+    let mut rig = Rig::new(1);
+    let (mut running, mut started) = (Vec::new(), 0);
+    run_capped(&mut rig, 1, &mut running, &mut started, 20);
+    assert_eq!(rig.snapshot().replicas[0].sequence_cap, Some(1));
+    assert!(rig.in_flight()[0] <= 2 && rig.snapshot().queued >= 6);
+
+    let urgent = Job { priority: 1, ..rig.fresh(K / 10) };
+    let urgent = rig.submit(urgent);
+    run_capped(&mut rig, 1, &mut running, &mut started, 2);
+    assert_eq!(rig.replica_of(urgent), Some(0));
+}
+
+#[test]
 fn a_cap_on_sequences_shows_in_scrapes_before_any_stream_has_ended() {
     let mut rig = Rig::taught(1);
     let jobs: Vec<_> = (0..6).map(|_| rig.submit_fresh(100)).collect();

@@ -43,7 +43,7 @@ async fn a_request_is_a_span_between_its_caller_and_its_replica_with_a_child_for
     collector.always(Script::response(200, "", ""));
     let gateway = Gateway::start(&[&replica], &exporting_to(&collector.url())).await;
     gateway.send(&traced("00")).await.ok();
-    gateway.send(&traced("01")).await.ok();
+    gateway.send(&traced("03").header("tracestate", "red=1")).await.ok();
     collector.await_deliveries(1).await;
 
     let seen = &collector.requests()[0];
@@ -53,10 +53,18 @@ async fn a_request_is_a_span_between_its_caller_and_its_replica_with_a_child_for
     let (server, children) = spans.split_first().unwrap();
     let id = |span, field| hex::encode(fields(span, field)[0]);
     assert_eq!([id(server, 1), id(server, 4)], [TRACE, CALLER]);
-    assert_eq!(replica.last().header("traceparent").unwrap(), format!("00-{TRACE}-{}-01", id(server, 2)));
+    assert_eq!(replica.last().header("traceparent").unwrap(), format!("00-{TRACE}-{}-03", id(server, 2)));
+    assert_eq!(fields(server, 3), [b"red=1"]);
     assert_eq!(fields(server, 5), [b"chat m"]);
     let keys: Vec<_> = fields(server, 9).iter().map(|pair| fields(pair, 1)[0]).collect();
-    for key in ["gen_ai.operation.name", "gen_ai.request.model", "gen_ai.usage.output_tokens"] {
+    for key in [
+        "gen_ai.operation.name",
+        "gen_ai.request.model",
+        "gen_ai.usage.output_tokens",
+        "gen_ai.response.time_to_first_chunk",
+        "http.request.method",
+        "url.path",
+    ] {
         assert!(keys.contains(&key.as_bytes()), "{key}");
     }
     // The request that was not sampled would show here as a span with another parent.
@@ -73,6 +81,17 @@ async fn a_busy_collector_gets_the_batch_again_and_one_that_refuses_it_does_not(
     gateway.await_metric("dropped_total", &[("kind", "trace")], 1.0).await;
     let seen = collector.requests();
     assert!(seen.len() == 2 && seen[0].body == seen[1].body);
+}
+
+#[tokio::test]
+async fn spans_that_a_collector_rejects_are_counted_and_not_sent_again() {
+    let [replica, collector] = Mock::several();
+    // `partial_success`, with three `rejected_spans`.
+    collector.always(Script::response(200, "", [0x0a, 2, 0x08, 3]));
+    let gateway = Gateway::start(&[&replica], &exporting_to(&collector.url())).await;
+    gateway.send(&traced("01")).await.ok();
+    gateway.await_metric("dropped_total", &[("kind", "trace")], 1.0).await;
+    assert_eq!(collector.deliveries(), 1);
 }
 
 #[tokio::test]
