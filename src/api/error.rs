@@ -97,6 +97,9 @@ impl ApiError {
     /// An event that makes `endpoint`'s SDKs raise in the middle of a stream.
     pub fn event(&self, endpoint: Endpoint) -> Vec<u8> {
         let mut data = self.json(endpoint);
+        if endpoint.is_ollama() {
+            return format!("{data}\n").into_bytes();
+        }
         if endpoint == Endpoint::Responses {
             // The documented event is flat, but the Python SDK raises only on a nested `error`.
             data = json!({"type": "error", "code": self.code.name(), "message": self.message, "param": null,
@@ -120,6 +123,7 @@ impl ApiError {
             _ => ("invalid_request_error", "invalid_request_error"),
         };
         match endpoint {
+            _ if endpoint.is_ollama() => super::ollama::error(self),
             Endpoint::Messages | Endpoint::CountTokens => {
                 json!({"type": "error", "error": {"type": anthropic, "message": message, "code": code}})
             }

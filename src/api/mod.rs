@@ -4,6 +4,7 @@ mod edits;
 mod error;
 mod form;
 pub mod json;
+pub mod ollama;
 mod prompt;
 mod reply;
 mod report;

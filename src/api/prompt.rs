@@ -3,7 +3,7 @@
 
 use super::json::{Json, Reader, Result, integer};
 use super::scan::OPERANDS;
-use super::{Field, Scan};
+use super::{Field, Scan, ollama};
 
 /// Receives a prompt.
 pub trait PromptSink {
@@ -16,7 +16,8 @@ pub trait PromptSink {
     }
 }
 
-const PARTS: [Field; 8] = [
+const PARTS: [Field; 9] = [
+    ollama::CONTEXT,
     Field::System,
     Field::Instructions,
     Field::Messages,
@@ -64,6 +65,9 @@ impl Scan {
         for whole in [Field::TemplateArguments, Field::Tools].into_iter().filter_map(|field| self.get(field))
         {
             let _ = everything(&mut Reader::new(whole.0), sink);
+        }
+        if let Some(images) = self.get(ollama::IMAGES) {
+            images.items(|image| sink.media(image.0));
         }
         for part in PARTS.into_iter().filter_map(|field| self.get(field)) {
             let _ = content(&mut Reader::new(part.0), sink);

@@ -55,7 +55,7 @@ pub struct ReplicaError {
 }
 
 /// No context is this long, so a larger count is garbage and must not be charged.
-const MAX_TOKENS: u32 = 1 << 28;
+pub(super) const MAX_TOKENS: u32 = 1 << 28;
 
 impl Report {
     /// Reads a response body or one event's data. Returns whether it holds usage and no choice.
@@ -200,6 +200,6 @@ impl Usage {
     }
 }
 
-fn tokens(value: Json<'_>) -> Option<u32> {
+pub(super) fn tokens(value: Json<'_>) -> Option<u32> {
     value.count().filter(|count| *count <= MAX_TOKENS)
 }

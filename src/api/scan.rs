@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::json::{self, Json, Reader};
-use super::{ApiError, Code, Endpoint, Form};
+use super::{ApiError, Code, Endpoint, Form, ollama};
 use crate::engine::{ADAPTER_FIELDS, CONTROL_FIELDS};
 
 /// A request body and the places of its known fields.
@@ -69,6 +69,8 @@ pub enum Field {
     Operand(&'static str),
     /// Steers an engine or picks an adapter, and so may have to be removed.
     Control(&'static str),
+    /// Means something only on Ollama's own routes.
+    Ollama(&'static str),
     /// A repeated or differently capitalised field. Engines disagree on which copy counts, so a
     /// limit could be checked against one and the other be obeyed. Always removed.
     Shadow,
@@ -114,7 +116,7 @@ pub(super) const OPERANDS: [&str; 8] =
 impl Field {
     pub(super) fn name(self) -> &'static str {
         match self {
-            Self::Control(name) | Self::Operand(name) => name,
+            Self::Control(name) | Self::Operand(name) | Self::Ollama(name) => name,
             _ => NAMES.iter().find(|(_, field)| *field == self).map_or("", |(name, _)| name),
         }
     }
@@ -131,6 +133,14 @@ impl Field {
         })
     }
 
+    fn at(endpoint: Endpoint, key: &[u8]) -> Option<Self> {
+        if !endpoint.is_ollama() {
+            return Self::of(key);
+        }
+        let shadow = || ollama::field(fold(key)?.as_bytes()).map(|_| Self::Shadow);
+        ollama::field(key).or_else(shadow).or_else(|| Self::of(key))
+    }
+
     pub(super) fn of(key: &[u8]) -> Option<Self> {
         Self::exact(key).or_else(|| Self::exact(fold(key)?.as_bytes()).map(|_| Self::Shadow))
     }
@@ -138,7 +148,7 @@ impl Field {
 
 impl Scan {
     pub fn new(endpoint: Endpoint, body: Bytes) -> Result<Self, ApiError> {
-        let (members, inner) = find_members(&body).map_err(|error| {
+        let (members, inner) = find_members(&body, endpoint).map_err(|error| {
             Code::InvalidRequest.because(format!("The request body is not a valid JSON object: {error}."))
         })?;
         Ok(Self { endpoint, form: None, body, members, inner })
@@ -178,6 +188,9 @@ impl Scan {
     }
 
     pub fn streamed(&self) -> bool {
+        if self.endpoint.is_ollama() {
+            return self.endpoint.generates() && self.get(Field::Stream).is_none_or(Json::is_true);
+        }
         self.endpoint.streams_events() && self.get(Field::Stream).is_some_and(is_truthy)
     }
 
@@ -210,6 +223,9 @@ impl Scan {
 
     /// The most output tokens that one choice may have, if the request says.
     pub fn max_output(&self) -> Option<u32> {
+        if self.endpoint.is_ollama() && self.endpoint.generates() {
+            return ollama::max_output(self);
+        }
         let stated = self.output_fields().iter().filter_map(|field| self.get(*field)?.count()).max();
         let may_generate = self.endpoint.generates() || self.endpoint == Endpoint::Extra;
         if may_generate { stated.filter(|tokens| *tokens > 0) } else { Some(0) }
@@ -217,11 +233,17 @@ impl Scan {
 
     /// How many choices the answer has: `n` for each prompt of a batch.
     pub fn choices(&self) -> u32 {
+        if self.endpoint.is_ollama() {
+            return 1;
+        }
         self.prompts().saturating_mul(self.get(Field::Choices).and_then(Json::count).unwrap_or(1).max(1))
     }
 
     /// How many sequences the engine generates, counting those that `best_of` throws away.
     pub fn sequences(&self) -> u32 {
+        if self.endpoint.is_ollama() {
+            return if self.endpoint.generates() { 1 } else { self.prompts() };
+        }
         let best_of = self.get(Field::BestOf).and_then(Json::count);
         self.choices().max(best_of.map_or(0, |each| each.saturating_mul(self.prompts())))
     }
@@ -231,7 +253,7 @@ impl Scan {
         let is_batch =
             |prompt: &Json<'_>| matches!(prompt.0[1..].trim_ascii_start(), [b'"' | b'[' | b'{', ..]);
         let field = match self.endpoint {
-            Endpoint::Embeddings => Field::Input,
+            Endpoint::Embeddings | Endpoint::OllamaEmbed => Field::Input,
             Endpoint::Classify | Endpoint::Pooling => Field::Input,
             Endpoint::Rerank => Field::Documents,
             Endpoint::Score => {
@@ -248,6 +270,9 @@ impl Scan {
 
     /// Whether asking again should give the same answer. A seed of -1 asks llama.cpp for a random one.
     pub fn deterministic(&self) -> bool {
+        if self.endpoint.is_ollama() && self.endpoint.generates() {
+            return ollama::is_deterministic(self);
+        }
         !self.endpoint.generates()
             || self.get(Field::Temperature).and_then(Json::number) == Some(0.0)
             || self.get(Field::Seed).and_then(Json::number).is_some_and(|seed| seed != -1.0)
@@ -295,7 +320,7 @@ fn fold(key: &[u8]) -> Option<String> {
     foldable.then(|| String::from_utf8_lossy(key).to_uppercase().to_lowercase())
 }
 
-fn find_members(body: &[u8]) -> json::Result<(Vec<Member>, Range<usize>)> {
+fn find_members(body: &[u8], endpoint: Endpoint) -> json::Result<(Vec<Member>, Range<usize>)> {
     let mut reader = Reader::strict(body)?;
     let mut members: Vec<Member> = Vec::with_capacity(8);
     reader.peek();
@@ -304,7 +329,7 @@ fn find_members(body: &[u8]) -> json::Result<(Vec<Member>, Range<usize>)> {
     reader.object(|reader, key| {
         let value = reader.span()?;
         let lead = std::mem::replace(&mut lead, value.end);
-        let Some(field) = Field::of(key) else { return Ok(()) };
+        let Some(field) = Field::at(endpoint, key) else { return Ok(()) };
         if members.len() == MAX_MEMBERS {
             return reader.error("too many repeated keys");
         }

@@ -2,6 +2,7 @@
 
 use super::Usage;
 use super::json::Json;
+use super::report::MAX_TOKENS;
 
 #[derive(Debug, Default)]
 pub struct UsageFinder {
@@ -14,9 +15,11 @@ pub struct UsageFinder {
     in_envelope: bool,
     /// The usage object so far, and the depth at which it ends. One over `MAX_USAGE` is given up.
     found: Option<(Vec<u8>, u32)>,
+    /// The digits so far of one of Ollama's counts, which stand at the top level.
+    count: Option<u32>,
 }
 
-const MAX_KEY: usize = 16;
+const MAX_KEY: usize = 20;
 const MAX_USAGE: usize = 16 << 10;
 
 impl UsageFinder {
@@ -57,7 +60,23 @@ impl UsageFinder {
         self.key.extend(run.iter().take(MAX_KEY - self.key.len()));
     }
 
+    fn pass_count(&mut self, run: &[u8], usage: &mut Usage) {
+        let counted = match (self.depth, &self.key[..]) {
+            (1, b"prompt_eval_count\"") => &mut usage.prompt,
+            (1, b"eval_count\"") => &mut usage.output,
+            _ => return,
+        };
+        for digit in run.iter().filter(|byte| byte.is_ascii_digit()) {
+            self.count =
+                Some(self.count.unwrap_or(0).saturating_mul(10).saturating_add(u32::from(digit - b'0')));
+        }
+        if matches!(run.last(), Some(b'"' | b'}')) {
+            *counted = self.count.take().filter(|count| *count <= MAX_TOKENS).or(*counted);
+        }
+    }
+
     fn pass_structure(&mut self, run: &[u8], usage: &mut Usage) {
+        self.pass_count(run, usage);
         match run.last() {
             Some(b'"') => self.in_string = true,
             Some(&opening @ (b'{' | b'[')) => {

@@ -7,7 +7,7 @@ use memchr::memmem::Finder;
 
 use super::json::{self, Json, Reader};
 use super::sse::{Boundary, Event};
-use super::{Endpoint, ReplicaError, Report, UsageFinder};
+use super::{Endpoint, ReplicaError, Report, UsageFinder, ollama};
 
 /// The state of one stream.
 #[derive(Debug, Default)]
@@ -52,7 +52,7 @@ impl Watcher {
     /// Takes the next bytes of the stream, and appends to `out` what the client should get now.
     pub fn feed(&mut self, mut bytes: &[u8], out: &mut Vec<u8>) {
         while self.terminator.is_none() && !bytes.is_empty() {
-            let Some(length) = self.boundary.find(bytes) else {
+            let Some(length) = self.event_length(bytes) else {
                 return self.hold(bytes, out);
             };
             let (end, rest) = bytes.split_at(length);
@@ -73,11 +73,23 @@ impl Watcher {
     /// Takes the clean end of the stream. A last event that lacks only its blank line is given one.
     pub fn close(&mut self, out: &mut Vec<u8>) {
         let mut last = std::mem::take(&mut self.partial);
+        if self.endpoint.is_ollama() {
+            return ollama::close(self, last, out);
+        }
         let is_whole = |data: &[u8]| data == b"[DONE]" || Json(data).members(|_, _| ());
         if self.terminator.is_none() && Event::parse(&last).data.is_some_and(|data| is_whole(&data)) {
             last.truncate(last.trim_ascii_end().len());
             last.extend_from_slice(b"\n\n");
             self.event(&last, out);
+        }
+    }
+
+    /// How many of `bytes` belong to the current event, if it ends within them.
+    fn event_length(&mut self, bytes: &[u8]) -> Option<usize> {
+        if self.endpoint.is_ollama() {
+            Some(memchr::memchr(b'\n', bytes)? + 1)
+        } else {
+            self.boundary.find(bytes)
         }
     }
 
@@ -109,6 +121,9 @@ impl Watcher {
     }
 
     fn event(&mut self, bytes: &[u8], out: &mut Vec<u8>) {
+        if self.endpoint.is_ollama() {
+            return ollama::line(self, bytes, out);
+        }
         let event = Event::parse(bytes);
         self.has_ids |= event.has_id;
         let Some(data) = event.data.as_deref() else {

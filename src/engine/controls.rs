@@ -21,6 +21,13 @@ pub const CONTROL_FIELDS: &[&str] = &[
     "_debug_render_only", "nvext",
 ];
 
+/// Members of `options`, on Ollama's own routes. A value other than the loaded model's makes Ollama load it again.
+#[rustfmt::skip]
+pub const OLLAMA_LOADING_OPTIONS: &[&str] = &[
+    "num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "use_mlock", "low_vram", "numa", "f16_kv",
+    "logits_all", "vocab_only", "draft_num_predict",
+];
+
 /// Request headers that steer an engine, in lower case. One that ends in `*` is a prefix.
 #[rustfmt::skip]
 const CONTROL_HEADERS: &[&str] = &[

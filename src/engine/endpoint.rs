@@ -10,6 +10,10 @@ pub enum Endpoint {
     Rerank,
     Responses,
     Messages,
+    /// The routes of Ollama's own API.
+    OllamaChat,
+    OllamaGenerate,
+    OllamaEmbed,
     Score,
     Classify,
     Pooling,
@@ -34,6 +38,10 @@ const PATHS: &[(&str, Endpoint)] = &[
     ("/v1/rerank", Endpoint::Rerank),
     ("/v2/rerank", Endpoint::Rerank),
     ("/rerank", Endpoint::Rerank),
+    ("/api/chat", Endpoint::OllamaChat),
+    ("/api/generate", Endpoint::OllamaGenerate),
+    ("/api/embed", Endpoint::OllamaEmbed),
+    ("/api/embeddings", Endpoint::OllamaEmbed),
     ("/v2/embed", Endpoint::Embeddings),
     ("/v1/score", Endpoint::Score),
     ("/score", Endpoint::Score),
@@ -74,6 +82,9 @@ impl Endpoint {
             Self::Rerank => "rerank",
             Self::Responses => "responses",
             Self::Messages => "messages",
+            Self::OllamaChat => "ollama_chat",
+            Self::OllamaGenerate => "ollama_generate",
+            Self::OllamaEmbed => "ollama_embed",
             Self::Score => "score",
             Self::Classify => "classify",
             Self::Pooling => "pooling",
@@ -88,7 +99,17 @@ impl Endpoint {
 
     /// Whether it produces output tokens.
     pub fn generates(self) -> bool {
-        Self::GENERATING.contains(&self)
+        Self::GENERATING.contains(&self) || matches!(self, Self::OllamaChat | Self::OllamaGenerate)
+    }
+
+    /// Whether it belongs to Ollama's own API, whose streams are lines of JSON and have no comments.
+    pub fn is_ollama(self) -> bool {
+        matches!(self, Self::OllamaChat | Self::OllamaGenerate | Self::OllamaEmbed)
+    }
+
+    /// What ends one event of its streams.
+    pub fn event_end(self) -> &'static [u8] {
+        if self.is_ollama() { b"\n" } else { b"\n\n" }
     }
 
     /// Whether `stream` makes its answer a stream of events.

@@ -10,7 +10,10 @@ mod version;
 use serde::{Deserialize, Serialize};
 
 pub use admin_routes::is_admin_route;
-pub use controls::{ADAPTER_FIELDS, CONTROL_FIELDS, UNREPEATABLE_FIELDS, is_control_header, is_model_header};
+pub use controls::{
+    ADAPTER_FIELDS, CONTROL_FIELDS, OLLAMA_LOADING_OPTIONS, UNREPEATABLE_FIELDS, is_control_header,
+    is_model_header,
+};
 pub use dialect::{
     Addressing, Capacity, Continuation, DIALECTS, Dialect, ERROR_PHRASES, GENERIC, Gauges, RANK_HEADER,
     TIME_FIELDS, TOKENIZE_PATH,

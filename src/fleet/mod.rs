@@ -12,6 +12,7 @@ mod membership;
 mod model_list;
 mod monitor;
 mod names;
+mod ollama;
 mod outlier;
 mod pool;
 mod profile;

@@ -18,7 +18,7 @@ impl Responder<'_> {
     /// space, gets its head early, and comments. Any other wait is short enough to end in a true status.
     pub async fn await_first_token<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Abort> {
         let (mut work, status) = (pin!(work), &self.gateway.observer.status);
-        if !self.streamed {
+        if !self.streamed || self.endpoint.is_ollama() {
             return self.downstream.wait(status, work).await;
         }
         let silence = self.config.server.keepalive_after.0;

@@ -11,6 +11,7 @@ use super::abort::Abort;
 use super::auth;
 use super::downstream::response_head::own_lines;
 use super::header_lines::{line, text};
+use super::ollama_routes;
 use super::reply::Reply;
 use super::request::{RequestOptions, routing};
 use super::responder::Responder;
@@ -40,6 +41,9 @@ pub async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
     }
     if routes::asks_for_websocket(request) {
         return Err(routes::refuse_websocket(responder).into());
+    }
+    if let Some(reply) = ollama_routes::answer(responder, method.as_str(), &path).await? {
+        return Ok(reply);
     }
     match (method.as_str(), routes::segments(&path).as_slice()) {
         ("GET" | "HEAD", ["health"]) => Ok(health(responder)),

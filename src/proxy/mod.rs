@@ -10,6 +10,7 @@ mod http2;
 mod keepalive;
 mod listener;
 mod metadata_routes;
+mod ollama_routes;
 mod pipeline;
 mod prewarm;
 mod record_guard;

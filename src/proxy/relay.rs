@@ -9,7 +9,7 @@ use super::abort::Abort;
 use super::downstream::response_head::HeadWriter;
 use super::reply::{Reply, ReplyBody, Source};
 use super::responder::{LastWrite, Responder};
-use crate::api::{self, Code, ReplyEnd, ReplyHead};
+use crate::api::{self, Code, Endpoint, ReplyEnd, ReplyHead};
 use crate::observe::EndedBy;
 
 /// A stream gives back a buffer that has grown past this.
@@ -72,12 +72,15 @@ async fn send(responder: &mut Responder<'_>, head: Option<HeadWriter>, bytes: &[
     if let Some(inside) = &mut responder.inside_event
         && !bytes.is_empty()
     {
-        *inside = is_inside_event(bytes);
+        *inside = is_inside_event(bytes, responder.endpoint);
     }
     responder.downstream.send(head, bytes, false).await
 }
 
-fn is_inside_event(bytes: &[u8]) -> bool {
+fn is_inside_event(bytes: &[u8], endpoint: Endpoint) -> bool {
+    if endpoint.is_ollama() {
+        return !bytes.ends_with(b"\n");
+    }
     !matches!(
         bytes,
         [.., b'\n', b'\n'] | [.., b'\n' | b'\r', b'\r'] | [.., b'\n' | b'\r', b'\r', b'\n'] | [b'\n']
@@ -123,9 +126,9 @@ async fn finish(
         // Without events, only a broken transfer can say that it failed.
         return Ok(if end.failure.is_some() { LastWrite::Break } else { LastWrite::Send(start, out.into()) });
     };
-    let is_inside = if out.is_empty() { was_inside } else { is_inside_event(&out) };
+    let is_inside = if out.is_empty() { was_inside } else { is_inside_event(&out, responder.endpoint) };
     if is_inside {
-        out.extend_from_slice(b"\n\n");
+        out.extend_from_slice(responder.endpoint.event_end());
     }
     if end.takes_comment && !responder.hide_timing {
         out.extend_from_slice(b": server-timing ");

@@ -42,7 +42,8 @@ pub struct Responder<'a> {
     pub streamed: bool,
     /// Once the answer has begun as events: whether the last write ended in the middle of one.
     pub inside_event: Option<bool>,
-    endpoint: Endpoint,
+    /// Decides how errors are spelled.
+    pub endpoint: Endpoint,
     /// The status that has been sent.
     status: Option<u16>,
     /// Header lines that go on the answer, whatever it turns out to be.
@@ -357,7 +358,7 @@ impl<'a> Responder<'a> {
         let Some(inside_event) = self.inside_event else { return LastWrite::Break };
         let mut body = Vec::new();
         if inside_event {
-            body.extend_from_slice(b"\n\n");
+            body.extend_from_slice(self.endpoint.event_end());
         } else if self.stage() == Stage::Held && !self.hide_timing {
             // Its head went out with only the start of the hold in it.
             body.extend_from_slice(b": server-timing ");

@@ -26,6 +26,7 @@ mod logs;
 mod membership;
 mod models;
 mod neighbours;
+mod ollama;
 mod ops;
 mod passthrough;
 mod prefixes;

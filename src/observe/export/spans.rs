@@ -82,8 +82,9 @@ fn unix_nanos(record: &Record, ms: f64) -> u64 {
 
 fn operation(record: &Record) -> Option<&'static str> {
     record.endpoint.map(|endpoint| match endpoint {
-        Endpoint::Chat | Endpoint::Responses | Endpoint::Messages => "chat",
-        Endpoint::Completions => "text_completion",
+        Endpoint::Chat | Endpoint::Responses | Endpoint::Messages | Endpoint::OllamaChat => "chat",
+        Endpoint::Completions | Endpoint::OllamaGenerate => "text_completion",
+        Endpoint::OllamaEmbed => "embeddings",
         _ => endpoint.name(),
     })
 }

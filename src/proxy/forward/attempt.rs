@@ -11,7 +11,7 @@ use super::outcome::{Cause, Failure, Outcome};
 use super::request_head;
 use super::screen::{self, Opening};
 use super::settle::Attempt;
-use crate::api::{Edits, Watcher};
+use crate::api::{Edits, Watcher, ollama};
 use crate::fleet::{Assignment, Replica, Settings};
 use crate::observe::{FailedAttempt, Phase};
 use crate::process::Held;
@@ -72,6 +72,9 @@ pub(super) async fn send(mut attempt: Attempt, sending: Sending<'_>) -> Result<S
     let mut held = Holdback::new(&request.memory);
     let begun = async {
         let (mut connection, mut head) = exchange.await_head().await?;
+        if request.scan.endpoint.is_ollama() {
+            head.events = head.get("content-type").is_some_and(ollama::is_stream);
+        }
         head.events &= head.status == 200;
         screen::check_encoding(request.scan.endpoint, &head)?;
         let read = exchange.await_output(&mut connection, &head, &mut watcher, &mut held).await;

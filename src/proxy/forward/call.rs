@@ -82,7 +82,7 @@ impl Call {
         let (request, options) = (&self.request, &self.request.options);
         let is_first_token = self.earlier.is_none();
         let mut avoid: Vec<_> = self.retries.failed_replicas().map(|tried| tried.replica.clone()).collect();
-        if !is_first_token || self.needs_listed_model() {
+        if !is_first_token || self.needs_listed_model() || request.scan.endpoint.is_ollama() {
             avoid.extend(
                 self.destination.pool.replicas().into_iter().filter(|replica| !self.can_use(replica)),
             );
@@ -232,7 +232,8 @@ impl Call {
     fn can_use(&self, replica: &Replica) -> bool {
         let can_answer =
             self.earlier.is_none() || replica.dialect().continuation_at(self.request.scan.endpoint).is_some();
-        can_answer && (replica.lists_models() || !self.needs_listed_model())
+        let has_route = replica.is_ollama() || !self.request.scan.endpoint.is_ollama();
+        can_answer && has_route && (replica.lists_models() || !self.needs_listed_model())
     }
 
     /// A replica that does not say what it serves may run any model, whichever it is asked for. So a tenant

@@ -134,6 +134,9 @@ fn fall_back(call: &mut Call, refusal: Option<Refusal>) -> bool {
         return false;
     }
     let Some(destination) = request.gateway.fleet.overflow(target, &call.destination) else { return false };
+    if request.scan.endpoint.is_ollama() && destination.ollama_replicas().next().is_none() {
+        return false;
+    }
     if destination.model != call.destination.model {
         let name: Arc<str> = target.model.as_deref().map_or(destination.model.clone(), Into::into);
         let fleet = &request.gateway.fleet;

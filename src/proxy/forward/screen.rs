@@ -40,6 +40,9 @@ pub(super) fn check(
     if head.status < 300 && !head.events && is_done {
         watcher.report.read(Json(body));
         watcher.report.close();
+        if request.scan.endpoint.is_ollama() {
+            api::ollama::read(&mut watcher.report, Json(body));
+        }
     }
     if let Some(error) = watcher.report.error.take() {
         // An error inside a 200 is handled as the status that it stands for.

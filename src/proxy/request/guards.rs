@@ -1,6 +1,6 @@
 //! The edits that hold a request to its tenant's limits, however it spells its fields.
 
-use crate::api::{ApiError, Code, Edits, Endpoint, Field, Scan};
+use crate::api::{ApiError, Code, Edits, Endpoint, Field, Scan, ollama};
 use crate::config::Config;
 use crate::engine::{ADAPTER_FIELDS, CONTROL_FIELDS};
 use crate::tenant::Tenant;
@@ -16,6 +16,11 @@ pub fn edits(
     if let Some(cap) = tenant.config.max_output_tokens {
         edits.cap_output(scan, cap.get());
     }
+    if scan.endpoint.is_ollama() {
+        let cap = tenant.config.max_output_tokens.map(u32::from);
+        let names = ollama::edits(scan, cap, &config.server.allow_fields, &mut edits)?;
+        removed.extend(names.into_iter().map(str::to_owned));
+    }
     for name in scan.controls() {
         // It is the maximum of llama.cpp's own routes, whose answers would run on without it.
         let is_own_limit = scan.endpoint == Endpoint::Extra && name == "n_predict";
@@ -28,7 +33,7 @@ pub fn edits(
         }
     }
     // Some engines take "true" or 1 for true and others for false, and a stream is charged by its usage event.
-    if scan.streamed() && !scan.get(Field::Stream).is_some_and(|stream| stream.is_true()) {
+    if scan.streamed() && scan.get(Field::Stream).is_some_and(|stream| !stream.is_true()) {
         edits.set(Field::Stream, "true");
     }
     if !tenant.anonymous {

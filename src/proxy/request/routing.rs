@@ -22,6 +22,9 @@ pub fn destination(
     let route = fleet
         .route(model, &|| *conversation)
         .ok_or_else(|| fleet.no_route(model, tenant.config.models.as_deref()))?;
+    if scan.endpoint.is_ollama() {
+        return fleet.route_to_ollama(model, route, &|| *conversation);
+    }
     let Some(previous) = scan.get(Field::PreviousResponse) else { return Ok(route) };
     // A replica may have been restarted with another model, and an engine may ignore the name that it is asked for.
     let serves = |owner: &Destination, model: &str| {
