@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the official SDKs through the debug build, against llama.cpp and the simulator.
+# Runs the official SDKs through the debug build, against llama.cpp, Ollama and the simulator.
 # Arguments go to pytest. A part whose tool is missing is skipped, unless HOPWISE_REQUIRE_TOOLS=1.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -13,6 +13,7 @@ export HOPWISE
 scripts/setup-python.sh
 if [[ ${HOPWISE_REQUIRE_TOOLS:-} == 1 ]] || command -v micromamba >/dev/null; then
     scripts/setup-llama.sh
+    scripts/setup-ollama.sh
 fi
 if command -v npm >/dev/null; then
     npm ci --prefix tests/engines/node --ignore-scripts --no-audit --no-fund --loglevel error

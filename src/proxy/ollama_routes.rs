@@ -12,6 +12,7 @@ use super::downstream::response_head::own_lines;
 use super::reply::Reply;
 use super::request::{RequestOptions, body};
 use super::responder::Responder;
+use super::routes;
 use crate::api::json::Json;
 use crate::api::{ApiError, Code, Endpoint, ReplyEnd, ReplyHead, Scan, error_message};
 use crate::fleet::{Destination, Fleet, Pool, Replica};
@@ -51,9 +52,9 @@ pub async fn answer(responder: &mut Responder<'_>, method: &str, path: &str) -> 
         (_, "/api/version") if !has_ollama() => {
             return Err(Code::NotFound.because("No replica is an Ollama.").into());
         }
-        (_, "/api/tags" | "/api/version") => return Err(wrong_method("GET").into()),
-        (_, "/api/show") => return Err(wrong_method("POST").into()),
-        _ if Endpoint::at(path).is_some() => return Ok(None),
+        (_, "/api/tags" | "/api/version") => return Err(wrong_method(responder, "GET, HEAD").into()),
+        (_, "/api/show") => return Err(wrong_method(responder, "POST").into()),
+        _ if routes::inference(path, &responder.config).is_some() => return Ok(None),
         _ => {
             let message = "Of Ollama's API, the gateway serves /api/chat, generate, embed, embeddings, tags, show and \
                            version. Models are managed on the replicas themselves.";
@@ -63,8 +64,9 @@ pub async fn answer(responder: &mut Responder<'_>, method: &str, path: &str) -> 
     serve(responder, look_up).await.map(Some)
 }
 
-fn wrong_method(right: &str) -> ApiError {
-    Code::NotFound.because(format!("This route takes {right}."))
+fn wrong_method(responder: &mut Responder<'_>, methods: &'static str) -> ApiError {
+    responder.add_header("allow", methods);
+    Code::MethodNotAllowed.because(format!("This route takes only {methods}."))
 }
 
 async fn serve(responder: &mut Responder<'_>, look_up: LookUp) -> Result<Reply, Abort> {
@@ -104,7 +106,7 @@ async fn read_show(
     tenant: &Tenant,
     memory: Held,
 ) -> Result<(Arc<str>, bool), Abort> {
-    let announced = body::Announced::of(&responder.downstream.request()?.headers);
+    let announced = body::Announced::of(&responder.downstream.request()?.headers)?;
     let body = body::read(responder.downstream, announced, memory, &responder.config.server).await?;
     let scan = Scan::new(Endpoint::OllamaChat, body.bytes)?;
     let stated = Json(scan.body());

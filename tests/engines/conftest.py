@@ -1,9 +1,9 @@
-"""Gateways in front of the simulator, for the SDK tests."""
+"""Gateways in front of the simulator, and the real engines that tests share."""
 
 from collections.abc import Iterator
 
 import pytest
-from harness import Server, gateway, simulator
+from harness import Server, gateway, llama, ollama, simulator
 
 TENANTS = """
 [tenants.app]
@@ -31,3 +31,15 @@ def doomed() -> Iterator[tuple[str, Server]]:
     """A gateway's URL, and its only replica for the test to kill."""
     with simulator() as replica, gateway(replica.url) as front:
         yield front.url, replica
+
+
+@pytest.fixture(scope="session")
+def real_llama() -> Iterator[Server]:
+    with llama(1) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def real_ollama() -> Iterator[Server]:
+    with ollama() as server:
+        yield server

@@ -82,6 +82,43 @@ def llama(slots: int) -> Iterator[Server]:
         yield server
 
 
+# Ollama offers tools only to a model whose template mentions them.
+MODELFILE = (
+    f"""
+FROM {ROOT / ".cache/smol.gguf"}
+PARAMETER num_thread 1
+PARAMETER num_ctx 1024
+"""
+    + '''
+TEMPLATE """{{ if .Tools }}{{ .Tools }}{{ end }}{{ range .Messages }}<|im_start|>{{ .Role }}
+{{ .Content }}<|im_end|>
+{{ end }}<|im_start|>assistant
+"""
+'''
+)
+
+
+@contextmanager
+def ollama() -> Iterator[Server]:
+    """An Ollama with a home of its own, which holds the model `smol`."""
+    program = require(ROOT / ".cache/ollama/bin/ollama")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with TemporaryDirectory() as home:
+        env = {"HOME": home, "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
+        Path(home, "Modelfile").write_text(MODELFILE)
+        with subprocess.Popen([program, "serve"], env=env) as process:
+            try:
+                wait_for(lambda: answers(f"http://{address}"), process)
+                subprocess.run(
+                    [program, "create", "smol"], cwd=home, env=env, check=True
+                )
+                yield Server(f"http://{address}", process)
+            finally:
+                # Killing it would leave the process that runs the model behind.
+                process.terminate()
+
+
 @contextmanager
 def gateway(*replicas: str, config: str | None = None) -> Iterator[Server]:
     """A gateway that is ready. With `config`, the replicas are added to that text."""

@@ -165,7 +165,9 @@ async fn requests_go_only_to_ollamas_even_when_they_are_the_busier_replicas() {
         let gateway = Gateway::ready(&pools).await;
         for turn in 0..8 {
             let request = chat().set("messages", json!([{"role": "user", "content": prose(turn, 50)}]));
-            clients.push(gateway.begin(&request).await);
+            let mut client = gateway.open(&request).await;
+            client.until(WORD).await;
+            clients.push(client);
         }
         let refusal = message(&gateway.send(&chat().set("model", "big")).await, 404, "not_found");
         assert!(refusal.contains("/v1/chat/completions"), "{refusal}");

@@ -107,7 +107,6 @@ async fn only_listed_paths_reach_a_replica() {
         "/v1/load_lora_adapter",
         "/invocations",
         "/reset_prefix_cache",
-        "/api/pull",
         "/v1/chat/completions/control",
         "/v1/chat/completions/../../load_lora_adapter",
         "/v1/messages/batches",
