@@ -75,6 +75,7 @@ OLLAMA = [
 VARYING = ("id", "_id", "created", "_at", "_duration", "_ms", "_second")
 # Ollama builds these texts from a map, in no fixed order.
 UNORDERED = ("modelfile", "parameters")
+BLANK_USAGE = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +133,9 @@ def read_line(line: bytes) -> Any:
 
 
 def steady(members: dict[str, Any]) -> dict[str, Any]:
+    # Asked for usage, Ollama also puts a blank one into each chunk of a completion.
+    if members.get("usage") == BLANK_USAGE:
+        del members["usage"]
     for key, value in members.items():
         if key.endswith(VARYING):
             members[key] = None
