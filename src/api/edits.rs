@@ -26,6 +26,11 @@ impl Edits {
         self.0.push((field, None));
     }
 
+    /// Takes back any edit of `field`.
+    pub fn keep(&mut self, field: Field) {
+        self.0.retain(|(edited, _)| *edited != field);
+    }
+
     /// Asks for a stream's usage, and keeps the client's other stream options.
     pub fn include_usage(&mut self, scan: &Scan) {
         let mut options = String::from("{");

@@ -106,7 +106,11 @@ impl ApiError {
                           "error": data["error"]});
         }
         let name = if endpoint.has_choices() { "" } else { "event: error\n" };
-        format!("{name}data: {data}\n\n").into_bytes()
+        let mut events = format!("{name}data: {data}\n\n");
+        if endpoint == Endpoint::Responses {
+            events += &response_failed(self.code.name(), &self.message, self.code.status(), self.permanent);
+        }
+        events.into_bytes()
     }
 
     fn json(&self, endpoint: Endpoint) -> Value {
@@ -130,4 +134,14 @@ impl ApiError {
             _ => json!({"error": {"message": message, "type": openai, "param": null, "code": code}}),
         }
     }
+}
+
+/// The last event of a Responses stream that fails. Codex reads this one, and ignores `error`.
+pub(super) fn response_failed(code: &str, message: &str, status: u16, is_permanent: bool) -> String {
+    // Codex sends a request again unless it is told that the prompt is at fault.
+    let is_permanent = is_permanent || (status < 500 && ![408, 429].contains(&status));
+    let error = json!({"code": if is_permanent { "invalid_prompt" } else { code }, "message": message});
+    let response =
+        json!({"id": "resp_failed", "object": "response", "status": "failed", "output": [], "error": error});
+    format!("event: response.failed\ndata: {}\n\n", json!({"type": "response.failed", "response": response}))
 }

@@ -1,5 +1,6 @@
 //! Wire formats: what is read from requests and responses, and how errors are spelled. No I/O.
 
+mod added_usage;
 mod edits;
 mod error;
 mod form;

@@ -16,9 +16,8 @@ pub trait PromptSink {
     }
 }
 
-const PARTS: [Field; 9] = [
-    ollama::CONTEXT,
-    Field::System,
+/// Those that follow the system prompt.
+const PARTS: [Field; 7] = [
     Field::Instructions,
     Field::Messages,
     Field::Input,
@@ -55,6 +54,13 @@ const MAX_LABEL_BYTES: usize = 128;
 /// Long members that only their provider can read.
 const SEALED: [&[u8]; 3] = [b"signature", b"encrypted_content", b"logprobs"];
 
+/// Claude Code's first system block, which can differ between turns and which vLLM drops. A long block is not that one.
+const BILLING_LINE: &str = "x-anthropic-billing-header:";
+const MAX_BILLING_BYTES: usize = 512;
+
+/// How the user messages begin in which Codex describes its folder, ahead of the question.
+const PREAMBLES: [&str; 3] = ["<environment_context>", "<user_instructions>", "# AGENTS.md instructions"];
+
 impl Scan {
     /// Feeds the whole prompt to `sink`.
     pub fn prompt(&self, sink: &mut impl PromptSink) {
@@ -68,6 +74,12 @@ impl Scan {
         }
         if let Some(images) = self.get(ollama::IMAGES) {
             images.items(|image| sink.media(image.0));
+        }
+        if let Some(context) = self.get(ollama::CONTEXT) {
+            let _ = content(&mut Reader::new(context.0), sink);
+        }
+        if let Some(system) = self.get(Field::System) {
+            system_prompt(system, sink);
         }
         for part in PARTS.into_iter().filter_map(|field| self.get(field)) {
             let _ = content(&mut Reader::new(part.0), sink);
@@ -90,7 +102,7 @@ impl Scan {
             || self.get(Field::CachePrompt).is_some_and(|value| value.0 == b"false")
     }
 
-    /// Feeds the part that every turn of one conversation repeats: up to its first user message.
+    /// Feeds the part that every turn of one conversation repeats: up to the first message that its user wrote.
     /// A prompt that has no turns is a conversation of its own.
     pub fn opening(&self, sink: &mut impl PromptSink) {
         let mut found_user = false;
@@ -98,7 +110,7 @@ impl Scan {
             turns.items(|message| {
                 if !found_user && let Some(role) = message.get("role") {
                     let _ = content(&mut Reader::new(message.0), sink);
-                    found_user = role.text().is_some_and(|role| role == "user");
+                    found_user = role.text().is_some_and(|role| role == "user") && !is_preamble(message);
                 }
             });
         }
@@ -106,6 +118,38 @@ impl Scan {
             self.prompt(sink);
         }
     }
+}
+
+fn system_prompt(system: Json<'_>, sink: &mut impl PromptSink) {
+    let reader = &mut Reader::new(system.0);
+    let mut is_first = true;
+    // The body was validated, so reading cannot fail.
+    let _ = match reader.peek() {
+        Some(b'[') => reader.array(|reader| {
+            if !std::mem::take(&mut is_first) {
+                return content(reader, sink);
+            }
+            let block = reader.value()?;
+            if block.0.len() <= MAX_BILLING_BYTES && begins_with(block, &[BILLING_LINE]) {
+                return Ok(());
+            }
+            content(&mut Reader::new(block.0), sink)
+        }),
+        _ => content(reader, sink),
+    };
+}
+
+fn is_preamble(message: Json<'_>) -> bool {
+    let Some(parts) = message.get("content") else { return false };
+    let mut found = false;
+    parts.items(|part| found |= begins_with(part, &PREAMBLES));
+    found
+}
+
+/// Whether a content part's text begins in one of these ways.
+fn begins_with(part: Json<'_>, starts: &[&str]) -> bool {
+    let text = part.get("text").and_then(Json::text);
+    text.is_some_and(|text| starts.iter().any(|start| text.starts_with(start)))
 }
 
 /// A string, a token id, a message, a content part, or a list of any of these.

@@ -211,6 +211,11 @@ impl Scan {
         asks && !declines
     }
 
+    /// Whether the body has `field`, even as `null`.
+    pub fn has(&self, field: Field) -> bool {
+        self.members.iter().any(|member| member.field == field)
+    }
+
     /// The fields that bound this endpoint's output. Every engine understands the first.
     pub fn output_fields(&self) -> &'static [Field] {
         match self.endpoint {

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
+use super::added_usage::AddedUsage;
+use super::error::response_failed;
 use super::json::{self, Json, Reader};
 use super::sse::{Boundary, Event};
 use super::{Endpoint, ReplicaError, Report, UsageFinder, ollama};
@@ -28,6 +30,7 @@ pub struct Watcher {
     pub awaits_text: bool,
     endpoint: Endpoint,
     hide_usage: bool,
+    added_usage: AddedUsage,
     boundary: Boundary,
     /// The start of an event whose end has not come. At most `MAX_EVENT` plus one read.
     partial: Vec<u8>,
@@ -82,6 +85,17 @@ impl Watcher {
             last.extend_from_slice(b"\n\n");
             self.event(&last, out);
         }
+        self.release(out);
+    }
+
+    /// Whether a chunk with a finish reason is kept back for the usage event that should follow at once.
+    pub fn awaits_usage(&self) -> bool {
+        self.added_usage.is_holding()
+    }
+
+    /// Passes that chunk on without waiting any longer.
+    pub fn release(&mut self, out: &mut Vec<u8>) {
+        self.added_usage.release(out);
     }
 
     /// How many of `bytes` belong to the current event, if it ends within them.
@@ -111,6 +125,7 @@ impl Watcher {
 
     /// Passes on the unfinished event as it comes, with only its usage read.
     pub fn spill(&mut self, out: &mut Vec<u8>) {
+        self.release(out);
         let start = std::mem::take(&mut self.partial);
         self.oversized.insert(Box::default()).feed(&start, &mut self.report.usage);
         self.has_output = true;
@@ -127,8 +142,10 @@ impl Watcher {
         let event = Event::parse(bytes);
         self.has_ids |= event.has_id;
         let Some(data) = event.data.as_deref() else {
+            self.release(out);
             return out.extend_from_slice(bytes);
         };
+        let (had_output, finished) = (self.has_output, self.report.finished);
         let kind = match data {
             b"[DONE]" => Kind::End,
             _ if self.endpoint.has_choices() => self.chunk(data),
@@ -142,19 +159,34 @@ impl Watcher {
         if event.name == b"error" && self.report.error.is_none() {
             self.report.error = Some(ReplicaError { status: 500, body: data.to_vec() });
         }
+        let is_given_up = self.report.aborted && (self.hides_abort || !self.has_output);
+        if kind == Kind::Usage && self.hide_usage && self.report.error.is_none() && !is_given_up {
+            return self.added_usage.hide(Json(data), self.endpoint, out);
+        }
+        self.release(out);
         if kind == Kind::End || self.report.error.is_some() {
-            self.terminator = Some(bytes.to_vec());
+            let mut terminator = bytes.to_vec();
+            if self.endpoint == Endpoint::Responses
+                && let Some(error) = self.report.error.as_ref().filter(|_| kind != Kind::End)
+            {
+                // The stream is not read past its error, so the engine's own last event would be lost.
+                let message = super::error_message(&error.body).unwrap_or_default();
+                terminator.extend(response_failed("server_error", &message, error.status, false).bytes());
+            }
+            self.terminator = Some(terminator);
             return;
         }
-        let is_given_up = self.report.aborted && (self.hides_abort || !self.has_output);
-        if is_given_up || (kind == Kind::Usage && self.hide_usage) {
+        if is_given_up {
             return;
         }
         if kind == Kind::Output {
             self.events = self.events.saturating_add(1);
             self.has_output = self.has_output || self.events > MAX_OPENING_EVENTS || !is_opening(Json(data));
         }
-        out.extend_from_slice(bytes);
+        let may_be_last = self.hide_usage && had_output && self.report.finished > finished;
+        if !(may_be_last && self.added_usage.hold(bytes, data)) {
+            out.extend_from_slice(bytes);
+        }
     }
 
     /// An event of the chat or completions API.

@@ -1,5 +1,6 @@
 //! Configuration: TOML text in, valid types out. docs/configuration.md describes every key.
 
+mod pattern;
 mod policy;
 mod pool;
 mod problem;
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+pub use pattern::{is_pattern, matches};
 pub use policy::{Cache, CacheMode, Canary, Class, Model, Pin, Price, Target, Tenant};
 pub use pool::{Pool, ReplicaUrl};
 pub use problem::ConfigError;
@@ -39,6 +41,9 @@ pub struct Config {
     /// Every file that went into this config. A change to any of them calls for a reload.
     #[serde(skip)]
     pub files: Vec<PathBuf>,
+    /// The keys of `models` that are patterns, longest first.
+    #[serde(skip)]
+    patterns: Vec<String>,
 }
 
 impl Config {

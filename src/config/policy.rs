@@ -76,7 +76,7 @@ pub struct Pin {
 }
 
 /// What a model name that clients use stands for.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Model {
     /// The name that replicas know it by, if this one is an alias.
@@ -89,7 +89,7 @@ pub struct Model {
 }
 
 /// The price of a million tokens.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Price {
     pub prompt: f64,

@@ -39,6 +39,7 @@ pub(super) fn finish(mut config: Config, folder: &Path) -> Result<Config, Proble
         refers(tenant.default_class.as_ref(), &config.classes, format!("{at}.default_class"))?;
     }
     routing(&config)?;
+    config.patterns = super::pattern::resolve(&config)?;
     config.files = files.read;
     Ok(config)
 }

@@ -169,3 +169,15 @@ fn the_manual_has_every_key_and_no_other() {
         );
     }
 }
+
+#[test]
+fn a_pattern_that_cannot_work_is_refused() {
+    for (table, words) in [
+        ("[models.'a-*']", "does nothing"),
+        ("[models.'a-*']\nmodel = 'b-*'", "not a pattern"),
+        ("[models.'^a-.*$']\nmodel = 'b'", "only a single `*`"),
+        ("[tenants.a]\nkeys = ['sk-0123456789abcdef']\nmodels = ['a-?*']", "only a single `*`"),
+    ] {
+        assert!(error(table).contains(words), "{}", error(table));
+    }
+}

@@ -8,13 +8,15 @@ use serde_json::Value;
 use super::catalog::Catalog;
 use super::listings::merge_names;
 use super::model_list::{Model, Names};
+use super::routing::knows;
 use super::{Fleet, Layout};
-use crate::config::Price;
+use crate::config::{self, Price};
 
 impl Fleet {
     /// Every name of the model called `name`, that one included. The first is canonical.
     ///
-    /// An alias in the config is a model of its own, with its own price and its own users.
+    /// An alias in the config is a model of its own, with its own price and its own users. So is a pattern that
+    /// renames: it is the canonical name of all that it matches, which keeps clients from making up metric labels.
     pub fn names_of(&self, name: &str) -> Arc<[Arc<str>]> {
         self.layout.load().names_of(name)
     }
@@ -26,18 +28,32 @@ impl Fleet {
         if models.is_empty() {
             return Price::default();
         }
-        let own = |name: &str| layout.names_of(name).iter().find_map(|name| models.get(&**name)?.price);
-        own(name).or_else(|| own(models.get(name)?.model.as_deref()?)).unwrap_or_default()
+        let own = |name: &str| {
+            let names = layout.names_of(name);
+            let exact = names.iter().find_map(|name| models.get(&**name)?.price);
+            exact.or_else(|| names.iter().find_map(|name| layout.configured(name)?.1.price))
+        };
+        own(name).or_else(|| own(layout.configured(name)?.1.model.as_deref()?)).unwrap_or_default()
     }
 
     /// The canonical names of the models that clients can name, or of those of them that are `allowed`.
     /// It stops at about `most`, so that its cost need not grow with the fleet's lists.
     pub fn model_names(&self, allowed: Option<&[String]>, most: usize) -> BTreeSet<Arc<str>> {
         let layout = self.layout.load();
-        let canonical =
-            |name: &str| Some(layout.names_of(name)[0].clone()).filter(|name| layout.model(name).is_some());
+        let canonical = |name: &str| {
+            Some(layout.listed_name(name))
+                .filter(|name| !config::is_pattern(name) && layout.model(name).is_some())
+        };
         if let Some(allowed) = allowed {
+            // A pattern is no name, so it stands for the names that fit it.
+            let fits = |name: &Arc<str>| {
+                let names = layout.names_of(name);
+                allowed.iter().any(|pattern| names.iter().any(|name| config::matches(pattern, name)))
+            };
             let mut names = BTreeSet::new();
+            if allowed.iter().any(|name| config::is_pattern(name)) {
+                names.extend(self.model_names(None, usize::MAX).into_iter().filter(fits).take(most));
+            }
             for name in allowed.iter().filter_map(|name| canonical(name)) {
                 names.insert(name);
                 if names.len() >= most {
@@ -56,9 +72,11 @@ impl Fleet {
         names
     }
 
-    /// The entry in `/v1/models` of a model, by its canonical name.
+    /// The entry in `/v1/models` of a model, by any of its names.
     pub fn model_entry(&self, name: &str) -> Option<Value> {
-        self.layout.load().model(name).map(|model| model.entry(name))
+        let layout = self.layout.load();
+        let name = layout.listed_name(name);
+        layout.model(&name).map(|model| model.entry(&name))
     }
 
     /// Whether a model is configured or may be served, or has been since the last reload.
@@ -75,14 +93,40 @@ impl Fleet {
 }
 
 impl Layout {
+    /// The table under `[models]` for `name`, and its key. A pattern does not rename a model that is served as it is.
+    pub(super) fn configured(&self, name: &str) -> Option<(&String, &config::Model)> {
+        self.config.model(name).filter(|(key, model)| {
+            *key == name || model.model.as_deref().is_none_or(|real| real != name && !self.serves(name))
+        })
+    }
+
+    fn serves(&self, name: &str) -> bool {
+        self.pools.values().filter(|pool| !pool.settings().reserved).any(|pool| {
+            let catalog = pool.catalog();
+            catalog.lists(name) || knows(pool, &catalog, name)
+        })
+    }
+
+    /// The canonical name, unless that is a pattern.
+    fn listed_name(&self, name: &str) -> Arc<str> {
+        Some(self.names_of(name)[0].clone())
+            .filter(|name| !config::is_pattern(name))
+            .unwrap_or_else(|| name.into())
+    }
+
     /// The model that is listed under `name`, or that `name` is an alias for.
     fn model(&self, name: &str) -> Option<Model> {
         let listed = |name: &str| self.pools.values().find_map(|pool| pool.catalog().model(name).cloned());
-        let real = self.config.models.get(name).and_then(|model| model.model.as_deref());
+        let real = self.configured(name).and_then(|(_, model)| model.model.as_deref());
         real.and_then(|real| listed(&self.names_of(real)[0])).or_else(|| listed(name))
     }
 
     fn names_of(&self, name: &str) -> Names {
+        if let Some((pattern, _)) =
+            self.configured(name).filter(|(key, model)| *key != name && model.model.is_some())
+        {
+            return [pattern.as_str().into(), name.into()].into();
+        }
         let found =
             self.gather(name, Catalog::listed_names).or_else(|| self.gather(name, Catalog::former_names));
         let Some(names) = found.filter(|names| names.iter().any(|known| **known == *name)) else {

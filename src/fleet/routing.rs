@@ -50,12 +50,14 @@ impl Fleet {
     /// `conversation` gives a number that is the same for every turn of one conversation.
     pub fn route(&self, name: &str, conversation: &dyn Fn() -> u64) -> Option<Destination> {
         let layout = self.layout.load();
-        let configured = layout.config.models.get(name);
+        let (key, configured) = layout.configured(name).unzip();
         let pool = configured.and_then(|model| model.pool.as_deref());
         let model = configured.and_then(|model| model.model.as_deref()).unwrap_or(name);
-        let reach = if configured.is_some() { Reach::Any } else { Reach::Awaiting };
+        // A pattern that renames nothing also fits misspelt names.
+        let is_named = key.is_some_and(|key| key == name) || model != name;
+        let reach = if is_named { Reach::Any } else { Reach::Awaiting };
         let baseline = layout.find(pool, model, reach, conversation);
-        let Some(rollout) = layout.rollouts.get(name) else { return baseline };
+        let Some(rollout) = key.and_then(|key| layout.rollouts.get(key)) else { return baseline };
         if rollout.takes(conversation()) {
             let canary = &rollout.config;
             let candidate = layout.find(
@@ -76,7 +78,7 @@ impl Fleet {
     /// The pool that has taken over from the one in which a request for `name` found no replica.
     pub fn reroute(&self, name: &str, refused: &Destination) -> Option<Destination> {
         let layout = self.layout.load();
-        let configured = layout.config.models.get(name);
+        let configured = layout.configured(name).map(|(_, model)| model);
         let is_candidate = refused.side.as_ref().is_some_and(Side::is_candidate);
         let canary = configured.and_then(|model| model.canary.as_ref()).filter(|_| is_candidate);
         let pool = canary.and_then(|canary| canary.pool.as_deref()).or_else(|| configured?.pool.as_deref());
@@ -88,7 +90,7 @@ impl Fleet {
 
     /// Whether replicas know either side of `name`'s canary as `model`.
     pub fn is_side_of(&self, name: &str, model: &str) -> bool {
-        self.layout.load().config.models.get(name).is_some_and(|configured| {
+        self.layout.load().configured(name).is_some_and(|(_, configured)| {
             configured.model.as_deref().unwrap_or(name) == model
                 || configured.canary.as_ref().is_some_and(|canary| canary.model.as_deref() == Some(model))
         })
@@ -97,7 +99,7 @@ impl Fleet {
     /// Where a request goes that `refused` would not take.
     pub fn overflow(&self, target: &Target, refused: &Destination) -> Option<Destination> {
         let layout = self.layout.load();
-        let alias = target.model.as_ref().and_then(|name| layout.config.models.get(name));
+        let alias = target.model.as_ref().and_then(|name| Some(layout.configured(name)?.1));
         let pool = target.pool.as_deref().or(alias.and_then(|alias| alias.pool.as_deref()));
         let stated = alias.and_then(|alias| alias.model.as_deref()).or(target.model.as_deref());
         let found = layout
@@ -195,6 +197,6 @@ impl Layout {
 }
 
 /// Whether `model` is a name that the pool had lately, or that its config gives it.
-fn knows(pool: &Pool, catalog: &Catalog, model: &str) -> bool {
+pub(super) fn knows(pool: &Pool, catalog: &Catalog, model: &str) -> bool {
     catalog.remembers(model) || pool.settings().config.models.iter().any(|name| name == model)
 }

@@ -1,9 +1,10 @@
-//! The wait for a first token, in which a silent stream is kept from being taken for dead.
+//! The waits for a first token and for each later one, in which a silent stream is kept from being taken for dead.
 
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::time::{Duration, Instant};
 
 use super::abort::Abort;
+use super::downstream::response_head::HeadWriter;
 use super::responder::Responder;
 use crate::cache::Stage;
 
@@ -37,17 +38,43 @@ impl Responder<'_> {
         }
     }
 
+    /// Runs `work`, which brings more of an answer, and keeps a stream alive between its events. Silence is timed by the
+    /// connection's tick, so an event that comes in time costs neither a timer nor a look at the clock.
+    pub async fn await_output<T>(&mut self, mut work: Pin<&mut impl Future<Output = T>>) -> Result<T, Abort> {
+        let mut silent_since = None;
+        loop {
+            let status = &self.gateway.observer.status;
+            if let Some(done) = self.downstream.wait_for_tick(status, work.as_mut()).await? {
+                return Ok(done);
+            }
+            let now = Instant::now();
+            let silence = now - *silent_since.get_or_insert(now);
+            // Ollama's lines of JSON have no comments.
+            if self.inside_event == Some(false)
+                && !self.endpoint.is_ollama()
+                && silence >= self.config.server.keepalive_after.0.min(INTERVAL)
+            {
+                silent_since = Some(now);
+                Box::pin(self.send_keepalive(None, b": waiting for the next token\n")).await?;
+            }
+        }
+    }
+
     async fn keep_alive(&mut self) -> Result<(), Abort> {
         let mut head = None;
         if !self.downstream.begun {
             self.record.lock().timeline.catch_up();
             head = Some(self.head(200, None, b"content-type: text/event-stream\r\n", true, false));
         }
-        // No blank line follows, since some decoders would take it for the end of an event with empty data.
         let comment: &[u8] = match self.stage() {
             Stage::Held if !self.hide_timing => b": held for cache space\n",
             _ => b": waiting for the first token\n",
         };
-        self.downstream.send(head, comment, false).await
+        self.send_keepalive(head, comment).await
+    }
+
+    /// No blank line follows a comment, since some decoders would take it for the end of an event with empty data.
+    async fn send_keepalive(&mut self, head: Option<HeadWriter>, comment: &[u8]) -> Result<(), Abort> {
+        self.downstream.send(head, &[comment, self.keepalive_event].concat(), false).await
     }
 }

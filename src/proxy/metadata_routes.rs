@@ -110,8 +110,7 @@ async fn models(responder: &mut Responder<'_>, tenant: &Tenant, name: &str) -> R
         let names = fleet.model_names(allowed, usize::MAX);
         json!({"object": "list", "data": names.iter().filter_map(|name| fleet.model_entry(name)).collect::<Vec<_>>()})
     } else {
-        let entry =
-            fleet.model_entry(&fleet.names_of(name)[0]).filter(|_| auth::may_use(fleet, tenant, name));
+        let entry = fleet.model_entry(name).filter(|_| auth::may_use(fleet, tenant, name));
         entry.ok_or_else(|| fleet.no_route(name, allowed))?
     };
     Ok(reply(200, own_lines(), body.to_string().into_bytes()))

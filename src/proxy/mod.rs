@@ -8,6 +8,7 @@ mod gateway;
 mod header_lines;
 mod http2;
 mod keepalive;
+mod keepalive_event;
 mod listener;
 mod metadata_routes;
 mod ollama_routes;

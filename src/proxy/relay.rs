@@ -58,8 +58,7 @@ pub async fn relay(responder: &mut Responder<'_>, reply: Reply) -> Result<LastWr
         }
         out.clear();
         out.shrink_to(KEPT_BUFFER);
-        let status = &responder.gateway.observer.status;
-        let end = responder.downstream.wait(status, pin!(body.next(&mut out))).await??;
+        let end = responder.await_output(pin!(body.next(&mut out))).await??;
         if let Some(end) = end {
             // The replica's slot and the tenant's reservation go back here, before the client sees the end.
             body = ReplyBody::Ended(end);
@@ -133,7 +132,8 @@ async fn finish(
     if end.takes_comment && !responder.hide_timing {
         out.extend_from_slice(b": server-timing ");
         responder.record.lock().write_timing(&mut out);
-        out.extend_from_slice(b"\n\n");
+        // It joins the last event. A blank line would make it an event with no data, which some decoders fail on.
+        out.push(b'\n');
     }
     out.extend_from_slice(&end.terminator);
     Ok(LastWrite::Send(start, out.into()))

@@ -8,7 +8,6 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::abort::Abort;
-use super::auth;
 use super::downstream::Downstream;
 use super::downstream::response_head::{self, HeadWriter};
 use super::forward::refusal;
@@ -18,6 +17,7 @@ use super::record_guard::SharedRecord;
 use super::request::body::Body;
 use super::request::encoding::Encoding;
 use super::request::{Arrival, PreparedRequest, RequestOptions};
+use super::{auth, keepalive_event};
 use crate::api::{ApiError, Code, Endpoint};
 use crate::cache::{Followed, SharedStage, Stage};
 use crate::config::Config;
@@ -42,6 +42,8 @@ pub struct Responder<'a> {
     pub streamed: bool,
     /// Once the answer has begun as events: whether the last write ended in the middle of one.
     pub inside_event: Option<bool>,
+    /// What its client needs beside a comment to stay. Usually nothing.
+    pub keepalive_event: &'static [u8],
     /// Decides how errors are spelled.
     pub endpoint: Endpoint,
     /// The status that has been sent.
@@ -120,6 +122,7 @@ impl<'a> Responder<'a> {
             arrived,
             streamed: false,
             inside_event: None,
+            keepalive_event: b"",
             endpoint: Endpoint::default(),
             status: None,
             lines,
@@ -132,6 +135,9 @@ impl<'a> Responder<'a> {
 
     pub fn note_endpoint(&mut self, endpoint: Endpoint) {
         self.endpoint = endpoint;
+        if let Ok(request) = self.downstream.request() {
+            self.keepalive_event = keepalive_event::for_client(endpoint, &request.headers);
+        }
         self.record.lock().endpoint = Some(endpoint);
     }
 

@@ -137,7 +137,10 @@ impl Tenant {
     }
 
     pub fn may_use_model(&self, model: &str) -> bool {
-        self.config.models.as_ref().is_none_or(|models| models.iter().any(|allowed| allowed == model))
+        self.config
+            .models
+            .as_ref()
+            .is_none_or(|models| models.iter().any(|allowed| crate::config::matches(allowed, model)))
     }
 
     pub fn may_use_class(&self, class: &str) -> bool {

@@ -75,7 +75,8 @@ async fn typed_streams_fail_over_until_their_first_token_and_then_end_in_their_o
         let response = gateway.send(&request).await;
         assert_eq!((response.route(), &response.stream_error()["code"]), ("retry", &json!("replica_failed")));
         assert!(response.relayed().starts_with(&format!("{opening}{first}event: error\n")), "{response:?}");
-        assert_eq!(response.events().last().unwrap()["type"], "error");
+        let last = if first.contains("response.") { "response.failed" } else { "error" };
+        assert_eq!(response.events().last().unwrap()["type"], last);
     }
 }
 

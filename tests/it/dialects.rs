@@ -126,7 +126,13 @@ async fn recorded_answers_pass_unchanged_and_their_usage_and_times_are_read() {
         assert_eq!((asked.relayed(), whole.text()), (events, document));
         assert_eq!(whole.timing().get("engine-prefill"), prefill_millis, "{name}");
         let unasked = gateway.send(&stream()).await.ok().events();
-        assert_eq!(unasked, asked.events()[..asked.events().len() - 1]);
+        // What else the usage event says goes back to the chunk before it.
+        let mut expected = asked.events();
+        let usage = expected.pop().unwrap();
+        for key in ["timings", "system_fingerprint"].into_iter().filter(|key| !usage[key].is_null()) {
+            expected.last_mut().unwrap()[key] = usage[key].clone();
+        }
+        assert_eq!(unasked, expected);
         for (line, expected) in gateway.log(3).await.iter().zip([tokens[0], tokens[1], tokens[0]]) {
             assert_eq!(
                 json!([line["prompt_tokens"], line["cached_tokens"], line["output_tokens"]]),

@@ -110,7 +110,7 @@ async fn a_streams_full_timing_is_a_comment_just_before_its_terminator() {
     gate.open();
     let response = client.response().await.ok();
     let text = response.text();
-    let last: Vec<_> = text.trim_end().rsplit("\n\n").take(2).collect();
+    let last: Vec<_> = text.trim_end().rsplit('\n').take(2).collect();
     assert!(last[0] == "data: [DONE]" && last[1].starts_with(": server-timing "), "{last:?}");
     let timing = response.final_timing().unwrap();
     timing.assert_sums_to_ttft();

@@ -318,3 +318,27 @@ fn every_member_of_a_batch_is_a_sequence() {
         assert_eq!(Scan::new(endpoint, body.into()).unwrap().sequences(), sequences, "{body}");
     }
 }
+
+#[test]
+fn claude_codes_billing_line_is_no_part_of_the_prompt() {
+    let with = |first: &str| {
+        let system = json!([{"type": "text", "text": first}, {"type": "text", "text": "s"}]);
+        prompt(&scan(&json!({"system": system, "messages": [{"role": "user", "content": "q"}]}).to_string()))
+    };
+    assert_eq!(with("x-anthropic-billing-header: cch=1;"), with(""));
+    assert_ne!(with("other"), with(""));
+    assert!(with(&format!("x-anthropic-billing-header: {}", "x".repeat(1000))).len() > 1000);
+}
+
+#[test]
+fn codexs_conversations_open_with_their_question() {
+    let opening = |texts: &[&str]| {
+        let message = |text| json!({"role": "user", "content": [{"type": "input_text", "text": text}]});
+        let input: Vec<_> = ["<environment_context>/a"].iter().chain(texts).map(message).collect();
+        let mut opening = Vec::new();
+        scan(&json!({"input": input}).to_string()).opening(&mut opening);
+        opening
+    };
+    assert_ne!(opening(&["one"]), opening(&["two"]));
+    assert_eq!(opening(&["one"]), opening(&["one", "more"]));
+}

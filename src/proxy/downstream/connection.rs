@@ -235,40 +235,52 @@ impl Downstream {
         mut work: Pin<&mut impl Future<Output = T>>,
     ) -> Result<T, Abort> {
         loop {
-            if let Some(deadline) =
-                self.deadline.map(Into::into).filter(|deadline| *deadline < self.tick.deadline())
-            {
-                self.tick.as_mut().reset(deadline);
-                self.alarm.raise();
-            }
-            let woken = poll_fn(|task| {
-                if let Some(waker) = self.alarm.take(task) {
-                    let aside = &mut Context::from_waker(&waker);
-                    if pin!(gone(&mut self.wire, &mut self.spare)).poll(aside).is_ready() {
-                        return Poll::Ready(Some(Err(Abort::ClientLeft)));
-                    } else if let Poll::Ready(lacking) = self.open.slot.poll_evicted(aside) {
-                        return Poll::Ready(Some(Err(self.open.budget().eviction(lacking).into())));
-                    } else if self.tick.as_mut().poll(aside).is_ready() {
-                        return Poll::Ready(None);
-                    }
-                }
-                work.as_mut().poll(task).map(|done| Some(Ok(done)))
-            });
-            if let Some(result) = woken.await {
-                return result;
-            }
-            self.alarm.raise();
-            let now = Instant::now();
-            self.tick.as_mut().reset((now + TICK).into());
-            if self.deadline.is_some_and(|deadline| deadline <= now) {
-                return Err(Abort::TimedOut);
-            }
-            if status.cut_off.load(Relaxed) {
-                return Err(Code::ShuttingDown
-                    .because("The gateway is stopping, and drain_timeout is over. Send the request again.")
-                    .into());
+            if let Some(done) = self.wait_for_tick(status, work.as_mut()).await? {
+                return Ok(done);
             }
         }
+    }
+
+    /// As `wait`, but gives `None` at the next tick, which is at most a second away. It sets no timer of its own.
+    pub async fn wait_for_tick<T>(
+        &mut self,
+        status: &Status,
+        mut work: Pin<&mut impl Future<Output = T>>,
+    ) -> Result<Option<T>, Abort> {
+        if let Some(deadline) =
+            self.deadline.map(Into::into).filter(|deadline| *deadline < self.tick.deadline())
+        {
+            self.tick.as_mut().reset(deadline);
+            self.alarm.raise();
+        }
+        let woken = poll_fn(|task| {
+            if let Some(waker) = self.alarm.take(task) {
+                let aside = &mut Context::from_waker(&waker);
+                if pin!(gone(&mut self.wire, &mut self.spare)).poll(aside).is_ready() {
+                    return Poll::Ready(Some(Err(Abort::ClientLeft)));
+                } else if let Poll::Ready(lacking) = self.open.slot.poll_evicted(aside) {
+                    return Poll::Ready(Some(Err(self.open.budget().eviction(lacking).into())));
+                } else if self.tick.as_mut().poll(aside).is_ready() {
+                    return Poll::Ready(None);
+                }
+            }
+            work.as_mut().poll(task).map(|done| Some(Ok(done)))
+        });
+        if let Some(result) = woken.await {
+            return result.map(Some);
+        }
+        self.alarm.raise();
+        let now = Instant::now();
+        self.tick.as_mut().reset((now + TICK).into());
+        if self.deadline.is_some_and(|deadline| deadline <= now) {
+            return Err(Abort::TimedOut);
+        }
+        if status.cut_off.load(Relaxed) {
+            return Err(Code::ShuttingDown
+                .because("The gateway is stopping, and drain_timeout is over. Send the request again.")
+                .into());
+        }
+        Ok(None)
     }
 
     /// Breaks the transfer off, so that the client cannot take it for whole.

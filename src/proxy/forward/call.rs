@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use super::attempt::{self, Sending, StartedResponse};
 use super::bill::Bill;
 use super::outcome::Failure;
-use super::rank;
 use super::retry::{RequestTraits, Retry, RetryLoop};
 use super::settle::{Attempt, Basis};
+use super::{output_cap, rank};
 use crate::api::{Edits, Usage};
 use crate::cache::Stage;
 use crate::fleet::{self, Assignment, Destination, Replica, Role, Subject};
@@ -27,6 +27,8 @@ pub struct Call {
     pub(super) start: Instant,
     /// The answer so far, once it is being resumed.
     pub(super) earlier: Option<Usage>,
+    /// The largest context in which the prompt is known to leave less room than the tenant's output cap.
+    pub(super) tight_context: u32,
 }
 
 /// A replica that has had the request.
@@ -63,6 +65,7 @@ impl Call {
             retries: RetryLoop::new(traits),
             bill: Bill::new(permit, request.record.clone()),
             earlier: None,
+            tight_context: 0,
             start: request.arrived,
             destination,
             request,
@@ -176,6 +179,7 @@ impl Call {
 
     pub(super) fn edits_for(&self, assignment: &Assignment) -> Edits {
         let mut edits = self.request.edits_for(&self.destination.model, assignment.replica.dialect());
+        output_cap::fit(&self.request, self.tight_context, &assignment.replica, &mut edits);
         rank::set_fields(assignment, &mut edits);
         edits
     }

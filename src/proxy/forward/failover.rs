@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::attempt::StartedResponse;
 use super::call::{AttemptError, Call, Tried};
 use super::outcome::{Cause, Failure, Outcome};
+use super::output_cap;
 use super::retry::Retry;
 use super::{prefill_decode, refusal};
 use crate::api::{ApiError, Code};
@@ -23,6 +24,9 @@ pub async fn first_output(call: &mut Call) -> Result<StartedResponse, ApiError> 
             call.attempt().await
         };
         let refusal = match attempted {
+            Ok(response) if output_cap::was_too_long(&call.request, &mut call.tight_context, &response) => {
+                continue;
+            }
             Ok(response) => match second_opinion(call, &response) {
                 None => return Ok(accept(call, response)),
                 Some(failure) => {

@@ -8,6 +8,7 @@ pub mod counting;
 pub mod failover;
 mod holdback;
 mod outcome;
+mod output_cap;
 mod prefill_decode;
 mod rank;
 pub mod refusal;

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::call::{Call, Tried};
 use super::failover;
 use super::outcome::Cause;
+use super::output_cap;
 use super::stream::UpstreamStream;
 use crate::api::json::Json;
 use crate::api::resume::{self, Diverged, Prefix, Transcript};
@@ -29,6 +30,8 @@ pub(super) struct Resumption {
     /// What the first replica said of the prompt, if anything.
     first_usage: Option<Usage>,
     failed_moves: usize,
+    /// The replica's own bound ends the answer before the tenant's output cap can.
+    is_uncapped: bool,
 }
 
 /// Where and why a stream stopped.
@@ -75,6 +78,7 @@ impl Resumption {
             return None;
         }
         Some(Self {
+            is_uncapped: output_cap::is_idle(request, call.tight_context, &stream.attempt.assignment.replica),
             engine: stream.attempt.assignment.replica.dialect().continuation_at(scan.endpoint)?,
             transcript: Transcript::new(scan.endpoint),
             transcript_memory: request.memory.sibling(Resource::Bodies),
@@ -198,7 +202,8 @@ impl Resumption {
     }
 
     fn max_tokens(&self) -> Option<u32> {
-        resume::max_tokens(&self.request.scan, self.engine, self.request.quota.max_output)
+        let most = self.request.quota.max_output.filter(|_| !self.is_uncapped);
+        resume::max_tokens(&self.request.scan, self.engine, most)
     }
 
     fn earlier(&mut self, broken: &Break, prefix: &Prefix) -> Usage {

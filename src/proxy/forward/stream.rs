@@ -70,13 +70,19 @@ pub(super) enum Step {
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
+/// Engines send their usage right after the finish reason. The chunk with that reason waits no longer for it.
+const USAGE_WAIT: Duration = Duration::from_millis(100);
+
 /// For charging an answer that reports no usage.
 const BYTES_PER_TOKEN: usize = 4;
 
 impl UpstreamStream {
     /// Also returns the head, and what has come of the body.
     pub fn begin(request: &PreparedRequest, response: StartedResponse) -> (ReplyHead, Vec<u8>, Self) {
-        let StartedResponse { mut attempt, connection, head, mut watcher, first, broken, .. } = response;
+        let StartedResponse { mut attempt, connection, head, mut watcher, mut first, broken, .. } = response;
+        if broken || connection.is_done() {
+            watcher.release(&mut first);
+        }
         let form = match head.status {
             300.. => Form::Rejection,
             _ if head.events => Form::Events,
@@ -148,7 +154,15 @@ impl UpstreamStream {
         }
         let events = self.watcher.events;
         let stall_at = began + self.stall_timeout.0.saturating_sub(self.waited);
-        let read = self.read(out, self.check_at.map_or(stall_at, |at| at.min(stall_at))).await;
+        let mut until = self.check_at.map_or(stall_at, |at| at.min(stall_at));
+        if self.watcher.awaits_usage() {
+            until = until.min(began + USAGE_WAIT);
+            self.timer = None;
+        }
+        let read = self.read(out, until).await;
+        if read != Some(true) {
+            self.watcher.release(out);
+        }
         let now = Instant::now();
         self.heard = now;
         self.waited += now - began;

@@ -34,7 +34,7 @@ impl KeyParts<'_> {
     }
 
     fn hash(&self, config: &Config) -> Key {
-        let version = |model: &str| config.models.get(model).map_or("", |model| &model.version);
+        let version = |model: &str| config.model(model).map_or("", |(_, model)| &model.version);
         let names: [&str; 7] = [
             &self.tenant.name,
             self.path,

@@ -15,6 +15,10 @@ pub fn edits(
     let mut edits = Edits::default();
     if let Some(cap) = tenant.config.max_output_tokens {
         edits.cap_output(scan, cap.get());
+        // Engines refuse a minimum above the maximum.
+        if scan.get(Field::MinTokens).and_then(|least| least.count()).is_some_and(|least| least > cap.get()) {
+            edits.set(Field::MinTokens, cap.to_string());
+        }
     }
     if scan.endpoint.is_ollama() {
         let cap = tenant.config.max_output_tokens.map(u32::from);

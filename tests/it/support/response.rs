@@ -56,7 +56,7 @@ impl Response {
     pub fn relayed(&self) -> String {
         let text = self.text();
         match text.split_once(": server-timing ") {
-            Some((before, rest)) => format!("{before}{}", rest.split_once("\n\n").unwrap().1),
+            Some((before, rest)) => format!("{before}{}", rest.split_once('\n').unwrap().1),
             None => text,
         }
     }
@@ -81,7 +81,8 @@ impl Response {
     /// Asserts a stream that ends cleanly after an error event, and returns the error.
     #[track_caller]
     pub fn stream_error(&self) -> Value {
-        let error = self.events().last().map(|event| event["error"].clone()).unwrap_or_default();
+        let last = self.events().into_iter().rfind(|event| event["type"] != "response.failed");
+        let error = last.map(|event| event["error"].clone()).unwrap_or_default();
         assert!(
             self.status == 200 && self.complete && error.is_object(),
             "expected an error event: {self:?}"

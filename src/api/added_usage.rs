@@ -1,0 +1,98 @@
+//! Hiding a usage event that only the gateway asked for. Engines put other members on a stream's last chunk, such as
+//! llama.cpp's `timings`, so those go back to the chunk that would have been last.
+
+use super::Endpoint;
+use super::json::Json;
+use super::sse::Event;
+
+#[derive(Debug, Default)]
+pub(super) struct AddedUsage {
+    /// A chunk with a finish reason, which waits to see whether the usage event is next.
+    held: Vec<u8>,
+}
+
+/// A longer chunk is passed on at once.
+const MAX_HELD: usize = 16 << 10;
+
+/// What every chunk repeats.
+const ENVELOPE: [&[u8]; 4] = [b"id", b"object", b"created", b"model"];
+
+type Members<'a> = Vec<(Vec<u8>, Json<'a>)>;
+
+impl AddedUsage {
+    pub fn is_holding(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    /// Keeps an event with a finish reason back, if its `data` is one line at its end. Says whether it did.
+    pub fn hold(&mut self, event: &[u8], data: &[u8]) -> bool {
+        let can_edit = event.len() <= MAX_HELD && event.trim_ascii_end().ends_with(data);
+        if can_edit {
+            self.held = event.to_vec();
+        }
+        can_edit
+    }
+
+    pub fn release(&mut self, out: &mut Vec<u8>) {
+        if self.is_holding() {
+            out.extend(std::mem::take(&mut self.held));
+        }
+    }
+
+    /// Takes the usage event's `data`, and appends to `out` all that the client should see of it.
+    pub fn hide(&mut self, data: Json<'_>, endpoint: Endpoint, out: &mut Vec<u8>) {
+        let held = std::mem::take(&mut self.held);
+        let last = Event::parse(&held).data.unwrap_or_default();
+        let mut merged = members(Json(&last));
+        let (envelope, mut others): (Members<'_>, _) =
+            members(data).into_iter().partition(|(key, _)| ENVELOPE.contains(&&key[..]));
+        others.retain(|(key, value)| {
+            !matches!(&key[..], b"usage" | b"choices")
+                && value.present().is_some()
+                && !merged.iter().any(|(known, same)| known == key && same.0 == value.0)
+        });
+        if others.is_empty() {
+            out.extend_from_slice(&held);
+        } else if held.is_empty() {
+            // Clients that did not ask for usage count on a choice in every chunk.
+            let choices: &[u8] = match endpoint {
+                Endpoint::Completions => br#"[{"index":0,"text":"","finish_reason":null}]"#,
+                _ => br#"[{"index":0,"delta":{},"finish_reason":null}]"#,
+            };
+            out.extend_from_slice(b"data: ");
+            write_object(&[envelope, vec![(b"choices".into(), Json(choices))], others].concat(), out);
+            out.extend_from_slice(b"\n\n");
+        } else {
+            merged.retain(|(key, _)| others.iter().all(|(other, _)| other != key));
+            merged.extend(others);
+            let end = held.trim_ascii_end().len();
+            out.extend_from_slice(&held[..end.saturating_sub(last.len())]);
+            write_object(&merged, out);
+            out.extend_from_slice(&held[end..]);
+        }
+    }
+}
+
+/// No engine's chunk has nearly this many, and they are compared pair by pair.
+const MAX_MEMBERS: usize = 256;
+
+fn members(object: Json<'_>) -> Members<'_> {
+    let mut members = Vec::new();
+    object.members(|key, value| {
+        if members.len() < MAX_MEMBERS {
+            members.push((key.to_vec(), value));
+        }
+    });
+    members
+}
+
+/// On one line.
+fn write_object(members: &[(Vec<u8>, Json<'_>)], out: &mut Vec<u8>) {
+    out.push(b'{');
+    for (place, (key, value)) in members.iter().enumerate() {
+        let comma = if place == 0 { "" } else { "," };
+        out.extend(format!("{comma}{}:", serde_json::Value::from(String::from_utf8_lossy(key))).bytes());
+        out.extend(value.0.iter().filter(|byte| **byte != b'\n'));
+    }
+    out.push(b'}');
+}
