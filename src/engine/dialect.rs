@@ -1,6 +1,8 @@
 //! One table of what each engine offers and how it spells it. The request path only looks it up.
 
-use super::Endpoint::{self, Chat, Completions, Embeddings, Messages, Rerank, Responses};
+use super::Endpoint::{
+    self, Chat, Classify, Completions, Embeddings, Messages, Pooling, Rerank, Responses, Score,
+};
 use super::{Engine, Release, SaltGap, Version, VersionSource};
 
 #[derive(Debug, PartialEq)]
@@ -186,11 +188,11 @@ pub static DIALECTS: [Dialect; 6] = [
             old_field: None,
             rejections: &["data_parallel_rank # is out of range"],
         }),
-        salted: &[Chat, Completions, Responses, Messages, Embeddings, Rerank],
+        salted: &[Chat, Completions, Responses, Messages, Embeddings, Rerank, Score, Classify, Pooling],
         salt_gaps: &[
             SaltGap::Releases { endpoints: &[Messages], ignored_up_to: [0, 26, ANY], works_from: [0, 29, 0] },
             SaltGap::Releases {
-                endpoints: &[Embeddings, Rerank],
+                endpoints: &[Embeddings, Rerank, Score, Classify, Pooling],
                 ignored_up_to: [0, 13, ANY],
                 works_from: [0, 19, 1],
             },
