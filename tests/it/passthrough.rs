@@ -119,7 +119,12 @@ async fn only_listed_paths_reach_a_replica() {
         }
     }
     assert_eq!(replica.deliveries(), 0);
-    assert!(replica.probes().iter().all(|seen| ["/v1/models", "/health", "/metrics"].contains(&&*seen.path)));
+    assert!(
+        replica
+            .probes()
+            .iter()
+            .all(|seen| ["/v1/models", "/health", "/metrics", "/version"].contains(&&*seen.path))
+    );
     for path in ["/v1/completions", "/v1/embeddings"] {
         gateway.send(&Request::post(path, &body)).await.ok();
         assert_eq!(replica.last().path, path);
