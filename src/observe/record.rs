@@ -20,6 +20,8 @@ pub struct Record {
     pub streamed: bool,
     pub address: Option<IpAddr>,
     pub tenant: Option<Arc<str>>,
+    /// The label of the key that it came with. Labels come from the config, so there are few.
+    pub key: Option<Arc<str>>,
     pub class: Option<String>,
     /// The name that the client used, once it is known to be served.
     pub model: Option<Arc<str>>,

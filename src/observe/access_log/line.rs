@@ -22,6 +22,8 @@ struct Line<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     tenant: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     class: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     endpoint: Option<&'a str>,
@@ -78,6 +80,7 @@ pub(super) fn encode(record: &Record) -> Vec<u8> {
         trace: std::str::from_utf8(&trace).unwrap_or_default(),
         client: record.address,
         tenant: record.tenant.as_deref(),
+        key: record.key.as_deref(),
         class: record.class.as_deref(),
         endpoint: record.endpoint.map(|endpoint| endpoint.name()),
         model: record.model.as_deref(),
