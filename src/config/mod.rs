@@ -4,6 +4,7 @@ mod pattern;
 mod policy;
 mod pool;
 mod problem;
+mod provider;
 mod resolve;
 mod server;
 mod values;
@@ -17,6 +18,7 @@ pub use pattern::{is_pattern, matches};
 pub use policy::{Cache, CacheMode, Canary, Class, Model, Pin, Price, Target, Tenant};
 pub use pool::{Pool, ReplicaUrl};
 pub use problem::ConfigError;
+pub use provider::Provider;
 pub use server::{Certificate, Server, Store, Tls, Tracing};
 pub use values::{Secret, Size, Time};
 

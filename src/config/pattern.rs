@@ -34,6 +34,9 @@ pub(super) fn resolve(config: &Config) -> Result<Vec<String>, Problem> {
         check_target(model.model.as_deref(), format!("{at}.model"))?;
         let candidate = model.canary.as_ref().and_then(|canary| canary.model.as_deref());
         check_target(candidate, format!("{at}.canary.model"))?;
+        for target in &model.fallback {
+            check_target(target.model.as_deref(), format!("{at}.fallback"))?;
+        }
         if is_pattern(name) {
             check_syntax(name, &at)?;
             if *model == Model::default() {

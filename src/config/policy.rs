@@ -86,6 +86,8 @@ pub struct Model {
     pub version: String,
     pub price: Option<Price>,
     pub canary: Option<Canary>,
+    /// Where its requests go, in order, when they are refused or fail before any output.
+    pub fallback: Vec<Target>,
 }
 
 /// The price of a million tokens.

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use base64::Engine as _;
 use serde::Deserialize;
 
-use super::{Secret, Size, Time};
+use super::{Provider, Secret, Size, Time};
 use crate::engine::{Engine, Protocol};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -38,6 +38,9 @@ pub struct Pool {
     pub stall_timeout: Option<Time>,
     /// Continue a broken stream on another replica.
     pub resume: bool,
+    /// Only a fallback, an alias or a canary that names it leads here.
+    pub private: bool,
+    pub provider: Option<Provider>,
 }
 
 impl Default for Pool {
@@ -61,6 +64,8 @@ impl Default for Pool {
             first_token_timeout: Time::seconds(600),
             stall_timeout: None,
             resume: false,
+            private: false,
+            provider: None,
         }
     }
 }

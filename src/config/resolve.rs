@@ -8,6 +8,9 @@ use super::{Config, Pool, ReplicaUrl, Secret, Tenant, Time, VERSION};
 
 type Checked = Result<(), Problem>;
 
+/// Bounds the attempts of one request.
+const MAX_FALLBACKS: usize = 8;
+
 pub(super) fn finish(mut config: Config, folder: &Path) -> Result<Config, Problem> {
     let known = config.version.is_none_or(|version| (1..=VERSION).contains(&version));
     require(known, "version", &format!("this release reads version {VERSION}"))?;
@@ -163,6 +166,14 @@ fn check_pool(at: &str, pool: &mut Pool, files: &mut Files<'_>) -> Checked {
     )?;
     pool.replicas_file = pool.replicas_file.take().map(|path| files.folder.join(path));
     pool.ca_file.as_mut().map(|path| files.text(path, &format!("{at}.ca_file"))).transpose()?;
+    super::provider::check(at, pool)?;
+    if let Some(provider) = &mut pool.provider {
+        for (table, values) in [("headers", &mut provider.headers), ("query", &mut provider.query)] {
+            for (name, value) in values {
+                files.header_secret(Some(value), &format!("{at}.provider.{table}.{name}"))?;
+            }
+        }
+    }
     files.header_secret(pool.api_key.as_mut(), &format!("{at}.api_key"))
 }
 
@@ -221,6 +232,16 @@ fn routing(config: &Config) -> Checked {
     }
     for (name, model) in &config.models {
         refers(model.pool.as_ref(), &config.pools, format!("models.{name}.pool"))?;
+        let at = format!("models.{name}.fallback");
+        require(model.fallback.len() <= MAX_FALLBACKS, &at, &format!("has at most {MAX_FALLBACKS} entries"))?;
+        for target in &model.fallback {
+            require(
+                target.pool.is_some() || target.model.is_some(),
+                &at,
+                "each entry needs `pool` or `model`",
+            )?;
+            refers(target.pool.as_ref(), &config.pools, at.clone())?;
+        }
         let price = model.price.unwrap_or_default();
         let prices = [price.prompt, price.cached.unwrap_or(0.0), price.output];
         require(

@@ -134,6 +134,7 @@ fn the_manual_has_every_key_and_no_other() {
         "tls",
         "tls.certificates",
         "pools.NAME",
+        "pools.NAME.provider",
         "classes.NAME",
         "classes.NAME.overflow",
         "tenants.NAME",

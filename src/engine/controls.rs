@@ -21,6 +21,16 @@ pub const CONTROL_FIELDS: &[&str] = &[
     "_debug_render_only", "nvext",
 ];
 
+/// Fields that tune an engine's sampling or caching, and that hosted APIs refuse as unknown. Those that give the
+/// answer a form, such as a grammar, are left out: a refusal is better than an answer that ignores them.
+#[rustfmt::skip]
+pub const ENGINE_ONLY_FIELDS: &[&str] = &[
+    "cache_salt", "cache_prompt", "chat_template_kwargs", "top_k", "min_p", "typical_p", "repetition_penalty",
+    "repeat_penalty", "repeat_last_n", "length_penalty", "min_tokens", "ignore_eos", "stop_token_ids",
+    "skip_special_tokens", "spaces_between_special_tokens", "add_special_tokens", "separate_reasoning",
+    "stream_reasoning", "timings_per_token", "keep_alive",
+];
+
 /// Members of `options`, on Ollama's own routes. A value other than the loaded model's makes Ollama load it again.
 #[rustfmt::skip]
 pub const OLLAMA_LOADING_OPTIONS: &[&str] = &[

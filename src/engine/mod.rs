@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 pub use admin_routes::is_admin_route;
 pub use controls::{
-    ADAPTER_FIELDS, CONTROL_FIELDS, OLLAMA_LOADING_OPTIONS, UNREPEATABLE_FIELDS, is_control_header,
-    is_model_header,
+    ADAPTER_FIELDS, CONTROL_FIELDS, ENGINE_ONLY_FIELDS, OLLAMA_LOADING_OPTIONS, UNREPEATABLE_FIELDS,
+    is_control_header, is_model_header,
 };
 pub use dialect::{
     Addressing, Capacity, Continuation, DIALECTS, Dialect, ERROR_PHRASES, GENERIC, Gauges, RANK_HEADER,

@@ -63,6 +63,12 @@ impl Health {
         }
     }
 
+    /// A hosted API took a connection. Its probes are rare, so one is enough.
+    pub fn connected(&mut self) {
+        self.streak = RISE;
+        self.probe_passed();
+    }
+
     pub fn probe_failed(&mut self, reason: String) {
         match self.state {
             State::Unknown | State::Starting(_) => self.enter(State::Starting(reason)),

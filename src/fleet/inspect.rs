@@ -68,7 +68,11 @@ pub async fn inspect(plan: &Plan, prove_isolation: bool) -> Vec<Finding> {
             let connections = member.connections();
             let seen = timeout(PATIENCE, look(&connections, settings, &mut finding)).await;
             let seen = seen.unwrap_or(Err(ConnectError::TimedOut));
-            if let Some(seen) = seen.as_ref().ok().filter(|_| prove_isolation) {
+            if let Some(seen) = seen
+                .as_ref()
+                .ok()
+                .filter(|seen| prove_isolation && settings.provider(seen.profile.dialect).is_none())
+            {
                 finding.proofs =
                     isolation_proof::prove(&connections, settings, &seen.profile, seen.first_rank).await;
             }
@@ -87,6 +91,15 @@ async fn look(
 ) -> Result<Seen, ConnectError> {
     let profile = monitor::describe(connections, settings, &ModelLists::default(), None).await?;
     let dialect = profile.dialect;
+    if settings.provider(dialect).is_some() {
+        connections.connect(&settings.client, || ()).await?;
+        finding.advice.push("not checked: only a request shows whether its path and key are right".into());
+        return Ok(Seen {
+            summary: "a hosted API, which takes connections".into(),
+            profile,
+            first_rank: None,
+        });
+    }
     Readiness::default().probe(connections, settings, dialect).await?;
     let scrape = monitor::scrape(connections, settings, dialect).await;
     let mut found = vec![profile.engine()];
@@ -148,7 +161,7 @@ async fn look(
 
 /// What can be said, without connecting, of pools on which tenants' prefixes cannot be kept apart.
 pub fn unsalted(config: &Config) -> Vec<String> {
-    let pools = config.pools.iter().filter(|_| !config.tenants.is_empty());
+    let pools = config.pools.iter().filter(|(_, pool)| !config.tenants.is_empty() && pool.provider.is_none());
     let notes = pools.map(|(name, pool)| match pool.engine.map(Dialect::of) {
         Some(dialect) if dialect.salted.is_empty() => format!(
             "warning: pool {name} runs {}, which has no cache salt: tenants share its prefix cache",

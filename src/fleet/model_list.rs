@@ -132,6 +132,11 @@ impl ModelList {
 }
 
 impl Model {
+    /// One that only the config tells of.
+    pub(super) fn named(name: &str) -> Self {
+        Self { names: [name.into()].into(), details: r#"{"owned_by":"hopwise"}"#.into() }
+    }
+
     /// Its entry in the gateway's `/v1/models`, under the name `id`.
     pub(super) fn entry(&self, id: &str) -> Value {
         let mut entry = json!({"id": id, "object": "model", "created": 0});

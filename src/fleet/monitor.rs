@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::health::State;
-use super::model_list::{Entry, ModelLists};
+use super::model_list::{Entry, ModelList, ModelLists};
 use super::profile::Profile;
 use super::readiness::{Readiness, not_ready};
 use super::scrape::Scrape;
@@ -33,6 +33,12 @@ const SCRAPES_PER_DESCRIPTION: u32 = 3;
 /// An upgrade shows as a restart, unless a balancer in front of the engine hides it.
 const SCRAPES_PER_VERSION: u32 = 30;
 const VERSION_PATIENCE: Duration = Duration::from_secs(1);
+
+/// A hosted API is only connected to, with no request and no key: this often while it is up, and while it is not.
+const PROVIDER_INTERVAL: Duration = Duration::from_secs(10);
+const PROVIDER_RETRY: Duration = Duration::from_secs(2);
+/// How often one that lists its own models is asked for them.
+const PROVIDER_DESCRIPTION: Duration = Duration::from_secs(300);
 
 /// A speed learned from fewer requests is not compared.
 const TRUSTED_SAMPLES: u64 = 8;
@@ -101,6 +107,10 @@ impl Monitor {
         let mut readiness = Readiness::default();
         loop {
             let settings = self.pool()?.settings();
+            if settings.provider(self.replica.dialect()).is_some() {
+                self.watch_provider(&settings).await?;
+                continue;
+            }
             let probed = tokio::select! {
                 probed = timeout(PATIENCE, self.probe(&settings, &mut readiness)) => probed.unwrap_or(Err(ConnectError::TimedOut)),
                 gone = self.while_overdue(&settings) => return gone,
@@ -120,6 +130,39 @@ impl Monitor {
             drop(pool);
             self.replica.connections.close_expired();
             sleep(PROBE_INTERVAL).await;
+        }
+    }
+
+    /// Returns when the config has changed, or the replica has turned out to be an engine after all.
+    async fn watch_provider(&self, settings: &Arc<Settings>) -> Option<()> {
+        let mut described_at: Option<Instant> = None;
+        loop {
+            let probe = async {
+                if described_at.is_none_or(|at| at.elapsed() > PROVIDER_DESCRIPTION) {
+                    self.adopt(describe(&self.connections, settings, &self.lists, None).await?);
+                    described_at = Some(Instant::now());
+                }
+                self.connections.connect(&settings.client, || ()).await.map(drop)
+            };
+            let probed = timeout(PATIENCE, probe).await.unwrap_or(Err(ConnectError::TimedOut));
+            if settings.provider(self.replica.dialect()).is_none() {
+                return Some(());
+            }
+            self.pool()?.update_health(&self.replica, |health| match &probed {
+                Ok(()) => health.connected(),
+                Err(ConnectError::Exhausted) => (),
+                Err(error) => health.probe_failed(error.to_string()),
+            });
+            let probed_at = Instant::now();
+            let is_well = || probed.is_ok() && self.has_been_up();
+            while probed_at.elapsed() < if is_well() { PROVIDER_INTERVAL } else { PROVIDER_RETRY } {
+                sleep(PROBE_INTERVAL).await;
+                self.connections.close_expired();
+                self.replica.connections.close_expired();
+                if !Arc::ptr_eq(settings, &self.pool()?.settings()) {
+                    return Some(());
+                }
+            }
         }
     }
 
@@ -180,6 +223,10 @@ impl Monitor {
             }
             let (settings, profile) = (self.pool()?.settings(), self.replica.profile());
             let dialect = profile.dialect;
+            if settings.provider(dialect).is_some() {
+                sleep(SCRAPE_INTERVAL).await;
+                continue;
+            }
             if settings.has_tenants {
                 self.warn_of_sharing(&profile, &mut warned);
             }
@@ -234,6 +281,10 @@ pub(super) async fn describe(
     lists: &ModelLists,
     before: Option<&Profile>,
 ) -> Result<Profile, ConnectError> {
+    if settings.config.provider.is_some() {
+        let models = configured_models(settings, lists, &GENERIC);
+        return Ok(Profile { dialect: &GENERIC, version: None, models, reported: None, slots: None });
+    }
     let known = before.map(|profile| profile.dialect);
     let get = async |path: &str| {
         let (head, body) = connections.call("GET", path, &settings.client, b"").await?;
@@ -267,15 +318,18 @@ pub(super) async fn describe(
     };
     let mut profile = Profile { dialect, version, models: reported.clone(), reported, slots: None };
     if !settings.config.models.is_empty() {
-        let list =
-            json!({"data": settings.config.models.iter().map(|id| json!({"id": id})).collect::<Vec<_>>()});
-        profile.models = lists.read(list.to_string().as_bytes(), dialect);
+        profile.models = configured_models(settings, lists, dialect);
     }
     if let Some(path) = dialect.slots_path {
         let slots = get(path).await.ok().and_then(|answer| answer["total_slots"].as_u64());
         profile.slots = slots.filter(|slots| (1..=65_536).contains(slots)).map(|slots| slots as u32);
     }
     Ok(profile)
+}
+
+fn configured_models(settings: &Settings, lists: &ModelLists, dialect: &Dialect) -> Option<Arc<ModelList>> {
+    let entries: Vec<_> = settings.config.models.iter().map(|id| json!({"id": id})).collect();
+    lists.read(json!({"data": entries}).to_string().as_bytes(), dialect).filter(|_| !entries.is_empty())
 }
 
 /// An engine that is slow to say it, as SGLang is while it prefills, is asked again later.

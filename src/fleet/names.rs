@@ -64,7 +64,7 @@ impl Fleet {
         }
         let mut names: BTreeSet<_> =
             layout.config.models.keys().filter_map(|name| canonical(name)).take(most).collect();
-        for pool in layout.pools.values() {
+        for pool in layout.public_pools() {
             // A model may be listed under several of its names.
             let ids: Vec<_> = pool.catalog().ids().take(most.saturating_mul(4)).cloned().collect();
             names.extend(ids.iter().filter_map(|id| canonical(id)));
@@ -116,9 +116,14 @@ impl Layout {
 
     /// The model that is listed under `name`, or that `name` is an alias for.
     fn model(&self, name: &str) -> Option<Model> {
-        let listed = |name: &str| self.pools.values().find_map(|pool| pool.catalog().model(name).cloned());
+        let listed = |name: &str| self.public_pools().find_map(|pool| pool.catalog().model(name).cloned());
         let real = self.configured(name).and_then(|(_, model)| model.model.as_deref());
-        real.and_then(|real| listed(&self.names_of(real)[0])).or_else(|| listed(name))
+        real.and_then(|real| listed(&self.names_of(real)[0])).or_else(|| listed(name)).or_else(|| {
+            // These are served although no public pool lists them.
+            let model = self.config.models.get(name)?;
+            let is_private = model.pool.as_deref().is_some_and(|pool| self.is_private(pool));
+            (is_private || !model.fallback.is_empty()).then(|| Model::named(name))
+        })
     }
 
     fn names_of(&self, name: &str) -> Names {

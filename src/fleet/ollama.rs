@@ -61,7 +61,7 @@ impl Fleet {
     /// Every replica that is an Ollama, whether or not it is up.
     pub fn ollama_replicas(&self) -> Vec<(Arc<Pool>, Arc<Replica>)> {
         let mut found = Vec::new();
-        for pool in self.layout.load().pools.values() {
+        for pool in self.layout.load().public_pools() {
             let replicas = pool.replicas().into_iter().filter(|replica| replica.is_ollama());
             found.extend(replicas.map(|replica| (pool.clone(), replica)));
         }

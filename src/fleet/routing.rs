@@ -54,9 +54,11 @@ impl Fleet {
         let pool = configured.and_then(|model| model.pool.as_deref());
         let model = configured.and_then(|model| model.model.as_deref()).unwrap_or(name);
         // A pattern that renames nothing also fits misspelt names.
-        let is_named = key.is_some_and(|key| key == name) || model != name;
+        let is_named = key.is_some_and(|key| key == name) && !layout.is_only_private(name) || model != name;
         let reach = if is_named { Reach::Any } else { Reach::Awaiting };
-        let baseline = layout.find(pool, model, reach, conversation);
+        let baseline = layout
+            .find_first(configured, pool, model, reach, conversation)
+            .or_else(|| layout.find(pool, model, reach, conversation));
         let Some(rollout) = key.and_then(|key| layout.rollouts.get(key)) else { return baseline };
         if rollout.takes(conversation()) {
             let canary = &rollout.config;
@@ -82,7 +84,8 @@ impl Fleet {
         let is_candidate = refused.side.as_ref().is_some_and(Side::is_candidate);
         let canary = configured.and_then(|model| model.canary.as_ref()).filter(|_| is_candidate);
         let pool = canary.and_then(|canary| canary.pool.as_deref()).or_else(|| configured?.pool.as_deref());
-        let found = layout.find(pool, &refused.model, Reach::Awaiting, &|| fastrand::u64(..))?;
+        let found =
+            layout.find_first(configured, pool, &refused.model, Reach::Awaiting, &|| fastrand::u64(..))?;
         let is_hopeful = found.pool.is_changing() || found.pool.catalog().replicas(&found.model) > 0;
         let has_moved = refused.only.is_none() && !Arc::ptr_eq(&found.pool, &refused.pool);
         (has_moved && is_hopeful).then(|| Destination { side: refused.side.clone(), ..found })
@@ -96,14 +99,30 @@ impl Fleet {
         })
     }
 
-    /// Where a request goes that `refused` would not take.
-    pub fn overflow(&self, target: &Target, refused: &Destination) -> Option<Destination> {
+    /// The ordered fallback of the model that a client calls `name`.
+    pub fn fallback_of(&self, name: &str) -> Vec<Target> {
+        let layout = self.layout.load();
+        let own =
+            |name: &str| Some(layout.configured(name)?.1.fallback.clone()).filter(|list| !list.is_empty());
+        own(name).or_else(|| self.names_of(name).iter().find_map(|name| own(name))).unwrap_or_default()
+    }
+
+    /// Where `target` leads a request for `model` that `refused` has not served.
+    pub fn fallback(&self, target: &Target, model: &str, refused: &Destination) -> Option<Destination> {
         let layout = self.layout.load();
         let alias = target.model.as_ref().and_then(|name| Some(layout.configured(name)?.1));
         let pool = target.pool.as_deref().or(alias.and_then(|alias| alias.pool.as_deref()));
         let stated = alias.and_then(|alias| alias.model.as_deref()).or(target.model.as_deref());
+        let model = stated.unwrap_or(model);
+        let lists_privately =
+            |other: &Pool| pool.is_none() && other.settings().config.private && other.catalog().lists(model);
         let found = layout
-            .find(pool, stated.unwrap_or(&refused.model), Reach::Serving, &|| fastrand::u64(..))
+            .find(pool, model, Reach::Serving, &|| fastrand::u64(..))
+            .filter(|found| pool.is_some() || found.pool.catalog().lists(model))
+            .or_else(|| {
+                layout.find_among(&lists_privately, false, model, Reach::Serving, &|| fastrand::u64(..))
+            })
+            .or_else(|| layout.find(pool, model, Reach::Serving, &|| fastrand::u64(..)))
             .or_else(|| {
                 // A fallback pool that serves just one other model can only be meant for that model.
                 let sole = layout.pools.get(pool.filter(|_| stated.is_none())?)?.catalog().sole_model()?;
@@ -117,7 +136,8 @@ impl Fleet {
         let layout = self.layout.load();
         let is_awaited =
             |pool: &Arc<Pool>| layout.may_list_anything(pool) || knows(pool, &pool.catalog(), name);
-        let is_passing = layout.config.models.contains_key(name) || layout.pools.values().any(is_awaited);
+        let is_passing = layout.config.models.contains_key(name) && !layout.is_only_private(name)
+            || layout.public_pools().any(is_awaited);
         let name: String = name.chars().take(128).collect();
         if is_passing {
             let message = format!(
@@ -137,7 +157,56 @@ impl Fleet {
 }
 
 impl Layout {
-    /// The named pool, or else one of those that suit `model` best, by their share of its replicas.
+    pub(super) fn public_pools(&self) -> impl Iterator<Item = &Arc<Pool>> {
+        self.pools.values().filter(|pool| !self.is_private(&pool.name))
+    }
+
+    pub(super) fn is_private(&self, pool: &str) -> bool {
+        self.config.pools.get(pool).is_some_and(|pool| pool.private)
+    }
+
+    /// Whether the table for `name` is there only to describe a private pool's model, as with a price.
+    fn is_only_private(&self, name: &str) -> bool {
+        let models = &self.config.models;
+        let leads_nowhere = models.get(name).is_some_and(|model| {
+            model.pool.is_none()
+                && model.model.is_none()
+                && model.canary.is_none()
+                && model.fallback.is_empty()
+        });
+        let is_its_target = |target: &Target| {
+            target.model.as_deref() == Some(name)
+                && target.pool.as_deref().is_some_and(|pool| self.is_private(pool))
+        };
+        leads_nowhere
+            && (self.pools.values().any(|pool| self.is_private(&pool.name) && pool.catalog().lists(name))
+                || models.values().flat_map(|model| &model.fallback).any(is_its_target))
+    }
+
+    /// As `find`, less the pools that `configured` keeps as fallbacks for the same model.
+    fn find_first(
+        &self,
+        configured: Option<&config::Model>,
+        named: Option<&str>,
+        model: &str,
+        reach: Reach,
+        conversation: &dyn Fn() -> u64,
+    ) -> Option<Destination> {
+        let fallback = configured.map_or(&[][..], |configured| &configured.fallback);
+        if named.is_some() || fallback.is_empty() {
+            return self.find(named, model, reach, conversation);
+        }
+        let is_first = |pool: &Pool| {
+            let keeps = |target: &Target| {
+                target.pool.as_deref() == Some(&*pool.name)
+                    && target.model.as_deref().is_none_or(|name| name == model)
+            };
+            !self.is_private(&pool.name) && !fallback.iter().any(keeps)
+        };
+        self.find_among(&is_first, false, model, reach, conversation)
+    }
+
+    /// The named pool, or else a public one.
     fn find(
         &self,
         named: Option<&str>,
@@ -145,11 +214,25 @@ impl Layout {
         reach: Reach,
         conversation: &dyn Fn() -> u64,
     ) -> Option<Destination> {
+        let is_open =
+            |pool: &Pool| named.map_or_else(|| !self.is_private(&pool.name), |name| *name == *pool.name);
+        self.find_among(&is_open, named.is_some(), model, reach, conversation)
+    }
+
+    /// One of the open pools that suit `model` best, by their share of its replicas.
+    fn find_among(
+        &self,
+        is_open: &dyn Fn(&Pool) -> bool,
+        is_named: bool,
+        model: &str,
+        reach: Reach,
+        conversation: &dyn Fn() -> u64,
+    ) -> Option<Destination> {
         let mut best = None;
         let mut shares = Vec::new();
-        for pool in self.pools.values().filter(|pool| named.is_none_or(|name| *name == *pool.name)) {
+        for pool in self.pools.values().filter(|pool| is_open(pool)) {
             let is_blank = pool.catalog().is_blank();
-            let is_unknown = is_blank && (named.is_some() || self.may_list_anything(pool));
+            let is_unknown = is_blank && (is_named || self.may_list_anything(pool));
             let catalog = pool.catalog();
             let replicas = catalog.replicas(model);
             let lists = catalog.lists(model) || reach != Reach::Serving && catalog.awaits(model);

@@ -3,35 +3,49 @@
 use anyhow::Context;
 
 use super::Role;
-use crate::config::{self, Config};
+use crate::config::{self, Config, Provider};
+use crate::engine::{Dialect, Engine};
 use crate::schedule::{Limits, Stage};
 use crate::upstream::ClientOptions;
 
 pub struct Settings {
     pub config: config::Pool,
     pub client: ClientOptions,
-    /// It is the target of a canary or of overflow.
+    /// It is private, or the target of a canary or of overflow.
     pub(super) reserved: bool,
     /// Tenants must be kept apart on it.
     pub has_tenants: bool,
     shared: bool,
+    provider: Option<Provider>,
 }
 
 impl Settings {
     pub(super) fn new(name: &str, pool: &config::Pool, config: &Config) -> anyhow::Result<Self> {
-        let client =
+        let mut client =
             ClientOptions::new(pool.api_key.clone(), pool.connect_timeout.0, pool.ca_file.as_deref())
                 .with_context(|| format!("pools.{name}.ca_file"))?;
+        let provider = pool.provider.clone().or_else(|| pool.private.then(Provider::default));
+        if let Some(provider) = &provider {
+            client = client.for_provider(provider);
+        }
         let canaries = config.models.values().filter_map(|model| model.canary.as_ref()?.pool.as_deref());
         let fallbacks = config.classes.values().filter_map(|class| class.overflow.as_ref()?.pool.as_deref());
-        let reserved = canaries.chain(fallbacks).any(|target| target == name);
+        let reserved = pool.private || canaries.chain(fallbacks).any(|target| target == name);
         Ok(Self {
             config: pool.clone(),
             reserved,
             has_tenants: !config.tenants.is_empty(),
             shared: config.store.is_some(),
             client,
+            provider,
         })
+    }
+
+    /// How to call a replica that speaks `dialect`, if it is a hosted API: the config says so, or its pool is
+    /// private and it is no engine that the gateway knows.
+    pub fn provider(&self, dialect: &Dialect) -> Option<&Provider> {
+        let is_unknown = dialect.engine == Engine::Generic && self.config.engine.is_none();
+        self.provider.as_ref().filter(|_| self.config.provider.is_some() || is_unknown)
     }
 
     pub fn is_disaggregated(&self) -> bool {

@@ -23,6 +23,7 @@ pub struct Metrics {
     on_time: IntCounterVec,
     tenant_on_time: IntCounterVec,
     failed_attempts: IntCounterVec,
+    fallbacks: IntCounterVec,
     resumes: IntCounterVec,
     routes: IntCounterVec,
     holds: HistogramVec,
@@ -120,6 +121,11 @@ impl Metrics {
                 "failed_attempts_total",
                 &["pool", "cause"],
                 "Attempts that gave no first token.",
+            )?,
+            fallbacks: counter(
+                "fallbacks_total",
+                &["pool", "reason"],
+                "Requests that left a pool for a fallback.",
             )?,
             resumes: counter(
                 "resumes_total",
@@ -240,7 +246,12 @@ impl Metrics {
         if let Some(held) = record.held() {
             self.holds.with_label_values(&[pool]).observe(held.as_secs_f64());
         }
-        for attempt in &record.failed {
+        for left in &record.left {
+            self.fallbacks.with_label_values(&[&*left.pool, left.reason]).inc();
+        }
+        for (place, attempt) in record.failed.iter().enumerate() {
+            let left = record.left.iter().find(|left| place < left.failed_attempts);
+            let pool = left.map_or(pool, |left| &*left.pool);
             self.failed_attempts.with_label_values(&[pool, attempt.cause]).inc();
         }
         for resume in &record.resumes {

@@ -29,8 +29,8 @@ pub use hold::{CacheSpace, Hold};
 pub use metrics::Metrics;
 pub use objective::{SHORTEST_DEADLINE, Targets};
 pub use record::{
-    Alternative, CacheResult, Charge, EndedBy, FailedAttempt, Hop, Outcome, PlacementRecord, Record, Resume,
-    ResumeResult,
+    Alternative, CacheResult, Charge, EndedBy, FailedAttempt, Hop, LeftPool, Outcome, PlacementRecord,
+    Record, Resume, ResumeResult,
 };
 pub use timeline::{Phase, Timeline};
 pub use timing::{COLD_FOR, SLOW_RATIO, parse_request_start};

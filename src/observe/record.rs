@@ -46,8 +46,12 @@ pub struct Record {
     pub hold: Option<Hold>,
     /// The first token that a refused request was predicted to have, counted from the refusal.
     pub refused_prediction: Option<Duration>,
-    /// It went to its class's fallback.
+    /// It went to its model's fallback or its class's overflow.
     pub overflowed: bool,
+    /// The model that it was booked under there.
+    pub fallback_model: Option<Arc<str>>,
+    /// At most one for each fallback, of which the config allows few.
+    pub left: Vec<LeftPool>,
     /// At most one for each attempt, of which there are few.
     pub failed: Vec<FailedAttempt>,
     /// The prefill replica's part, in a disaggregated pool.
@@ -123,6 +127,15 @@ pub struct Alternative {
     pub cached_tokens: u32,
     pub backlog: Duration,
     pub prefill: Duration,
+}
+
+/// A pool that a request gave up for a fallback.
+#[derive(Clone, Debug)]
+pub struct LeftPool {
+    pub pool: Arc<str>,
+    pub reason: &'static str,
+    /// How many attempts had failed by then, there or before.
+    pub failed_attempts: usize,
 }
 
 #[derive(Clone, Debug)]

@@ -99,7 +99,7 @@ async fn models(responder: &mut Responder<'_>, tenant: &Tenant, name: &str) -> R
     let fleet = &responder.gateway.fleet;
     if tenant.anonymous && name.is_empty() && fleet.model_names(None, 1).is_empty() {
         // Replicas that want a key which the gateway lacks may take the caller's.
-        for pool in fleet.pools() {
+        for pool in fleet.pools().into_iter().filter(|pool| !pool.settings().config.private) {
             if let Some(replica) = pool.replicas().iter().find(|replica| replica.is_available()) {
                 return ask(responder, tenant, &pool, replica, "GET", "/v1/models").await;
             }

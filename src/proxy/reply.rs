@@ -28,7 +28,7 @@ pub enum Source {
     /// The cache, another request's call, or the gateway's own knowledge.
     Gateway,
     Replica,
-    /// A replica of the class's fallback.
+    /// A replica of the model's fallback or the class's overflow.
     Fallback,
 }
 

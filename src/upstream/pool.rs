@@ -153,15 +153,25 @@ impl ConnectionPool {
             port.format(self.url.port)
         };
         let colon = if port.is_empty() { "" } else { ":" };
-        for part in
-            [method, " ", &self.url.prefix, path, " HTTP/1.1\r\nhost: ", &self.url.host, colon, port, "\r\n"]
-        {
+        let (base, path) = match &options.base_path {
+            Some(base) => (base, path.strip_prefix("/v1").unwrap_or(path)),
+            None => (&self.url.prefix, path),
+        };
+        let joint = match &*options.query {
+            "" => "",
+            _ if path.contains('?') => "&",
+            _ => "?",
+        };
+        let target = [method, " ", base, path, joint, &options.query];
+        let rest = [" HTTP/1.1\r\nhost: ", &self.url.host, colon, port, "\r\n", &options.header_lines];
+        for part in target.into_iter().chain(rest) {
             out.extend_from_slice(part.as_bytes());
         }
         match (&options.api_key, &self.url.authorization) {
             (Some(key), _) => out.extend(["authorization: Bearer ", key.expose(), "\r\n"].concat().bytes()),
             (None, Some(basic)) => out.extend(["authorization: ", basic.expose(), "\r\n"].concat().bytes()),
-            (None, None) => out.extend_from_slice(caller),
+            (None, None) if options.takes_callers_key => out.extend_from_slice(caller),
+            (None, None) => (),
         }
     }
 

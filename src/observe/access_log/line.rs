@@ -59,6 +59,10 @@ struct Line<'a> {
     estimated: bool,
     #[serde(skip_serializing_if = "<[_]>::is_empty", serialize_with = "replicas_and_causes")]
     failed_attempts: &'a [FailedAttempt],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fallback_model: Option<&'a str>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    left_pools: Vec<[&'a str; 2]>,
     #[serde(flatten)]
     timings: Timings<'a>,
 }
@@ -84,6 +88,8 @@ pub(super) fn encode(record: &Record) -> Vec<u8> {
         class: record.class.as_deref(),
         endpoint: record.endpoint.map(|endpoint| endpoint.name()),
         model: record.model.as_deref(),
+        fallback_model: record.fallback_model.as_deref(),
+        left_pools: record.left.iter().map(|left| [&*left.pool, left.reason]).collect(),
         stream: record.streamed,
         status: record.outcome.status,
         code: record.outcome.code,

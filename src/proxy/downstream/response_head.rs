@@ -87,6 +87,11 @@ impl HeadWriter {
         {
             line(&mut self.text, "x-hopwise-overflow", pool);
         }
+        if let Some(model) = &record.fallback_model {
+            // Under a pattern, the name may be the client's own text.
+            let model = percent_encoding::utf8_percent_encode(model, percent_encoding::CONTROLS);
+            line(&mut self.text, "x-hopwise-fallback-model", model.to_string());
+        }
         if let Some(result) = record.cache
             && (record.outcome.by != EndedBy::Gateway || record.outcome.is_ok())
         {

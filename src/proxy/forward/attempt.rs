@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use super::holdback::Holdback;
 use super::outcome::{Cause, Failure, Outcome};
-use super::request_head;
 use super::screen::{self, Opening};
 use super::settle::Attempt;
+use super::{provider, request_head};
 use crate::api::{Edits, Watcher, ollama};
 use crate::fleet::{Assignment, Replica, Settings};
 use crate::observe::{FailedAttempt, Phase};
-use crate::process::Held;
+use crate::process::{Held, Resource};
 use crate::proxy::request::PreparedRequest;
 use crate::upstream::{ConnectError, Connection, UpstreamHead};
 
@@ -72,6 +72,9 @@ pub(super) async fn send(mut attempt: Attempt, sending: Sending<'_>) -> Result<S
     let mut held = Holdback::new(&request.memory);
     let begun = async {
         let (mut connection, mut head) = exchange.await_head().await?;
+        if exchange.settings.provider(assignment.replica.dialect()).is_some() {
+            provider::trim_answer_head(&mut head);
+        }
         if request.scan.endpoint.is_ollama() {
             head.events = head.get("content-type").is_some_and(ollama::is_stream);
         }
@@ -177,8 +180,12 @@ impl Exchange<'_> {
     async fn write(&self, connection: &mut Connection) -> io::Result<()> {
         let request = self.sending.request;
         let mut body = self.sending.edits.apply(&request.scan);
+        let mut _copy = None;
         if let Some(form) = &request.scan.form {
             body = form.encode(&body.concat());
+        } else if let Some(provider) = self.settings.provider(self.assignment.replica.dialect()) {
+            _copy = Some(request.memory.sibling(Resource::Memory).with(request.scan.size()));
+            body = vec![provider::body(provider, request.scan.endpoint, &body.concat()).into()];
         }
         self.enter(Phase::Send);
         let length = body.iter().map(|piece| piece.len()).sum();

@@ -8,7 +8,7 @@ use super::bill::Bill;
 use super::outcome::Failure;
 use super::retry::{RequestTraits, Retry, RetryLoop};
 use super::settle::{Attempt, Basis};
-use super::{output_cap, rank};
+use super::{fallback, output_cap, rank};
 use crate::api::{Edits, Usage};
 use crate::cache::Stage;
 use crate::fleet::{self, Assignment, Destination, Replica, Role, Subject};
@@ -21,6 +21,7 @@ pub struct Call {
     pub request: Arc<PreparedRequest>,
     /// The request's own, until it falls back.
     pub(super) destination: Destination,
+    pub(super) fallback: fallback::Progress,
     pub retries: RetryLoop<Tried>,
     pub(super) bill: Bill,
     /// What the first-token deadline is counted from.
@@ -64,6 +65,7 @@ impl Call {
         Self {
             retries: RetryLoop::new(traits),
             bill: Bill::new(permit, request.record.clone()),
+            fallback: fallback::Progress::default(),
             earlier: None,
             tight_context: 0,
             start: request.arrived,
@@ -170,7 +172,7 @@ impl Call {
             return;
         }
         if self.retries.has_fallen_back() {
-            placement.reason = "overflow";
+            placement.reason = if self.fallback.has_overflowed { "overflow" } else { "fallback" };
         } else if self.retries.is_retry() {
             placement.reason = "retry";
         }
@@ -192,8 +194,10 @@ impl Call {
         is_timed: bool,
     ) -> Result<StartedResponse, AttemptError> {
         let tried = Tried::of(&attempt.assignment);
-        let may_leave =
-            |cause| self.retries.after(cause) != Retry::Never && self.better_replica(&tried).is_some();
+        let may_leave = |cause| {
+            self.retries.after(cause) != Retry::Never && self.better_replica(&tried).is_some()
+                || fallback::is_ready(self)
+        };
         let sending = Sending {
             request: &self.request,
             edits,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::outcome::{Cause, Failure};
 use super::retry::{RequestTraits, Retry, RetryLoop};
-use super::{attempt, failover, request_head, screen};
+use super::{attempt, failover, provider, request_head, screen};
 use crate::api::{ApiError, Code};
 use crate::cache::Stage;
 use crate::fleet::{Replica, Role, Settings};
@@ -92,10 +92,14 @@ async fn ask(
 ) -> Result<(UpstreamHead, Vec<u8>), Failure> {
     let enter = |phase| request.record.lock().timeline.enter(phase);
     let edits = request.edits_for(&request.destination.model, replica.dialect());
-    let body = edits.apply(&request.scan);
+    let mut body = edits.apply(&request.scan);
+    let provider = settings.provider(replica.dialect());
+    if let Some(provider) = provider {
+        body = vec![provider::body(provider, request.scan.endpoint, &body.concat()).into()];
+    }
     let length = body.iter().map(|piece| piece.len()).sum();
     let mut pooled = replica.connections.checkout();
-    let (mut connection, head) = loop {
+    let (mut connection, mut head) = loop {
         let mut connection = match pooled.take() {
             Some(connection) => connection,
             None => attempt::connect(replica, settings, enter).await?,
@@ -113,6 +117,9 @@ async fn ask(
             Err(error) => return Err(screen::broken(&error)),
         }
     };
+    if provider.is_some() {
+        provider::trim_answer_head(&mut head);
+    }
     let mut answer = Vec::new();
     connection.read_up_to(MAX_ANSWER, &mut answer).await.map_err(|error| screen::broken(&error))?;
     if answer.len() > MAX_ANSWER {

@@ -1,16 +1,12 @@
 //! From the queue to a first token: attempt, and retry or fall back until a replica answers.
 
-use std::sync::Arc;
-use std::time::Instant;
-
 use super::attempt::StartedResponse;
 use super::call::{AttemptError, Call, Tried};
 use super::outcome::{Cause, Failure, Outcome};
 use super::output_cap;
 use super::retry::Retry;
-use super::{prefill_decode, refusal};
+use super::{fallback, prefill_decode, refusal};
 use crate::api::{ApiError, Code};
-use crate::proxy::auth;
 use crate::proxy::request::routing;
 use crate::schedule::{Refusal, RefusalKind};
 use crate::tenant::TokenUsage;
@@ -28,7 +24,18 @@ pub async fn first_output(call: &mut Call) -> Result<StartedResponse, ApiError> 
                 continue;
             }
             Ok(response) => match second_opinion(call, &response) {
-                None => return Ok(accept(call, response)),
+                None => {
+                    let doubt = response.doubt();
+                    let Some(failure) =
+                        doubt.filter(|doubt| fallback::is_better_than(call, &response, doubt.cause))
+                    else {
+                        return Ok(accept(call, response));
+                    };
+                    call.retries.note(Tried::of(&response.attempt.assignment), failure.cause);
+                    response.attempt.end(Outcome::Failed(failure.cause));
+                    last_failure = Some(failure);
+                    None
+                }
                 Some(failure) => {
                     response.attempt.end(Outcome::Failed(failure.cause));
                     last_failure = Some(failure);
@@ -51,7 +58,7 @@ pub async fn first_output(call: &mut Call) -> Result<StartedResponse, ApiError> 
             call.bill.charge(TokenUsage::default(), false);
         }
         call.request.record.lock().is_hopeless |= refusal.is_some_and(|refusal| refusal.hopeless);
-        if !reroute(call, refusal) && !fall_back(call, refusal) {
+        if !reroute(call, refusal) && !fallback::advance(call, refusal, last_failure.as_ref()) {
             return Err(error(call, refusal, last_failure));
         }
         last_failure = None;
@@ -127,37 +134,6 @@ fn reroute(call: &mut Call, refusal: Option<Refusal>) -> bool {
     request.record.lock().pool = Some(destination.pool.name.clone());
     call.destination = destination;
     call.retries.reroute();
-    true
-}
-
-/// Moves to the class's fallback, if it has one that the request may use.
-fn fall_back(call: &mut Call, refusal: Option<Refusal>) -> bool {
-    let request = &call.request;
-    let Some(target) = &request.options.overflow else { return false };
-    if !call.retries.may_fall_back(refusal.is_some()) {
-        return false;
-    }
-    let Some(destination) = request.gateway.fleet.overflow(target, &call.destination) else { return false };
-    if request.scan.endpoint.is_ollama() && destination.ollama_replicas().next().is_none() {
-        return false;
-    }
-    if destination.model != call.destination.model {
-        let name: Arc<str> = target.model.as_deref().map_or(destination.model.clone(), Into::into);
-        let fleet = &request.gateway.fleet;
-        if !auth::may_use(fleet, &request.tenant, &name) {
-            return false;
-        }
-        call.bill.rebook(fleet.names_of(&name)[0].clone(), fleet.price_of(&name));
-    }
-    let mut record = request.record.lock();
-    record.overflowed = true;
-    record.pool = Some(destination.pool.name.clone());
-    call.destination = destination;
-    call.retries.fall_back();
-    // A deadline that has passed cannot be met anywhere, so the fallback gets as long again.
-    if refusal.is_some_and(|refusal| refusal.kind == RefusalKind::Expired) {
-        call.start = Instant::now();
-    }
     true
 }
 

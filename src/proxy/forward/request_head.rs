@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::provider;
 use crate::engine::RANK_HEADER;
 use crate::fleet::{Replica, Settings};
 use crate::observe::TraceContext;
@@ -18,8 +19,12 @@ pub fn write(
     let options = &request.options;
     let mut head = Vec::with_capacity(768);
     let out = &mut head;
-    let target =
-        if options.query.is_empty() { &*request.path } else { &[&*request.path, &options.query].concat() };
+    let provider = settings.provider(replica.dialect());
+    let target = if options.query.is_empty() || provider.is_some() {
+        &*request.path
+    } else {
+        &[&*request.path, &options.query].concat()
+    };
     replica.connections.write_head("POST", target, &settings.client, &options.credentials, out);
     match &request.scan.form {
         Some(form) => line(out, "content-type", form.content_type()),
@@ -27,6 +32,11 @@ pub fn write(
     }
     line(out, "accept-encoding", "identity");
     number_line(out, "content-length", length as u64);
+    if let Some(provider) = provider {
+        provider::write_headers(provider, &options.forwarded, out);
+        out.extend_from_slice(b"\r\n");
+        return head;
+    }
     match request.salt_header(replica.dialect()) {
         None => out.extend_from_slice(&options.forwarded),
         Some((name, salt)) => {

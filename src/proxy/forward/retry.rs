@@ -120,7 +120,7 @@ impl<R> RetryLoop<R> {
     /// A pooled connection may be closed just as it is used, and then nobody knows whether the request
     /// was read. So a request that must not be repeated gets a new connection, and so does every retry.
     pub fn may_reuse_connection(&self) -> bool {
-        !self.traits.has_side_effect && !self.is_retry() && !self.has_fallen_back
+        !self.traits.has_side_effect && !self.is_retry()
     }
 
     pub fn may_name_rank(&self) -> bool {
@@ -142,10 +142,14 @@ impl<R> RetryLoop<R> {
         self.failures.clear();
     }
 
-    /// A request goes to its fallback once, if its pool refused it or no replica there took it on.
-    pub fn may_fall_back(&self, was_refused: bool) -> bool {
-        let was_turned_away = was_refused || !self.causes().any(Cause::is_delivered);
-        was_turned_away && !self.has_fallen_back && !self.traits.pinned && self.moves == 0
+    /// Whether another pool may begin the request afresh.
+    pub fn may_fall_back(&self) -> bool {
+        !self.traits.pinned && self.moves == 0 && !self.may_have_had_effect()
+    }
+
+    /// A class's overflow takes only what a pool refused, or what no replica there took on.
+    pub fn may_overflow(&self, was_refused: bool) -> bool {
+        self.may_fall_back() && (was_refused || !self.causes().any(Cause::is_delivered))
     }
 
     pub fn fall_back(&mut self) {
@@ -227,6 +231,6 @@ mod tests {
             retries.resume(replica, Cause::ConnectionClosed);
         }
         assert!(!retries.may_resume(Cause::ConnectionClosed) && retries.may_resume(Cause::Drained));
-        assert!(retries.failed_replicas().eq([&2]) && !retries.may_fall_back(true));
+        assert!(retries.failed_replicas().eq([&2]) && !retries.may_fall_back());
     }
 }

@@ -81,7 +81,11 @@ pub(super) fn check_status(
 ) -> Result<(), Failure> {
     match head.status {
         // The caller's key never reached it, so the caller must not be told that this is wrong.
-        401 if !request.tenant.anonymous || settings.config.api_key.is_some() => {
+        401 if !request.tenant.anonymous
+            || settings.config.api_key.is_some()
+            || settings.config.private
+            || settings.config.provider.is_some() =>
+        {
             Err(Cause::Unauthorized.because("it refused the pool's api_key; tell the operator."))
         }
         ..=499 | 501 => Ok(()),

@@ -39,6 +39,10 @@ pub fn destination(
         {
             Ok(owner)
         }
+        // A fallback made it. Going on there would be a direct call, at the price of another model.
+        Some(owner) if owner.pool.settings().config.private && owner.pool.name != route.pool.name => {
+            Err(unknown_response())
+        }
         Some(owner) if serves(&owner, &route.model) => Ok(Destination { model: route.model, ..owner }),
         // With no tenants there is nobody to keep it from, and the engine may still know it.
         None if tenant.anonymous => Ok(route),
