@@ -66,4 +66,4 @@ if __name__ == "__main__":
     clients.isolate()
     seconds = float(sys.argv[1]) if len(sys.argv) > 1 else 660
     with ThreadPoolExecutor(len(CASES)) as pool:
-        list(pool.map(lambda case: measure(*case, seconds), CASES))
+        list(pool.map(lambda case: measure(case[0], case[1], case[2], seconds), CASES))
