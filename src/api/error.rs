@@ -96,6 +96,11 @@ impl ApiError {
 
     /// An event that makes `endpoint`'s SDKs raise in the middle of a stream.
     pub fn event(&self, endpoint: Endpoint) -> Vec<u8> {
+        self.event_of(endpoint, None)
+    }
+
+    /// The same, for a stream that has named its response.
+    pub fn event_of(&self, endpoint: Endpoint, response_id: Option<&str>) -> Vec<u8> {
         let mut data = self.json(endpoint);
         if endpoint.is_ollama() {
             return format!("{data}\n").into_bytes();
@@ -108,7 +113,9 @@ impl ApiError {
         let name = if endpoint.has_choices() { "" } else { "event: error\n" };
         let mut events = format!("{name}data: {data}\n\n");
         if endpoint == Endpoint::Responses {
-            events += &response_failed(self.code.name(), &self.message, self.code.status(), self.permanent);
+            let code =
+                if self.permanent { NOT_RETRIED } else { failure_code(self.code.name(), self.code.status()) };
+            events += &response_failed(response_id, code, &self.message);
         }
         events.into_bytes()
     }
@@ -137,11 +144,15 @@ impl ApiError {
 }
 
 /// The last event of a Responses stream that fails. Codex reads this one, and ignores `error`.
-pub(super) fn response_failed(code: &str, message: &str, status: u16, is_permanent: bool) -> String {
-    // Codex sends a request again unless it is told that the prompt is at fault.
-    let is_permanent = is_permanent || (status < 500 && ![408, 429].contains(&status));
-    let error = json!({"code": if is_permanent { "invalid_prompt" } else { code }, "message": message});
-    let response =
-        json!({"id": "resp_failed", "object": "response", "status": "failed", "output": [], "error": error});
+pub(super) fn response_failed(id: Option<&str>, code: &str, message: &str) -> String {
+    let (id, error) = (id.unwrap_or("resp_failed"), json!({"code": code, "message": message}));
+    let response = json!({"id": id, "object": "response", "status": "failed", "output": [], "error": error});
     format!("event: response.failed\ndata: {}\n\n", json!({"type": "response.failed", "response": response}))
+}
+
+/// Codex sends a request again unless it is told that the prompt is at fault.
+const NOT_RETRIED: &str = "invalid_prompt";
+
+pub(super) fn failure_code(usual: &str, status: u16) -> &str {
+    if status < 500 && ![408, 429].contains(&status) { NOT_RETRIED } else { usual }
 }

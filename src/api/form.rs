@@ -69,7 +69,10 @@ impl Form {
             |head: &[u8]| Cow::Owned([b"--", self.boundary.as_bytes(), b"\r\n", head, b"\r\n"].concat());
         let end = || Cow::Borrowed(&b"\r\n"[..]);
         for part in &self.parts {
-            if part.is_known() {
+            if part.is_text() {
+                // Repeating a field is how a form sends a list.
+                fields.shift_remove(&part.name);
+            } else if part.is_known() {
                 // A repeated field is written once, with the value that was checked.
                 let Some(value) = fields.shift_remove(&part.name) else { continue };
                 if value.as_str() != Some(&String::from_utf8_lossy(&part.data)) || part.name == "model" {
@@ -88,6 +91,11 @@ impl Form {
 }
 
 impl Part {
+    /// Whether it is, in any spelling, a field with the request's own content, which is never edited.
+    fn is_text(&self) -> bool {
+        Field::of(self.name.to_lowercase().as_bytes()).is_some_and(Field::is_prompt)
+    }
+
     fn is_known(&self) -> bool {
         match Field::of(self.name.as_bytes()) {
             Some(Field::Model | Field::Control(_) | Field::Shadow) => true,
@@ -110,7 +118,8 @@ async fn read(content_type: &str, body: Bytes) -> Result<Form, String> {
             return Err(format!("it has over {MAX_PARTS} parts"));
         }
         let name = field.name().filter(|name| is_plain(name)).ok_or("a part has no plain name")?.to_owned();
-        let mut head = disposition(&name, field.file_name());
+        let file_name = field.file_name().map(str::to_owned).or_else(|| encoded_file_name(field.headers()));
+        let mut head = disposition(&name, file_name.as_deref());
         for (header, value) in field.headers() {
             let header = match header.as_str() {
                 "content-disposition" => continue,
@@ -126,9 +135,17 @@ async fn read(content_type: &str, body: Bytes) -> Result<Form, String> {
         if has_delimiter(&data, &boundary) || has_delimiter(&head, &boundary) {
             return Err("a part contains the boundary".into());
         }
-        parts.push(Part { name, is_file: field.file_name().is_some(), head, data });
+        parts.push(Part { name, is_file: file_name.is_some(), head, data });
     }
     Ok(Form { boundary, parts })
+}
+
+/// A name that is given only as `filename*=UTF-8''…`, as .NET and old Python clients do.
+fn encoded_file_name(headers: &http::HeaderMap) -> Option<String> {
+    let (_, rest) =
+        headers.get(http::header::CONTENT_DISPOSITION)?.to_str().ok()?.split_once("filename*=")?;
+    let encoded = rest.split(';').next()?.rsplit('\'').next()?;
+    Some(percent_encoding::percent_decode_str(encoded).decode_utf8_lossy().replace(char::is_control, ""))
 }
 
 /// The parser's own messages may quote the body.

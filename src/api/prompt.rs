@@ -61,6 +61,12 @@ const MAX_BILLING_BYTES: usize = 512;
 /// How the user messages begin in which Codex describes its folder, ahead of the question.
 const PREAMBLES: [&str; 3] = ["<environment_context>", "<user_instructions>", "# AGENTS.md instructions"];
 
+impl Field {
+    pub(super) fn is_prompt(self) -> bool {
+        PARTS.contains(&self) || matches!(self, Self::Operand(_))
+    }
+}
+
 impl Scan {
     /// Feeds the whole prompt to `sink`.
     pub fn prompt(&self, sink: &mut impl PromptSink) {

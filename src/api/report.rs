@@ -91,6 +91,10 @@ impl Report {
                     has_usage = true;
                     self.usage.read(value);
                 }
+                // Cohere's.
+                (b"meta", _) => {
+                    value.get("billed_units").into_iter().for_each(|units| self.usage.read(units))
+                }
                 (b"choices", _) => value.items(|choice| {
                     has_choice = true;
                     let (mut reason, mut index) = (None, None);

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use memchr::memmem::Finder;
 
 use super::added_usage::AddedUsage;
-use super::error::response_failed;
+use super::error::{failure_code, response_failed};
 use super::json::{self, Json, Reader};
 use super::sse::{Boundary, Event};
 use super::{Endpoint, ReplicaError, Report, UsageFinder, ollama};
@@ -171,7 +171,14 @@ impl Watcher {
             {
                 // The stream is not read past its error, so the engine's own last event would be lost.
                 let message = super::error_message(&error.body).unwrap_or_default();
-                terminator.extend(response_failed("server_error", &message, error.status, false).bytes());
+                let stated = Json(&error.body)
+                    .get("error")
+                    .unwrap_or(Json(&error.body))
+                    .get("code")
+                    .and_then(Json::text);
+                let code = stated.as_deref().unwrap_or(failure_code("server_error", error.status));
+                terminator
+                    .extend(response_failed(self.report.response_id.as_deref(), code, &message).bytes());
             }
             self.terminator = Some(terminator);
             return;

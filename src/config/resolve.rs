@@ -127,6 +127,13 @@ fn check_route(path: &str) -> Checked {
         at,
         &format!("{path:?} manages an engine or shows its state, and must never be exposed"),
     )?;
+    // Stored responses are served only to their owners, which a listed route would not check.
+    let is_stored = path.to_lowercase().ends_with("/cancel") && path.to_lowercase().contains("/responses/");
+    require(
+        crate::engine::Endpoint::at(path).is_none() && !is_stored,
+        at,
+        &format!("{path:?} is served already, so take it off the list"),
+    )?;
     // Any other spelling might be read as another path by the engine, or by a proxy in front of it.
     let is_segment = |segment: &str| is_name(segment) && !segment.ends_with('.');
     require(

@@ -54,7 +54,7 @@ fn sole_model(tenant: &Tenant, fleet: &Fleet) -> Option<Arc<str>> {
     let mut served = fleet.model_names(allowed, 2);
     match allowed {
         // No replica lists it now, or none says what it serves.
-        Some([name]) if served.is_empty() => Some(name.as_str().into()),
+        Some([name]) if served.is_empty() && !name.contains('*') => Some(name.as_str().into()),
         _ => served.pop_first().filter(|_| served.is_empty()),
     }
 }

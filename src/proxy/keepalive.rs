@@ -19,7 +19,8 @@ impl Responder<'_> {
     /// space, gets its head early, and comments. Any other wait is short enough to end in a true status.
     pub async fn await_first_token<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Abort> {
         let (mut work, status) = (pin!(work), &self.gateway.observer.status);
-        if !self.streamed || self.endpoint.is_ollama() {
+        // An early head promises server-sent events, which only the routes that generate text are sure to send.
+        if !self.streamed || self.endpoint.is_ollama() || self.endpoint.is_opaque() {
             return self.downstream.wait(status, work).await;
         }
         let silence = self.config.server.keepalive_after.0;

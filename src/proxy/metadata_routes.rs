@@ -16,7 +16,7 @@ use super::reply::Reply;
 use super::request::{RequestOptions, routing};
 use super::responder::Responder;
 use super::routes;
-use crate::api::{Code, ReplyEnd, ReplyHead};
+use crate::api::{Code, Endpoint, ReplyEnd, ReplyHead};
 use crate::fleet::{Pool, Replica};
 use crate::observe::Phase;
 use crate::process::{self, Held, Resource};
@@ -57,7 +57,7 @@ pub async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
         ("GET" | "DELETE", ["responses", id])
         | ("GET", ["responses", id, "input_items"])
         | ("POST", ["responses", id, "cancel"])
-            if routes::is_id(id) =>
+            if routes::is_id(id) && Endpoint::at(&path).is_none() =>
         {
             let tenant = responder.identify()?;
             let route = responder.gateway.fleet.recall(&routing::owner_key(&tenant, id));

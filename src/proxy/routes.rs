@@ -14,7 +14,11 @@ pub fn inference(path: &str, config: &Config) -> Option<(Cow<'static, str>, Endp
     if let Some((path, endpoint)) = Endpoint::at(path) {
         return Some((path.into(), endpoint));
     }
-    let listed = config.server.extra_routes.iter().find(|listed| *listed == path)?;
+    let listed = config
+        .server
+        .extra_routes
+        .iter()
+        .find(|listed| *listed == path || listed.strip_prefix("/v1") == Some(path))?;
     Some((listed.clone().into(), Endpoint::Extra))
 }
 
@@ -49,6 +53,9 @@ pub fn refuse(responder: &mut Responder<'_>, path: &str) -> ApiError {
              lists it in extra_routes, and metrics are on the admin port.",
         );
     };
+    if let Some((_, endpoint)) = Endpoint::at(path) {
+        responder.note_endpoint(endpoint);
+    }
     responder.add_header("allow", methods);
     Code::MethodNotAllowed.because(format!("This route takes only {methods}."))
 }
@@ -56,7 +63,7 @@ pub fn refuse(responder: &mut Responder<'_>, path: &str) -> ApiError {
 fn methods(path: &str, config: &Config) -> Option<&'static str> {
     match segments(path).as_slice() {
         _ if inference(path, config).is_some() => Some("POST"),
-        ["health" | "models"] => Some("GET, HEAD"),
+        ["health"] | ["models", ..] => Some("GET, HEAD"),
         ["responses", id] if is_id(id) => Some("GET, DELETE"),
         ["responses", id, "input_items"] if is_id(id) => Some("GET"),
         ["responses", id, "cancel"] if is_id(id) => Some("POST"),

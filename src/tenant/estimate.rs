@@ -23,6 +23,8 @@ pub(super) struct TokenEstimate {
     /// A large maximum that was reached, and for how many more requests any up to it is believed.
     believed_maximum: u32,
     believed_for: u8,
+    /// The answers that have fallen short of a large maximum since one was reached.
+    short_answers: u8,
 }
 
 /// The tokens that a request sets aside.
@@ -44,6 +46,10 @@ const FIRST_MEDIUM_TOKENS: f64 = 1024.0;
 
 /// A maximum up to this is often reached, so it is reserved whole. A larger one is mostly a formality.
 const SMALL_MAXIMUM: u32 = 1024;
+
+/// One up to this is reserved whole until so many answers have fallen short of theirs.
+const REACHABLE_MAXIMUM: u32 = 4096;
+const SHORT_ANSWERS: u8 = 4;
 
 /// The part of the burst that a large maximum reserves before any answer has been seen.
 const FIRST_PART: f64 = 1.0 / 8.0;
@@ -78,8 +84,9 @@ impl TokenEstimate {
         };
         let stated = f64::from(maximum) * sequences;
         let is_believed = self.believed_for > 0 && maximum <= self.believed_maximum;
+        let small = if self.short_answers < SHORT_ANSWERS { REACHABLE_MAXIMUM } else { SMALL_MAXIMUM };
         // The end of a background response is never seen, so nothing more could be taken later.
-        if maximum <= SMALL_MAXIMUM && stated <= burst || is_believed || quota.background {
+        if maximum <= small && stated <= burst || is_believed || quota.background {
             return stated;
         }
         let likely = self.output_tokens.map(|mean| (mean + self.longest_output) / 2.0 * sequences);
@@ -103,7 +110,9 @@ impl TokenEstimate {
             let is_reached = |maximum: &u32| output >= 0.99 * f64::from(*maximum);
             self.believed_for = self.believed_for.saturating_sub(1);
             if let Some(maximum) = quota.max_output.filter(is_reached) {
-                (self.believed_maximum, self.believed_for) = (maximum, MEMORY);
+                (self.believed_maximum, self.believed_for, self.short_answers) = (maximum, MEMORY, 0);
+            } else if quota.max_output.is_some() {
+                self.short_answers = self.short_answers.saturating_add(1);
             }
         }
     }

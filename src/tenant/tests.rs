@@ -169,3 +169,14 @@ fn a_growing_answer_takes_more_into_debt_and_is_settled_to_the_token() {
     let level = tenant.account.lock().tokens.unwrap().level(Instant::now());
     assert_eq!((level.floor(), tenant.in_flight()), (5000.0, (0, 0)));
 }
+
+#[test]
+fn a_maximum_within_reach_is_reserved_whole_until_several_answers_have_fallen_short() {
+    let tenant = with_burst(10_000);
+    answer(&tenant, 1992, 2);
+    assert_eq!(admitted_at_once(&tenant, 1992), 4);
+    for _ in 0..3 {
+        answer(&tenant, 1992, 2);
+    }
+    assert_eq!(admitted_at_once(&tenant, 1992), 200);
+}

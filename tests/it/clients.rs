@@ -99,6 +99,24 @@ async fn a_responses_stream_that_fails_ends_in_response_failed() {
 }
 
 #[tokio::test]
+async fn response_failed_has_the_engines_own_id_and_code() {
+    let (replica, gate) = (Mock::start(), Gate::new());
+    let created =
+        event(json!({"type": "response.created", "response": {"id": "resp_1", "object": "response"}}));
+    let error = event(json!({"type": "error", "code": "context_length_exceeded", "message": "Too long."}));
+    let gateway = Gateway::start(&[&replica], "").await;
+    for (ending, code) in [(error.as_str(), "context_length_exceeded"), (": gone\n", "replica_failed")] {
+        let begun = Script::stream().send(&created).send(typed("response.output_text.delta"));
+        replica.next(begun.wait(&gate).send(ending).close());
+        let mut client = gateway.open(&responses()).await;
+        client.until("delta").await;
+        gate.release(1);
+        let failed = &strict_events(&client.response().await).pop().unwrap()["response"];
+        assert_eq!(json!([failed["id"], failed["error"]["code"]]), json!(["resp_1", code]));
+    }
+}
+
+#[tokio::test]
 async fn hiding_usage_hides_nothing_else() {
     let (replica, gate) = (Mock::start(), Gate::new());
     let gateway = Gateway::start(&[&replica], "").await;

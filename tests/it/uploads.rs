@@ -185,3 +185,27 @@ async fn a_compressed_body_is_decoded_up_to_max_body_and_no_further() {
     }
     gateway.await_idle().await;
 }
+
+#[tokio::test]
+async fn a_form_keeps_its_lists_and_its_encoded_file_names() {
+    let replica = Mock::start();
+    replica.always(Script::json(200, json!({"text": "Hi"})));
+    let gateway = Gateway::start(&[&replica], "").await;
+    let lists =
+        transcribe(&[field("model", MODEL), field("input", "a"), field("input", "b"), field("Texts", "c")]);
+    gateway.send(&lists).await.ok();
+    assert_eq!(replica.last().body, lists.body);
+    let named =
+        b"--cut\r\nContent-Disposition: form-data; name=file; filename*=UTF-8''%C3%A9%0A.wav\r\n\r\nx\r\n";
+    gateway.send(&transcribe(&[field("model", MODEL), named.to_vec()])).await.ok();
+    assert!(replica.last().text().contains("filename=\"é.wav\""));
+}
+
+#[tokio::test]
+async fn a_slow_answer_that_ignores_stream_is_passed_on() {
+    let replica = Mock::start();
+    replica.always(Script::new().pause(300).then(Script::json(200, json!({"text": "Hi"}))));
+    let gateway = Gateway::start(&[&replica], "server.keepalive_after = '50ms'").await;
+    let request = transcribe(&[field("model", MODEL), field("stream", "true"), file()]);
+    assert_eq!(gateway.send(&request).await.ok().json()["text"], "Hi");
+}

@@ -216,7 +216,10 @@ impl UpstreamStream {
         }
         // The replica's own error event is passed on as it is.
         let error = error.filter(|_| report.error.is_none());
-        let terminator = error.map(|error| error.event(self.endpoint)).or(terminator).unwrap_or_default();
+        let terminator = error
+            .map(|error| error.event_of(self.endpoint, report.response_id.as_deref()))
+            .or(terminator)
+            .unwrap_or_default();
         let takes_comment = !self.watcher.has_ids && !self.endpoint.is_ollama();
         (ReplyEnd { terminator: terminator.into(), takes_comment, failure: code, complete }, failure)
     }
