@@ -7,6 +7,7 @@ mod overview;
 mod replicas;
 mod requests;
 mod spending;
+mod trouble;
 
 use std::collections::VecDeque;
 use std::sync::Arc;

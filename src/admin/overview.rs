@@ -1,22 +1,22 @@
 //! `/api/overview`: the last few minutes in figures, for the dashboard.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::extract::State;
+use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
 use super::spending::aside;
 use super::{Admin, Answer, Shared, millis};
-use crate::observe::Record;
-use crate::observe::history::{STEP, Score, Step, Times};
+use crate::observe::history::{STEP, Score, Step, Tally, Times};
+use crate::observe::tenant_key;
+use crate::tenant::Tenant;
 
 /// The headline figures are over this many steps, the running one included.
 const HEADLINE_STEPS: usize = 12;
-
-/// Only the busiest tenants are listed.
-const MAX_TENANTS: usize = 20;
 
 pub(super) async fn overview(State(admin): Shared) -> Answer {
     aside(move || describe(&admin, Instant::now())).await.map(Json)
@@ -30,12 +30,17 @@ fn describe(admin: &Admin, now: Instant) -> Value {
         length = running + STEP * place as u32;
     }
     let whole_steps = steps.split_last().map_or(&[][..], |(_, whole)| whole);
+    let (tallies, mut hour) = (admin.observer.history.tallies(now), Tally::default());
+    for tally in tallies.values() {
+        hour.add(*tally);
+    }
     json!({
         "minute": figures(&headline, length),
         "step_seconds": STEP.as_secs(),
         "steps": whole_steps.iter().map(|step| figures(step, STEP)).collect::<Vec<_>>(),
         "classes": classes(admin, now),
-        "tenants": tenants(admin),
+        "tenants": tenants(admin, &tallies),
+        "cache": {"cacheable": hour.cacheable, "cached": hour.cached},
     })
 }
 
@@ -50,6 +55,7 @@ fn figures(step: &Step, length: Duration) -> Value {
         "per_second": step.requests as f64 / length.as_secs_f64().max(1.0),
         "ttft_ms": spread(&step.first_token),
         "tpot_ms": spread(&step.token_gap),
+        "answer_ms": spread(&step.answer),
     })
 }
 
@@ -78,35 +84,36 @@ fn classes(admin: &Admin, now: Instant) -> Vec<Value> {
     config.classes.keys().map(String::as_str).chain(classless).map(describe).collect()
 }
 
-/// From the recent requests, since a histogram for each tenant would have no bound.
-fn tenants(admin: &Admin) -> Vec<Value> {
+/// Every tenant, the busiest first. Percentiles are of the recent requests, since a histogram each would be large.
+fn tenants(admin: &Admin, tallies: &FxHashMap<u64, Tally>) -> Vec<Value> {
     let recent = admin.observer.history.recent();
-    let mut by_name = BTreeMap::<_, Vec<_>>::new();
-    for record in &recent {
-        if let Some(name) = record.tenant.as_deref() {
-            by_name.entry(name).or_default().push(&**record);
-        }
+    let mut waits = FxHashMap::<(u64, bool), Vec<Duration>>::default();
+    for record in recent.iter().filter(|record| record.streamed || record.outcome.is_ok()) {
+        waits.entry((record.tenant_key(), record.streamed)).or_default().extend(record.timeline.first_token);
     }
-    let mut busiest: Vec<_> = by_name.into_iter().collect();
-    busiest.sort_by_key(|(_, records)| std::cmp::Reverse(records.len()));
-    let accounts = admin.tenants.all();
-    let describe = |(name, records): (&str, Vec<&Record>)| {
-        let streams = records.iter().filter(|record| record.streamed);
-        let mut waits: Vec<_> = streams.filter_map(|record| record.timeline.first_token).collect();
-        waits.sort_unstable();
-        let at = |percent: usize| Some(millis(waits[(waits.len().checked_sub(1)? * percent).div_ceil(100)]));
-        let account = accounts.iter().find(|tenant| &*tenant.name == name);
-        let usage = account.map(|tenant| tenant.usage()).unwrap_or_default();
+    let tally = |tenant: &Tenant| tallies.get(&tenant_key(&tenant.name)).copied().unwrap_or_default();
+    let mut tenants = admin.tenants.all();
+    tenants.sort_by_cached_key(|tenant| Reverse(tally(tenant).requests));
+    let describe = |tenant: &Arc<Tenant>| {
+        let [ttft, answer] = [true, false].map(|streamed| {
+            let mut waits = waits.remove(&(tenant_key(&tenant.name), streamed)).unwrap_or_default();
+            waits.sort_unstable();
+            let at =
+                |percent: usize| Some(millis(waits[(waits.len().checked_sub(1)? * percent).div_ceil(100)]));
+            json!({"p50": at(50), "p99": at(99)})
+        });
+        let (tally, usage) = (tally(tenant), tenant.usage());
         json!({
-            "name": name,
-            "in_flight": account.map(|tenant| tenant.in_flight().0),
-            "requests": records.len(),
-            "limited": records.iter().filter(|record| record.outcome.status == 429).count(),
-            "failed": records.iter().filter(|record| record.outcome.is_failure()).count(),
-            "ttft_ms": {"p50": at(50), "p99": at(99)},
+            "name": tenant.name,
+            "in_flight": tenant.in_flight().0,
+            "requests": tally.requests,
+            "limited": tally.limited,
+            "failed": tally.failed,
+            "ttft_ms": ttft,
+            "answer_ms": answer,
             "tokens": usage.iter().map(|(_, used)| used.prompt_tokens + used.output_tokens).sum::<u64>(),
             "cost": usage.iter().map(|(_, used)| used.cost).sum::<f64>(),
         })
     };
-    busiest.into_iter().take(MAX_TENANTS).map(describe).collect()
+    tenants.iter().map(describe).collect()
 }

@@ -1,5 +1,6 @@
 //! Finished requests: lists of them, one by its id, and the median against the p99.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -11,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::spending::aside;
-use super::{Admin, Answer, Problem, Shared, millis};
+use super::{Admin, Answer, Problem, Shared, millis, trouble};
 use crate::observe::{Account, Alternative, Part, Record, spoken};
 
 #[derive(Deserialize)]
@@ -20,6 +21,12 @@ pub(super) struct Selection {
     #[serde(default)]
     view: View,
     limit: Option<usize>,
+    #[serde(default)]
+    offset: usize,
+    /// Leaves out what ended later, in Unix microseconds, so that new requests do not shift the pages.
+    as_of: Option<u64>,
+    /// An ending's code, `late`, or a cause that a verdict names.
+    cause: Option<String>,
     stream: Option<bool>,
     tenant: Option<String>,
     class: Option<String>,
@@ -48,8 +55,15 @@ pub(super) async fn list(State(admin): Shared, selection: Selected) -> Answer {
     let selection = read(selection)?;
     let describe_all = move || {
         let limit = selection.limit.unwrap_or(DEFAULT_LIMIT).min(MAX_LIMIT);
-        let records = selection.of(&admin);
-        json!({"requests": records.iter().take(limit).map(|record| describe(record)).collect::<Vec<_>>()})
+        let mut records = selection.of_any_cause(&admin);
+        let as_of = selection.as_of.or(records.iter().map(|record| ended(record)).max());
+        let mut endings = BTreeMap::<_, usize>::new();
+        for record in &records {
+            *endings.entry(ending(record)).or_default() += 1;
+        }
+        records.retain(|record| selection.fits_cause(record));
+        let page = records.iter().skip(selection.offset).take(limit).map(|record| describe(record));
+        json!({"requests": page.collect::<Vec<_>>(), "total": records.len(), "as_of": as_of, "endings": endings})
     };
     aside(describe_all).await.map(Json)
 }
@@ -58,6 +72,8 @@ pub(super) async fn list(State(admin): Shared, selection: Selected) -> Answer {
 #[derive(Deserialize)]
 pub(super) struct Owner {
     tenant: Option<String>,
+    /// The request's `time`, where one tenant has used the id again.
+    time: Option<String>,
 }
 
 pub(super) async fn one(State(admin): Shared, Path(id): Path<String>, Query(owner): Query<Owner>) -> Answer {
@@ -67,7 +83,15 @@ pub(super) async fn one(State(admin): Shared, Path(id): Path<String>, Query(owne
             None => true,
             wanted => record.tenant.as_deref() == wanted,
         };
-        let mut described = describe(&records.remove(records.iter().position(is_meant)?));
+        let meant = match &owner.time {
+            Some(time) => {
+                let mut all = admin.observer.history.all_with_id(&id, Instant::now()).into_iter();
+                all.find(|record| is_meant(record) && arrival(record) == *time)?
+            }
+            None => records.iter().find(|record| is_meant(record))?.clone(),
+        };
+        records.retain(|record| record.tenant != meant.tenant);
+        let mut described = describe(&meant);
         described["also_used_by"] = records.iter().map(|record| json!(record.tenant)).collect();
         Some(described)
     });
@@ -87,6 +111,17 @@ fn read(selection: Selected) -> Result<Selection, Problem> {
 
 impl Selection {
     fn of(&self, admin: &Admin) -> Vec<Arc<Record>> {
+        self.of_any_cause(admin).into_iter().filter(|record| self.fits_cause(record)).collect()
+    }
+
+    fn fits_cause(&self, record: &Record) -> bool {
+        self.cause.as_deref().is_none_or(|wanted| {
+            ending(record) == wanted
+                || Account::of(record).verdict().causes.iter().any(|cause| cause.name() == wanted)
+        })
+    }
+
+    fn of_any_cause(&self, admin: &Admin) -> Vec<Arc<Record>> {
         let history = &admin.observer.history;
         let mut records = match self.view {
             View::Recent => history.recent(),
@@ -97,6 +132,7 @@ impl Selection {
             |wanted: &Option<String>, value: Option<&str>| wanted.is_none() || wanted.as_deref() == value;
         records.retain(|record| {
             self.stream.is_none_or(|stream| stream == record.streamed)
+                && self.as_of.is_none_or(|as_of| ended(record) <= as_of)
                 && fits(&self.tenant, record.tenant.as_deref())
                 && fits(&self.class, record.class.as_deref())
                 && fits(&self.model, record.model.as_deref())
@@ -106,9 +142,23 @@ impl Selection {
     }
 }
 
+/// Its code, or `late` for an answer that missed a target.
+fn ending(record: &Record) -> &'static str {
+    if record.outcome.is_ok() && record.on_time() == Some(false) { "late" } else { record.outcome.code }
+}
+
+/// In Unix microseconds.
+fn ended(record: &Record) -> u64 {
+    record.timeline.epoch + record.timeline.total.unwrap_or_default().as_micros() as u64
+}
+
+fn arrival(record: &Record) -> String {
+    humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_micros(record.timeline.epoch))
+        .to_string()
+}
+
 fn describe(record: &Record) -> Value {
     let account = Account::of(record);
-    let arrived = SystemTime::UNIX_EPOCH + Duration::from_micros(record.timeline.epoch);
     let cost = |choice: &Alternative| {
         json!({
             "replica": choice.replica,
@@ -135,7 +185,7 @@ fn describe(record: &Record) -> Value {
     json!({
         "id": record.id,
         "trace": hex::encode(record.trace.trace),
-        "time": humantime::format_rfc3339_millis(arrived).to_string(),
+        "time": arrival(record),
         "tenant": record.tenant,
         "class": record.class,
         "endpoint": record.endpoint.map(|endpoint| endpoint.name()),
@@ -150,6 +200,8 @@ fn describe(record: &Record) -> Value {
         "ended_by": record.outcome.by.name(),
         "ended_in": record.ended_in(),
         "on_time": record.on_time(),
+        "trouble": trouble::explain(record),
+        "cost": record.charge.map(|charge| charge.cost),
         "cache": record.cache.map(|result| result.name()),
         "tokens": record.usage,
         "ttft_ms": record.timeline.first_token.map(millis),

@@ -88,7 +88,17 @@ impl Code {
     }
 }
 
+/// A request's record keeps this many characters of a message.
+const RECORDED_CHARS: usize = 300;
+
 impl ApiError {
+    /// The message, if it is about a limit or a deadline. Other messages may quote a request or a replica.
+    pub fn for_the_record(&self) -> Option<Box<str>> {
+        let is_own = matches!(self.code.status(), 408 | 413 | 429 | 503 | 504)
+            && self.code != Code::ReplicaUnavailable;
+        is_own.then(|| self.message.chars().take(RECORDED_CHARS).collect())
+    }
+
     /// The JSON body, in the shape that `endpoint`'s SDKs expect.
     pub fn body(&self, endpoint: Endpoint) -> Vec<u8> {
         self.json(endpoint).to_string().into_bytes()

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 use super::slowest::{SlowRequest, Slowest};
-use super::{FairBuffer, Record};
+use super::{CacheResult, EndedBy, FairBuffer, Record};
 
 /// With about 1.2 KB a record, these hold 9 MB at most. The tenant that holds the most makes room.
 const RECENT: usize = 4096;
@@ -49,6 +50,20 @@ struct Minute {
     slowest: Slowest,
     /// One for each class, and those come from the config.
     scores: Vec<Score>,
+    /// By [`Record::tenant_key`]. One for each tenant that sent anything, and those come from the config.
+    tallies: FxHashMap<u64, Tally>,
+}
+
+/// How a tenant's requests ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub requests: u32,
+    /// Refused by its own limits or budget. A replica's 429 is not that.
+    pub limited: u32,
+    pub failed: u32,
+    /// Those that the response cache could have answered, and those that it did.
+    pub cacheable: u32,
+    pub cached: u32,
 }
 
 /// The requests of a class that had a target. Those with no class have an empty name.
@@ -66,6 +81,8 @@ pub struct Step {
     pub failed: u64,
     pub first_token: Times,
     pub token_gap: Times,
+    /// The waits for answers that were not streamed. Those include decode, so they are kept apart.
+    pub answer: Times,
 }
 
 /// Times, to two digits.
@@ -98,16 +115,21 @@ impl History {
             step.failed += u64::from(record.outcome.is_failure());
             step.first_token.add(record.timeline.first_token.filter(|_| record.streamed));
             step.token_gap.add(record.tpot());
+            step.answer
+                .add(record.timeline.first_token.filter(|_| !record.streamed && record.outcome.is_ok()));
         }
         if let Some(minute) = latest(&mut kept.minutes, age / 60, MINUTES) {
             if let Some(on_time) = on_time {
                 add_score(&mut minute.scores, record.class.as_deref().unwrap_or(""), 1, u64::from(!on_time));
             }
+            minute.tallies.entry(tenant).or_default().add(Tally::of(&record));
             minute.slowest.offer(tenant, SlowRequest { wait, record: record.clone() });
         }
         let (mut old_troubled, mut old_recent) = (None, None);
         if is_troubled {
-            kept.troubled.push(tenant, record.clone(), 1, |old| old_troubled = Some(old));
+            // A tenant's failures are a holding of their own, so that a flood of its 429s leaves them.
+            let holding = if record.outcome.is_failure() { !tenant } else { tenant };
+            kept.troubled.push(holding, record.clone(), 1, |old| old_troubled = Some(old));
         }
         kept.recent.push(tenant, record, 1, |old| old_recent = Some(old));
         // Freeing them is the dearest part, and needs no lock.
@@ -135,19 +157,39 @@ impl History {
     /// Each tenant's newest request with this id or trace id, in the order in which the tenants first used it.
     /// Clients choose ids, so one may copy another's.
     pub fn find(&self, id: &str, now: Instant) -> Vec<Arc<Record>> {
-        let mut trace = [0; 16];
-        let trace = hex::decode_to_slice(id, &mut trace).ok().map(|()| trace);
-        let mut all = [self.recent(), self.troubled(), self.slowest(now)].concat();
-        all.retain(|record| record.id == id || Some(record.trace.trace) == trace);
-        all.sort_by_key(|record| record.timeline.start);
         let mut found: Vec<Arc<Record>> = Vec::new();
-        for record in all {
+        for record in self.all_with_id(id, now) {
             match found.iter_mut().find(|earlier| earlier.tenant == record.tenant) {
                 Some(earlier) => *earlier = record,
                 None => found.push(record),
             }
         }
         found
+    }
+
+    /// Every request with this id or trace id, oldest first. One that is in several views comes several times.
+    pub fn all_with_id(&self, id: &str, now: Instant) -> Vec<Arc<Record>> {
+        let mut trace = [0; 16];
+        let trace = hex::decode_to_slice(id, &mut trace).ok().map(|()| trace);
+        let mut all = [self.recent(), self.troubled(), self.slowest(now)].concat();
+        all.retain(|record| record.id == id || Some(record.trace.trace) == trace);
+        all.sort_by_key(|record| record.timeline.start);
+        all
+    }
+
+    /// The last hour's requests, by [`Record::tenant_key`].
+    pub fn tallies(&self, now: Instant) -> FxHashMap<u64, Tally> {
+        let current = now.saturating_duration_since(self.began).as_secs() / 60;
+        let mut sums = FxHashMap::<u64, Tally>::default();
+        // A minute at a time, so that no request waits for the whole sum.
+        for number in current.saturating_sub(MINUTES - 1)..=current {
+            let kept = self.kept.lock();
+            let minute = kept.minutes.iter().find(|minute| minute.number == number);
+            for (tenant, tally) in minute.iter().flat_map(|minute| &minute.figures.tallies) {
+                sums.entry(*tenant).or_default().add(*tally);
+            }
+        }
+        sums
     }
 
     /// Each class's score over the current minute and those before it, `minutes` in all.
@@ -185,13 +227,36 @@ impl History {
     }
 }
 
+impl Tally {
+    fn of(record: &Record) -> Self {
+        let outcome = record.outcome;
+        Self {
+            requests: 1,
+            limited: (outcome.status == 429 && outcome.by == EndedBy::Gateway).into(),
+            failed: outcome.is_failure().into(),
+            cacheable: record.cache.is_some_and(|result| result != CacheResult::Bypass).into(),
+            cached: matches!(record.cache, Some(CacheResult::Hit { .. } | CacheResult::Joined)).into(),
+        }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.requests = self.requests.saturating_add(other.requests);
+        self.limited = self.limited.saturating_add(other.limited);
+        self.failed = self.failed.saturating_add(other.failed);
+        self.cacheable = self.cacheable.saturating_add(other.cacheable);
+        self.cached = self.cached.saturating_add(other.cached);
+    }
+}
+
 impl Step {
     pub fn merge(&mut self, other: &Self) {
         self.requests += other.requests;
         self.failed += other.failed;
-        for (mine, theirs) in
-            [(&mut self.first_token, &other.first_token), (&mut self.token_gap, &other.token_gap)]
-        {
+        for (mine, theirs) in [
+            (&mut self.first_token, &other.first_token),
+            (&mut self.token_gap, &other.token_gap),
+            (&mut self.answer, &other.answer),
+        ] {
             match (&mut mine.0, &theirs.0) {
                 // Both have the same bounds, so this cannot fail.
                 (Some(mine), Some(theirs)) => drop(mine.add(theirs)),
@@ -291,6 +356,25 @@ mod tests {
             found.iter().flat_map(|record| record.tenant.as_deref()).collect::<Vec<_>>(),
             ["quiet", "flood"]
         );
+    }
+
+    #[test]
+    fn a_tenants_refusals_leave_its_failure_and_only_the_gateways_own_count_as_limited() {
+        let history = History::default();
+        let keep = |status, code, by| {
+            let outcome = crate::observe::Outcome { status, code, by };
+            history.keep(Arc::new(Record { tenant: Some("t".into()), outcome, ..served() }), None);
+        };
+        keep(502, "replica_failed", EndedBy::Replica);
+        keep(429, "replica_rejected", EndedBy::Replica);
+        for _ in 0..5000 {
+            keep(429, "rate_limit_exceeded", EndedBy::Gateway);
+        }
+        assert_eq!(history.troubled().last().unwrap().outcome.status, 502);
+        let tally =
+            history.tallies(history.began + Duration::from_secs(60))[&crate::observe::tenant_key("t")];
+        assert_eq!((tally.requests, tally.limited, tally.failed), (5002, 5000, 1));
+        assert!(history.tallies(history.began + Duration::from_secs(4000)).is_empty());
     }
 
     #[test]

@@ -49,7 +49,7 @@ use export::Exporter;
 use history::History;
 
 /// What tells tenants apart in the buffers that they share.
-fn tenant_key(name: &str) -> u64 {
+pub fn tenant_key(name: &str) -> u64 {
     xxhash_rust::xxh3::xxh3_64(name.as_bytes())
 }
 

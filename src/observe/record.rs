@@ -75,6 +75,8 @@ pub struct Record {
     /// Time in which the client was not taking what it was sent.
     pub blocked: Option<Duration>,
     pub outcome: Outcome,
+    /// What the gateway told the client, where that names a limit or a deadline and cannot quote a prompt.
+    pub error: Option<Box<str>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -289,10 +291,16 @@ impl Record {
         if self.outcome.by != EndedBy::Client && !self.outcome.is_ok() {
             return None;
         }
-        let Some(mut first_token) = self.timeline.first_token else {
+        let Some(first_token) = self.judged_first_token() else {
             // A client that hangs up on a stream whose first token is overdue was let down.
             return (self.streamed && !within(self.timeline.total?, ttft)).then_some(false);
         };
+        Some(within(first_token, ttft) && self.tpot().is_none_or(|gap| within(gap, tpot)))
+    }
+
+    /// The time that is held against a `ttft` target. For a whole answer it leaves out the estimated decode.
+    pub fn judged_first_token(&self) -> Option<Duration> {
+        let mut first_token = self.timeline.first_token?;
         if let (false, Some(route), Some(replica)) =
             (self.streamed, &self.route, self.timeline.spent(Phase::Replica))
         {
@@ -300,6 +308,6 @@ impl Record {
             first_token -=
                 replica.saturating_sub(queue + self.engine.prefill.unwrap_or(route.chosen.prefill));
         }
-        Some(within(first_token, ttft) && self.tpot().is_none_or(|gap| within(gap, tpot)))
+        Some(first_token)
     }
 }

@@ -349,6 +349,7 @@ impl<'a> Responder<'a> {
         let is_replicas = matches!(error.code, Code::ReplicaFailed | Code::ReplicaUnavailable);
         let by = if is_replicas { EndedBy::Replica } else { EndedBy::Gateway };
         self.conclude(error.code.status(), error.code.name(), by);
+        self.record.lock().error = error.for_the_record();
         if !self.downstream.begun {
             let body = error.body(self.endpoint);
             if error.code == Code::UnsupportedEncoding {

@@ -1,62 +1,75 @@
-// Asks the admin API, and redraws.
+// Asks the admin API, redraws, and says plainly when what is drawn is old.
 
-import { badge, byId, make, show } from "./dom.js";
-import { drawCanaries, drawCharts, drawClasses, drawReplicas, drawTenants, drawTiles } from "./fleet.js";
-import { drawList, drawPhases, drawRequest } from "./requests.js";
+import { ask } from "./api.js";
+import { drawCache, purge } from "./cache.js";
+import { badge, byId, show } from "./dom.js";
+import { drawCanaries, drawClasses, drawReplicas } from "./fleet.js";
+import { controlList, drawPage, listPath, lookUp, readAddress } from "./list.js";
+import { drawCharts, drawTiles } from "./overview.js";
+import { drawPhases } from "./requests.js";
+import { drawTenants, loadUsage } from "./tenants.js";
 
 const INTERVAL_MS = 2000;
-const PATIENCE_MS = 10000;
-const LISTED = 17;
+/** Figures count as old after this long, even while the question is still open. */
+const STALE_MS = 3 * INTERVAL_MS;
+/** A press that lasts longer is no click, and holds nothing back. */
+const LONGEST_CLICK_MS = 1500;
 
-/** `chosen` is null until someone chooses, and the first in the list is shown meanwhile. */
-const state = { view: "slowest", chosen: null, requests: [], paused: false, round: 0, timer: 0 };
-
-async function ask(path) {
-  const token = sessionStorage.getItem("token");
-  // A header holds bytes, so a token that is not ASCII goes as UTF-8.
-  const headers = token ? { authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}` } : {};
-  const response = await fetch(`api/${path}`, { headers, signal: AbortSignal.timeout(PATIENCE_MS) });
-  const body = await response.json();
-  if (!response.ok) throw Object.assign(new Error(body.error?.message), { status: response.status });
-  return body;
-}
+const state = { status: null, drawnAt: null, failure: null, paused: false, pressedAt: 0, round: 0, timer: 0, openLinked: readAddress() };
+const showTenant = controlList(refresh);
 
 function warn(message) {
   byId("trouble").hidden = !message;
   show("trouble", message);
 }
 
-function choose(request) {
-  state.chosen = request;
-  drawList(state.requests, request, choose);
-  drawRequest(request);
+/** The header, which stays in view. It claims nothing about the gateway unless the figures are fresh. */
+function drawState() {
+  if (!byId("login").hidden) return;
+  const { status, drawnAt, failure, paused } = state;
+  const isOld = paused || failure != null || (drawnAt != null && Date.now() - drawnAt > STALE_MS);
+  document.body.classList.toggle("old", isOld);
+  if (isOld) {
+    const age = drawnAt ? ` These figures are from ${new Date(drawnAt).toLocaleTimeString("en-GB")}.` : "";
+    show("state", paused ? badge("paused", "warn") : badge("stale", "bad"));
+    warn(`${paused ? "Paused." : (failure ?? "Waiting for the gateway.")}${age}`);
+  } else if (status) {
+    show(
+      "state",
+      status.draining ? badge("draining", "warn") : status.ready ? badge("ready", "good") : badge("no replica is ready", "bad"),
+      status.store_up === false && badge("shared store is down", "bad"),
+      status.ledger?.error && badge("usage is not being saved", "bad", status.ledger?.error),
+    );
+    warn(status.reload_error && `The last reload changed nothing: ${status.reload_error}`);
+  }
+  document.documentElement.style.scrollPaddingTop = `${byId("top").offsetHeight + 8}px`;
 }
 
-function draw([status, overview, { pools }, { canaries }, phases, { requests }]) {
+function draw([status, overview, { pools }, { canaries }, phases, { tenants }, cache, page]) {
+  Object.assign(state, { status, drawnAt: Date.now(), failure: null });
   byId("login").hidden = true;
   byId("board").hidden = false;
   show("gateway", status.name === "hopwise" ? status.version : `${status.version} · ${status.name}`);
-  show(
-    "state",
-    status.draining ? badge("draining", "warn") : status.ready ? badge("ready", "good") : badge("no replica is ready", "bad"),
-    status.store_up === false && badge("shared store is down", "bad"),
-  );
-  warn(status.reload_error && `The last reload changed nothing: ${status.reload_error}`);
+  drawState();
   drawTiles(overview, pools, status);
   drawCharts(overview);
   drawClasses(overview);
-  drawTenants(overview);
+  drawTenants(overview, tenants, showTenant);
   drawReplicas(pools);
   drawCanaries(canaries);
   drawPhases(phases);
-  state.requests = requests;
-  drawList(requests, state.chosen ?? requests[0], choose);
-  if (!state.chosen) drawRequest(requests[0]);
+  drawCache(cache, overview);
+  drawPage(page, tenants, pools);
+  loadUsage();
+  state.openLinked?.();
+  state.openLinked = null;
 }
 
 function askForToken() {
   warn(sessionStorage.getItem("token") && "The gateway did not accept that token.");
   sessionStorage.removeItem("token");
+  show("state");
+  document.body.classList.remove("old");
   byId("board").hidden = true;
   byId("login").hidden = false;
   byId("token").focus();
@@ -65,15 +78,18 @@ function askForToken() {
 async function refresh() {
   clearTimeout(state.timer);
   const round = ++state.round;
-  const paths = ["status", "overview", "replicas", "canaries", "phases", `requests?view=${state.view}&limit=${LISTED}`];
-  const answers = await Promise.all(paths.map(ask)).catch((error) => error);
+  const paths = ["status", "overview", "replicas", "canaries", "phases", "tenants", "cache", listPath()];
+  const answers = await Promise.all(paths.map((path) => ask(path))).catch((error) => error);
+  // Rows must not move between a press and its release.
+  while (Date.now() - state.pressedAt < LONGEST_CLICK_MS) await new Promise((resume) => setTimeout(resume, 50));
   // A click has begun a later round meanwhile.
   if (round !== state.round) return;
   if (answers.status === 401) return askForToken();
   state.timer = setTimeout(tick, INTERVAL_MS);
   if (Array.isArray(answers)) return draw(answers);
-  show("state", badge("no data", "bad"));
-  warn(answers.status ? answers.message : "The gateway does not answer, so these figures are old. Still trying.");
+  state.failure = answers.status ? answers.message : "The gateway does not answer. Still trying.";
+  if (byId("login").hidden) drawState();
+  else warn(state.failure);
 }
 
 function tick() {
@@ -81,36 +97,40 @@ function tick() {
   else refresh();
 }
 
-byId("login").addEventListener("submit", (event) => {
-  event.preventDefault();
+function onSubmit(id, act) {
+  byId(id).addEventListener("submit", (event) => {
+    event.preventDefault();
+    act();
+  });
+}
+
+onSubmit("login", () => {
   sessionStorage.setItem("token", byId("token").value.trim());
-  event.target.reset();
+  byId("login").reset();
   refresh();
 });
-
-byId("lookup").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  const found = await ask(`requests/${encodeURIComponent(byId("wanted").value.trim())}`).catch((error) => error);
-  if (found instanceof Error) {
-    state.chosen = {};
-    show("request", make("p.bad", found.message));
-  } else {
-    choose(found);
-  }
-  byId("request").scrollIntoView({ block: "nearest" });
-});
+onSubmit("lookup", () => lookUp(byId("wanted").value.trim()));
+onSubmit("purge", () => purge().then(refresh));
 
 byId("pause").addEventListener("click", (event) => {
   state.paused = !state.paused;
   event.target.setAttribute("aria-pressed", state.paused);
+  drawState();
+  // A round that is under way must not redraw a paused page.
+  if (state.paused) state.round++;
+  else refresh();
 });
 
-for (const button of byId("views").children) {
-  button.addEventListener("click", () => {
-    for (const other of byId("views").children) other.setAttribute("aria-pressed", other === button);
-    Object.assign(state, { view: button.value, chosen: null });
-    refresh();
-  });
-}
+addEventListener("hashchange", () => {
+  state.openLinked = readAddress();
+  refresh();
+});
+addEventListener("pointerdown", () => (state.pressedAt = Date.now()));
+for (const event of ["pointerup", "pointercancel"]) addEventListener(event, () => (state.pressedAt = 0));
+document.addEventListener("visibilitychange", () => {
+  drawState();
+  if (!document.hidden && !state.paused && byId("login").hidden) refresh();
+});
 
+setInterval(drawState, 1000);
 refresh();

@@ -1,4 +1,4 @@
-// Lines over the last few minutes.
+// Lines over time.
 
 import { byId, make, show } from "./dom.js";
 
@@ -48,4 +48,18 @@ export function chart(id, lines, stepSeconds, spell) {
   }
   const keys = Object.entries(lines).map(([name, values]) => make(`span.key.${name}`, `${name} ${spell(values.at(-1))}`));
   show(id, svg, make("div.legend", keys));
+}
+
+/** The running total of `amounts` over a period of `steps`, under a dashed line at `limit` if there is one. */
+export function spendLine(amounts, steps, limit, label) {
+  const [width, height] = [140, 22];
+  let total = 0;
+  const totals = [0, ...amounts.map((amount) => (total += amount))];
+  const y = (value) => (height - 2 - (value / (Math.max(total, limit ?? 0) || 1)) * (height - 4)).toFixed(1);
+  const points = totals.map((value, step) => `${(1 + (step / steps) * (width - 2)).toFixed(1)} ${y(value)}`);
+  const svg = shape("svg", { class: "spend", viewBox: `0 0 ${width} ${height}`, role: "img" });
+  svg.append(shape("title", {}, label), shape("line", { x1: 0, x2: width, y1: y(0), y2: y(0) }));
+  if (limit != null) svg.append(shape("line", { class: "limit", x1: 0, x2: width, y1: y(limit), y2: y(limit) }));
+  svg.append(shape("path", { class: total >= limit ? "failed" : "all", d: `M${points.join("L")}` }));
+  return svg;
 }

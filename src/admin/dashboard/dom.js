@@ -1,8 +1,11 @@
 // Building elements and spelling numbers. Strings only ever become text nodes, never markup.
 
+import { patch } from "./patch.js";
+
 export const byId = (id) => document.getElementById(id);
 
-export const show = (id, ...children) => byId(id).replaceChildren(...present(children));
+/** Elements are reused, so a handler goes in `onclick`, which is carried over. */
+export const show = (id, ...children) => patch(byId(id), [...make("div", ...children).childNodes]);
 
 /** `kind` is a tag with its classes, such as "span.badge.warn". */
 export function make(kind, ...children) {
@@ -17,14 +20,32 @@ const present = (children) => children.flat(3).filter((child) => child != null &
 
 export const titled = (title, element) => Object.assign(element, { title: title ?? "" });
 
-/** A heading that begins with "<" has its column set to the left. */
+export const button = (text, onclick) => Object.assign(make("button", text), { type: "button", onclick });
+
+/** Tells a redraw which element this one is, among its siblings. */
+export function keyed(key, element) {
+  element.dataset.key = key;
+  return element;
+}
+
+/** Fills a `select`. A choice is a value, or a value with its label. The chosen one stays, even if it is no longer offered. */
+export function offer(id, any, choices, chosen = byId(id).value) {
+  const labels = new Map([["", any], ...choices.map((choice) => (Array.isArray(choice) ? choice : [choice, choice]))]);
+  if (!labels.has(chosen)) labels.set(chosen, chosen);
+  show(id, [...labels].map(([value, label]) => keyed(value, Object.assign(make("option", label), { value }))));
+  if (byId(id).value !== chosen) byId(id).value = chosen;
+}
+
+/** A heading that begins with "<" has its column set to the left. A row is known by its first cell. */
 export function table(headings, rows, empty) {
   if (!rows.length) return make("p.faint", empty);
-  const cell = (tag, column, content) => make(headings[column].startsWith("<") ? `${tag}.left` : tag, content);
+  const isLeft = (column) => headings[column].startsWith?.("<");
+  const cell = (tag, column, content) => make(isLeft(column) ? `${tag}.left` : tag, content);
+  const line = (cells) => keyed(cells[0].textContent, make("tr", cells));
   return make(
     "table",
-    make("thead", make("tr", headings.map((heading, column) => cell("th", column, heading.replace("<", ""))))),
-    make("tbody", rows.map((row) => make("tr", row.map((content, column) => cell("td", column, content ?? NONE))))),
+    make("thead", make("tr", headings.map((heading, column) => cell("th", column, isLeft(column) ? heading.slice(1) : heading)))),
+    make("tbody", rows.map((row) => line(row.map((content, column) => cell("td", column, content ?? NONE))))),
   );
 }
 
@@ -55,5 +76,11 @@ export function percent(share, digits = 1) {
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
 export const count = (number) => (number == null ? NONE : compact.format(number));
+
+const cents = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+const small = new Intl.NumberFormat("en", { maximumSignificantDigits: 2 });
+
+/** Sums below a tenth keep two digits, so that only nothing reads as nothing. */
+export const money = (amount) => (amount == null ? NONE : (Math.abs(amount) < 0.1 ? small : cents).format(amount + 0));
 
 export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);

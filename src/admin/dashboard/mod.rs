@@ -6,10 +6,16 @@ use http::header::{CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY};
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-const FILES: [(&str, &str, &str); 7] = [
+const FILES: [(&str, &str, &str); 13] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/style.css", "text/css; charset=utf-8", include_str!("style.css")),
     ("/app.js", SCRIPT, include_str!("app.js")),
+    ("/api.js", SCRIPT, include_str!("api.js")),
+    ("/cache.js", SCRIPT, include_str!("cache.js")),
+    ("/list.js", SCRIPT, include_str!("list.js")),
+    ("/overview.js", SCRIPT, include_str!("overview.js")),
+    ("/patch.js", SCRIPT, include_str!("patch.js")),
+    ("/tenants.js", SCRIPT, include_str!("tenants.js")),
     ("/dom.js", SCRIPT, include_str!("dom.js")),
     ("/chart.js", SCRIPT, include_str!("chart.js")),
     ("/fleet.js", SCRIPT, include_str!("fleet.js")),

@@ -1,6 +1,6 @@
 // Requests: the list, one request's waterfall, and the median against the p99.
 
-import { NONE, badge, byId, count, make, show, table, time, titled } from "./dom.js";
+import { NONE, badge, byId, count, keyed, make, money, show, table, time, titled } from "./dom.js";
 
 const REASONS = {
   prefix: "it had the prompt's prefix cached",
@@ -34,43 +34,56 @@ function outcome(request) {
   return request.cache === "hit" ? badge("cached", "good") : make("span.faint", request.verdict.causes.join(request.verdict.certain ? ", " : " or ") || NONE);
 }
 
-export function drawList(requests, chosen, choose) {
+/** Clients choose ids, so it takes all three to name one request. */
+export const linkTo = ({ id, tenant, time }) => ({ request: id, owner: tenant, time });
+
+export const keyOf = (request) => JSON.stringify(linkTo(request));
+
+const link = (text, href) => Object.assign(make("a", text), { href });
+
+export function drawList(requests, chosen, { choose, addressOf, empty }) {
   const longest = Math.max(...requests.map((request) => request.total_ms));
   const row = (request) => [
-    titled(request.id, make("button", request.id)),
+    titled(request.id, link(request.id, addressOf(request))),
+    outcome(request),
     new Date(request.time).toLocaleTimeString("en-GB"),
-    request.class ?? request.tenant,
+    titled(request.class && `Class ${request.class}`, make("span", request.tenant ?? NONE)),
     time(request.stream ? request.ttft_ms : null),
     time(request.total_ms),
     track(request.waterfall, longest),
-    outcome(request),
   ];
-  const hadFocus = byId("requests").contains(document.activeElement) && document.activeElement.textContent;
-  show("requests", table(["Id", "Time", "<Class", "First token", "Total", "<Waterfall", "<Cause"], requests.map(row), "None yet."));
-  byId("requests").querySelectorAll("tbody tr").forEach((element, at) => {
+  const list = table(["Id", "<Cause", "Time", "<Tenant", "First token", "Total", "<Waterfall"], requests.map(row), empty);
+  list.querySelectorAll("tbody tr").forEach((element, at) => {
     const request = requests[at];
-    element.classList.toggle("chosen", request.id === chosen?.id && request.time === chosen.time);
-    element.addEventListener("click", () => choose(request));
-    // Redrawing must not cost someone on the keyboard their place.
-    if (request.id === hadFocus) element.querySelector("button").focus({ preventScroll: true });
+    keyed(keyOf(request), element).classList.toggle("chosen", chosen != null && keyOf(request) === keyOf(chosen));
+    element.onclick = (event) => {
+      // With one of these keys, the link opens elsewhere.
+      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+      event.preventDefault();
+      choose(request);
+    };
   });
+  show("requests", list);
 }
 
-export function drawRequest(request) {
+export function drawRequest(request, address) {
   if (!request) return show("request", make("p.faint", "Choose a request, or look one up by its id."));
   const { tokens, verdict, waterfall } = request;
   const facts = [
     `${request.status} ${request.code}`,
     request.tenant,
+    request.class,
     request.model,
     tokens.prompt != null && `${count(tokens.prompt)} tokens in (${count(tokens.cached ?? 0)} cached), ${count(tokens.output)} out`,
+    request.cost > 0 && `cost ${money(request.cost)}`,
   ];
   const row = (part) => [make("span", part.name), track([part], request.total_ms), make("span", marked(part, part.ms))];
   const drawn = new Set([...waterfall.map((part) => part.name), "replica", "total"]);
   const note = (entry) => [entry.name, entry.ms != null && time(entry.ms).replace(" ", "\u00a0"), entry.desc && `(${entry.desc})`].filter(Boolean).join(" ");
   show(
     "request",
-    make("p", make("b", request.id), make("br"), make("small", facts.filter(Boolean).join(" · "))),
+    make("p", titled("A link to this request", link(make("b", request.id), address)), make("br"), make("small", facts.filter(Boolean).join(" · "))),
+    request.trouble.length > 0 && make("ul.trouble", request.trouble.map((sentence) => make("li", sentence))),
     make("p.verdict", verdict.sentence, verdict.advice.map((advice) => [make("br"), make("small", advice)])),
     make("div.rows", waterfall.map(row)),
     make("p.faint", request.timing.filter((entry) => !drawn.has(entry.name)).map(note).join(" · ")),

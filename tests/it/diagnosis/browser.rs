@@ -79,6 +79,35 @@ impl Browser {
         self.evaluate(&format!("(e => {{ {fill} }})(document.getElementById('{id}'))")).await;
     }
 
+    /// Waits until `script` is true.
+    pub async fn until(&mut self, script: &str) {
+        eventually(script, async || self.evaluate(script).await == true).await;
+    }
+
+    /// Chooses a value in the `select` with this id.
+    pub async fn choose(&mut self, id: &str, value: &str) {
+        let choose = format!("e.value = {}; e.dispatchEvent(new Event('change'))", json!(value));
+        self.evaluate(&format!("(e => {{ {choose} }})(document.getElementById('{id}'))")).await;
+    }
+
+    /// Scrolls to the first element that `selector` finds, and clicks it with the mouse.
+    pub async fn click(&mut self, selector: &str) {
+        let middle = "e.scrollIntoView({block: 'center'}); const b = e.getBoundingClientRect(); return [b.x + 4, b.y + b.height / 2]";
+        let at = self
+            .evaluate(&format!("(e => {{ {middle} }})(document.querySelector({}))", json!(selector)))
+            .await;
+        assert!(at.is_array(), "nothing is {selector}");
+        for kind in ["mousePressed", "mouseReleased"] {
+            let event = json!({"type": kind, "x": at[0], "y": at[1], "button": "left", "clickCount": 1});
+            self.call("Input.dispatchMouseEvent", event).await;
+        }
+    }
+
+    pub async fn become_a_phone(&mut self) {
+        let screen = json!({"width": 390, "height": 740, "deviceScaleFactor": 1, "mobile": true});
+        self.call("Emulation.setDeviceMetricsOverride", screen).await;
+    }
+
     async fn call(&mut self, method: &str, params: Value) -> Value {
         self.calls += 1;
         let mut command = json!({"id": self.calls, "method": method, "params": params});

@@ -2,6 +2,7 @@
 
 mod browser;
 mod dashboard;
+mod dashboard_use;
 mod monitoring;
 mod probe;
 mod requests;

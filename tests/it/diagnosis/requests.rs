@@ -117,3 +117,40 @@ async fn the_queue_of_a_gateway_behind_this_one_is_in_the_waterfall() {
     assert!(part(&request, "up-queue")["ms"].as_f64() >= Some(1500.0));
     assert_blames(&request, "gateway-queue");
 }
+
+#[tokio::test]
+async fn the_list_filters_by_cause_and_its_pages_stand_still() {
+    let replica = Mock::start();
+    let gateway =
+        Gateway::start(&[&replica], "tenants.t = { keys = ['sk-t'], requests_per_minute = 1 }").await;
+    let request = Request::chat("Hi").key("sk-t").header("x-request-id", "same");
+    for _ in 0..6 {
+        gateway.send(&request).await;
+    }
+    let first = gateway.api("/api/requests?limit=4").await;
+    assert_eq!(first["endings"], json!({"ok": 1, "rate_limit_exceeded": 5}));
+    assert!(first["requests"][0]["trouble"][0].as_str().unwrap().contains("requests_per_minute = 1"));
+    gateway.send(&request).await;
+    let second = gateway.api(&format!("/api/requests?limit=4&offset=4&as_of={}", first["as_of"])).await;
+    let answered = &second["requests"][1];
+    assert_eq!(
+        [&second["total"], &answered["code"], &answered["trouble"]],
+        [&json!(6), &json!("ok"), &json!([])]
+    );
+    for (cause, total) in [("ok", 1), ("rate_limit_exceeded", 6), ("tenant-limit", 6), ("late", 0)] {
+        assert_eq!(gateway.api(&format!("/api/requests?cause={cause}")).await["total"], total, "{cause}");
+    }
+    let linked = format!("/api/requests/same?tenant=t&time={}", answered["time"].as_str().unwrap());
+    assert_eq!(gateway.api(&linked).await["code"], "ok");
+}
+
+#[tokio::test]
+async fn a_request_names_the_target_that_it_missed() {
+    let replica = Mock::start();
+    let gateway = Gateway::start(&[&replica], "").await;
+    replica.next(Script::stream().token("a").pause(300).token("b").finish());
+    let request = Request::stream("Hi").header("x-request-id", "late").header("x-hopwise-tpot-ms", "10");
+    gateway.send(&request).await.ok();
+    let trouble = gateway.api("/api/requests?cause=late").await["requests"][0]["trouble"].to_string();
+    assert!(trouble.contains("against a tpot target of 10 ms"), "{trouble}");
+}
