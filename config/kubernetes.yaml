@@ -81,7 +81,8 @@ spec:
             - {name: http, containerPort: 8700}
             - {name: admin, containerPort: 8701}
           readinessProbe:
-            httpGet: {path: /readyz, port: admin}
+            # With no replica, gateways stay in the Service and answer 503 with retry-after.
+            httpGet: {path: "/readyz?exclude=replicas", port: admin}
             periodSeconds: 2
             failureThreshold: 2
           livenessProbe:

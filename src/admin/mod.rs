@@ -119,8 +119,11 @@ impl ServerApp for App {
     }
 }
 
-async fn ready(State(admin): Shared) -> (StatusCode, &'static str) {
-    match (admin.observer.status.draining.load(Relaxed), admin.fleet.is_ready()) {
+/// Gateways that share their replicas all lose them at once. With `?exclude=replicas` they stay in their balancer
+/// then, so that clients get an error that says when to try again.
+async fn ready(State(admin): Shared, uri: http::Uri) -> (StatusCode, &'static str) {
+    let can_serve = uri.query() == Some("exclude=replicas") || admin.fleet.is_ready();
+    match (admin.observer.status.draining.load(Relaxed), can_serve) {
         (true, _) => (StatusCode::SERVICE_UNAVAILABLE, "draining\n"),
         (false, false) => (StatusCode::SERVICE_UNAVAILABLE, "no replica is ready\n"),
         (false, true) => (StatusCode::OK, "ready\n"),

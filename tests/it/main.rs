@@ -16,6 +16,7 @@ mod dialects;
 mod disaggregated;
 mod endings;
 mod failover;
+mod fallback;
 mod headers;
 mod health;
 mod holding;

@@ -7,6 +7,7 @@ const REASONS = {
   "least-queue": "it had the least work ahead",
   spill: "a replica with more of the prefix was too busy",
   retry: "an earlier attempt failed",
+  fallback: "the model's own pool refused or failed it",
   overflow: "the class's own pool had no room",
 };
 

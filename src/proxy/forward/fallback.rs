@@ -50,9 +50,9 @@ pub(super) fn advance(call: &mut Call, refusal: Option<Refusal>, failure: Option
     call.fallback = step.progress;
     call.tight_context = 0;
     call.retries.fall_back();
-    // A deadline that has passed cannot be met anywhere, so the fallback gets as long again.
-    let has_passed = call.request.options.ttft.is_some_and(|ttft| call.start.elapsed() >= ttft);
-    if has_passed || failure.is_some() && call.request.options.ttft.is_none() || is_expired(refusal) {
+    // A deadline that has passed cannot be met anywhere, so the fallback gets as long again. So it does of `max_wait`.
+    let has_time_left = call.request.options.ttft.is_some_and(|ttft| call.start.elapsed() < ttft);
+    if !has_time_left || is_expired(refusal) {
         call.start = Instant::now();
     }
     true
