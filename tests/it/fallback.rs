@@ -80,7 +80,7 @@ async fn fallbacks_are_tried_in_order_and_get_nothing_while_the_first_pool_has_r
         json!([["main", "queue_full"], ["spare", "server_error"]])
     );
     cloud.always(Script::error(401));
-    gateway.send(&Request::chat("Hi")).await.error(503, "replica_failed");
+    gateway.send(&Request::chat("Hi")).await.error(502, "replica_failed");
     assert_eq!((spare.deliveries(), cloud.deliveries()), (3, 2));
 }
 

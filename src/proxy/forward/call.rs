@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use super::attempt::{self, Sending, StartedResponse};
 use super::bill::Bill;
+use super::itinerary::{Itinerary, Progress, Step};
 use super::outcome::Failure;
 use super::retry::{RequestTraits, Retry, RetryLoop};
 use super::settle::{Attempt, Basis};
-use super::{fallback, output_cap, rank};
+use super::{output_cap, rank};
 use crate::api::{Edits, Usage};
 use crate::cache::Stage;
 use crate::fleet::{self, Assignment, Destination, Replica, Role, Subject};
@@ -21,7 +22,7 @@ pub struct Call {
     pub request: Arc<PreparedRequest>,
     /// The request's own, until it falls back.
     pub(super) destination: Destination,
-    pub(super) fallback: fallback::Progress,
+    pub(super) progress: Progress,
     pub retries: RetryLoop<Tried>,
     pub(super) bill: Bill,
     /// What the first-token deadline is counted from.
@@ -65,7 +66,7 @@ impl Call {
         Self {
             retries: RetryLoop::new(traits),
             bill: Bill::new(permit, request.record.clone()),
-            fallback: fallback::Progress::default(),
+            progress: Progress::default(),
             earlier: None,
             tight_context: 0,
             start: request.arrived,
@@ -172,7 +173,7 @@ impl Call {
             return;
         }
         if self.retries.has_fallen_back() {
-            placement.reason = if self.fallback.has_overflowed { "overflow" } else { "fallback" };
+            placement.reason = if self.progress.has_overflowed { "overflow" } else { "fallback" };
         } else if self.retries.is_retry() {
             placement.reason = "retry";
         }
@@ -196,7 +197,7 @@ impl Call {
         let tried = Tried::of(&attempt.assignment);
         let may_leave = |cause| {
             self.retries.after(cause) != Retry::Never && self.better_replica(&tried).is_some()
-                || fallback::is_ready(self)
+                || self.has_fallback()
         };
         let sending = Sending {
             request: &self.request,
@@ -219,6 +220,19 @@ impl Call {
         let pool = &self.destination.pool;
         self.other_replicas(present)
             .find(|replica| !replica.seems_frozen() && !pool.is_shunned(replica, present.subject.kind))
+    }
+
+    pub(super) fn itinerary(&self) -> Itinerary<'_> {
+        Itinerary { request: &self.request, at: &self.destination, progress: self.progress }
+    }
+
+    pub(super) fn next_fallback(&self) -> Option<Step> {
+        self.retries.may_fall_back().then(|| self.itinerary().next_fallback())?
+    }
+
+    /// Whether a fallback could take the request from a replica that has already read it.
+    pub(super) fn has_fallback(&self) -> bool {
+        self.earlier.is_none() && !self.request.scan.background() && self.next_fallback().is_some()
     }
 
     pub(super) fn spend_retry(&self) -> bool {

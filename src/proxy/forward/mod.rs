@@ -8,6 +8,7 @@ pub mod counting;
 pub mod failover;
 mod fallback;
 mod holdback;
+mod itinerary;
 mod outcome;
 mod output_cap;
 mod prefill_decode;
