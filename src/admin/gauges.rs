@@ -176,7 +176,7 @@ fn pool(PoolView { pool, queue, space, replicas }: &PoolView, sheet: &mut Sheet)
         )?;
         put(
             "replica_slowness_ratio",
-            "Its siblings' median prefill speed over its own.",
+            "How many times as long as its siblings it takes for like requests.",
             replica.conditions().slowness.map(Into::into),
         )?;
         put("replica_hit_ratio", "Its recent share of cached prompt tokens.", learned.hit_rate)?;

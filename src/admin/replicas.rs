@@ -1,7 +1,7 @@
 //! Listing and steering replicas and canaries.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::extract::rejection::QueryRejection;
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{Admin, Answer, Problem, Shared, millis, parse};
 use crate::config::{ReplicaUrl, Time};
-use crate::fleet::{Pool, Replica, Role};
+use crate::fleet::{Pool, Replica, Role, Rollout};
 use crate::observe::{COLD_FOR, CacheSpace, Conditions, SLOW_RATIO};
 use crate::schedule::{EngineLoad, ReplicaSnapshot, Snapshot};
 
@@ -169,16 +169,50 @@ pub(super) async fn remove(State(admin): Shared, Path(name): Path<String>) -> An
 #[derive(Deserialize)]
 pub(super) struct Drain {
     deadline: Option<Time>,
+    wait: Option<Time>,
 }
+
+/// Less than the life of a connection to the admin port.
+const MAX_WAIT: Duration = Duration::from_secs(300);
+const WAIT_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(super) async fn drain(
     State(admin): Shared,
     Path(name): Path<String>,
     query: Result<Query<Drain>, QueryRejection>,
 ) -> Answer {
-    let bad = |_| Problem(StatusCode::BAD_REQUEST, "`deadline` must be a time, such as 30s.".into());
-    let deadline = query.map_err(bad)?.deadline.and_then(|time| Instant::now().checked_add(time.0));
-    act(&admin, &name, |pool, replica| pool.set_draining(replica, true, deadline))
+    let bad = |message: &str| Problem(StatusCode::BAD_REQUEST, message.into());
+    let Query(Drain { deadline, wait }) =
+        query.map_err(|_| bad("`deadline` and `wait` must be times, such as 30s."))?;
+    if wait.is_some_and(|wait| wait.0 > MAX_WAIT) {
+        return Err(bad("`wait` may be at most 5m. Ask again to wait longer."));
+    }
+    let deadline = deadline.and_then(|time| Instant::now().checked_add(time.0));
+    let answer = act(&admin, &name, |pool, replica| pool.set_draining(replica, true, deadline))?;
+    let Some(wait) = wait else { return Ok(answer) };
+    let replicas = admin.fleet.pools().into_iter().flat_map(|pool| pool.replicas());
+    let replicas: Vec<_> = replicas.filter(|replica| *replica.name == *name).collect();
+    await_drained(&replicas, wait).await?;
+    Ok(Json(json!({"name": name, "in_flight": 0})))
+}
+
+/// Fails unless they are empty and still draining, so that a script may stop them on success.
+async fn await_drained(replicas: &[Arc<Replica>], wait: Time) -> Result<(), Problem> {
+    let began = Instant::now();
+    loop {
+        if !replicas.iter().all(|replica| replica.is_draining()) {
+            return Err(Problem(StatusCode::CONFLICT, "The replica was resumed during the wait.".into()));
+        }
+        let in_flight: u32 = replicas.iter().map(|replica| replica.requests()).sum();
+        if in_flight == 0 {
+            return Ok(());
+        }
+        if began.elapsed() >= wait.0 {
+            let message = format!("After {wait}, the replica is still draining, with {in_flight} in flight.");
+            return Err(Problem(StatusCode::GATEWAY_TIMEOUT, message));
+        }
+        tokio::time::sleep(WAIT_INTERVAL).await;
+    }
 }
 
 pub(super) async fn undrain(State(admin): Shared, Path(name): Path<String>) -> Answer {
@@ -200,9 +234,14 @@ fn act(admin: &Admin, name: &str, action: impl Fn(&Arc<Pool>, &Replica)) -> Answ
 }
 
 pub(super) async fn canaries(State(admin): Shared) -> Json<Value> {
-    Json(
-        json!({"canaries": admin.fleet.rollouts().iter().map(|rollout| rollout.scorecard()).collect::<Vec<_>>()}),
-    )
+    let cards: Vec<_> = admin.fleet.rollouts().iter().map(|rollout| scorecard(&admin, rollout)).collect();
+    Json(json!({"canaries": cards}))
+}
+
+fn scorecard(admin: &Admin, rollout: &Rollout) -> Value {
+    let mut card = json!(rollout.scorecard());
+    card["candidate_ready"] = json!(admin.fleet.is_candidate_ready(&rollout.model));
+    card
 }
 
 #[derive(Deserialize)]
@@ -221,5 +260,5 @@ pub(super) async fn set_weight(State(admin): Shared, body: Bytes) -> Answer {
     let rollout = rollout.ok_or(Problem(StatusCode::NOT_FOUND, "That model has no canary.".into()))?;
     rollout.set_weight(weight);
     tracing::info!("the canary of {model} is set to a weight of {weight}");
-    Ok(Json(json!(rollout.scorecard())))
+    Ok(Json(scorecard(&admin, &rollout)))
 }

@@ -46,6 +46,19 @@ pub(super) async fn purge(State(admin): Shared, uri: http::Uri, body: Bytes) -> 
     let purge: Purge = parse(&body)?;
     let (cache, local) = (admin.cache.clone(), purge.clone());
     let purged = aside(move || cache.purge(&local)).await?;
+    // A tenant that has just left the config may still have had answers to purge.
+    if let Some(name) = purge.tenant.as_deref().filter(|_| purged == 0) {
+        let tenants = admin.tenants.all();
+        if !tenants.iter().any(|tenant| *tenant.name == *name) {
+            let meant = crate::config::closest(name, tenants.iter().map(|tenant| &*tenant.name));
+            let hint = meant
+                .map_or("GET /api/tenants lists them.".into(), |meant| format!("Did you mean {meant:?}?"));
+            return Err(Problem(
+                StatusCode::NOT_FOUND,
+                format!("No tenant has that name, so nothing was purged. {hint}"),
+            ));
+        }
+    }
     let shared = match &admin.store {
         Some(store) => Some(store.purge(purge).await),
         None => None,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::serve::{Source, runtime};
 use crate::config::Config;
-use crate::fleet::{self, Finding, Plan, Proof};
+use crate::fleet::{self, Experiments, Finding, Plan, Proof};
 use crate::lab::client::printable;
 use crate::proxy::TlsConfig;
 
@@ -17,6 +17,9 @@ pub struct Args {
     /// Also ask each replica what it is, and say what is degraded. Sends no inference
     #[arg(long)]
     connect: bool,
+    /// With --connect: send each replica one short chat twice, to see which reporting flags it lacks
+    #[arg(long, requires = "connect")]
+    sample: bool,
     /// With --connect: send a few short requests on each route, to prove that a cache salt keeps tenants' prefixes apart
     #[arg(long, requires = "connect")]
     prove_isolation: bool,
@@ -37,8 +40,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         }
         return Ok(ExitCode::SUCCESS);
     }
-    let findings = runtime(Some(NonZeroUsize::MIN))?.block_on(fleet::inspect(&plan, args.prove_isolation));
-    for Finding { pool, replica, found, degraded, advice, proofs } in &findings {
+    let experiments = Experiments { sample: args.sample, prove_isolation: args.prove_isolation };
+    let findings = runtime(Some(NonZeroUsize::MIN))?.block_on(fleet::inspect(&plan, experiments));
+    for Finding { pool, replica, found, degraded, advice, proofs, .. } in &findings {
         match found {
             Ok(found) => println!("\n{pool} {replica}: {}", printable(found)),
             Err(error) => println!("\n{pool} {replica}: cannot serve: {}", printable(error)),
@@ -47,11 +51,14 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             println!("  degraded: {text}");
         }
         for text in advice {
-            println!("  note: {text}");
+            println!("  note: {}", printable(text));
         }
         for (endpoint, proof) in proofs {
             println!("  {}: {}", endpoint.name(), printable(&proof.to_string()));
         }
+    }
+    for warning in fleet::unserved(&config, &findings) {
+        println!("\nwarning: {}", printable(&warning));
     }
     let mut proofs = findings.iter().flat_map(|finding| &finding.proofs);
     let is_shared = proofs.any(|(_, proof)| matches!(proof, Proof::NotIsolated(_)));

@@ -13,22 +13,29 @@ use super::profile::Profile;
 use super::ranks::Ranks;
 use super::readiness::Readiness;
 use super::{Plan, Settings};
-use crate::api::Endpoint;
-use crate::config::Config;
+use crate::api::{Endpoint, Report};
+use crate::config::{self, Config};
 use crate::engine::{Dialect, Isolation};
 use crate::upstream::{ConnectError, ConnectionPool};
 
-#[derive(Debug)]
 pub struct Finding {
     pub pool: String,
     pub replica: String,
     /// What it is, or why it cannot serve.
     pub found: Result<String, String>,
     pub degraded: Vec<String>,
-    /// What cannot be seen without sending inference.
     pub advice: Vec<String>,
     /// Empty unless they were asked for.
     pub proofs: Vec<(Endpoint, Proof)>,
+    /// `None` if it cannot serve.
+    profile: Option<Profile>,
+}
+
+/// The inference that may be sent to each replica.
+#[derive(Clone, Copy)]
+pub struct Experiments {
+    pub sample: bool,
+    pub prove_isolation: bool,
 }
 
 /// A replica that can serve.
@@ -38,8 +45,8 @@ struct Seen {
     first_rank: Option<u32>,
 }
 
-/// Sends inference only to `prove_isolation`.
-pub async fn inspect(plan: &Plan, prove_isolation: bool) -> Vec<Finding> {
+/// Sends no inference but that of `experiments`.
+pub async fn inspect(plan: &Plan, experiments: Experiments) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (pool, settings) in plan.config.pools.keys().zip(&plan.settings) {
         let blank = |replica: &str, found| Finding {
@@ -49,6 +56,7 @@ pub async fn inspect(plan: &Plan, prove_isolation: bool) -> Vec<Finding> {
             degraded: Vec::new(),
             advice: Vec::new(),
             proofs: Vec::new(),
+            profile: None,
         };
         let mut sources = Sources::default();
         if let Some(path) = &settings.config.replicas_file {
@@ -68,15 +76,24 @@ pub async fn inspect(plan: &Plan, prove_isolation: bool) -> Vec<Finding> {
             let connections = member.connections();
             let seen = timeout(PATIENCE, look(&connections, settings, &mut finding)).await;
             let seen = seen.unwrap_or(Err(ConnectError::TimedOut));
-            if let Some(seen) = seen
-                .as_ref()
-                .ok()
-                .filter(|seen| prove_isolation && settings.provider(seen.profile.dialect).is_none())
-            {
-                finding.proofs =
-                    isolation_proof::prove(&connections, settings, &seen.profile, seen.first_rank).await;
+            match seen {
+                Ok(Seen { summary, profile, first_rank }) => {
+                    // A hosted API has no flags to advise, and charges for every experiment.
+                    let is_own = settings.provider(profile.dialect).is_none();
+                    if is_own {
+                        let asking = isolation_proof::sample(&connections, settings, &profile, first_rank);
+                        let sample = if experiments.sample { Some(asking.await) } else { None };
+                        finding.advice.extend(reporting(profile.dialect, sample));
+                    }
+                    if is_own && experiments.prove_isolation {
+                        finding.proofs =
+                            isolation_proof::prove(&connections, settings, &profile, first_rank).await;
+                    }
+                    finding.found = Ok(summary);
+                    finding.profile = Some(profile);
+                }
+                Err(error) => finding.found = Err(error.to_string()),
             }
-            finding.found = seen.map(|seen| seen.summary).map_err(|error| error.to_string());
             finding
         });
         findings.extend(join_all(looks).await);
@@ -145,18 +162,64 @@ async fn look(
             )
         }));
     }
-    for (flag, what) in [
-        (dialect.cached_tokens_flag, "cached tokens"),
-        (dialect.times_flag, "its own queue and prefill times"),
-    ] {
-        finding.advice.extend(flag.map(|flag| match flag {
-            "" => format!("it does not report {what}, so they are estimated"),
-            _ => format!("not checked: to report {what}, it must be started with {flag}"),
-        }));
-    }
     let mut ranks = Ranks::default();
     ranks.absorb(&scrape, dialect.addressing.as_ref(), Instant::now());
     Ok(Seen { summary: found.join(", "), profile, first_rank: ranks.address(0) })
+}
+
+/// What an engine's answers leave out. A flag is advised only once a `sample` has shown that it is off.
+fn reporting(dialect: &Dialect, sample: Option<Result<Report, String>>) -> Vec<String> {
+    let report = sample.as_ref().and_then(|sample| sample.as_ref().ok());
+    let cached = report.map(|report| report.usage.cached.is_some());
+    let timed = report.map(|report| report.engine.prefill.is_some());
+    let (mut notes, mut unknown) = (Vec::new(), Vec::new());
+    for (what, flag, is_reported) in [
+        ("cached tokens", dialect.cached_tokens_flag, cached),
+        ("its own queue and prefill times", dialect.times_flag, timed),
+    ] {
+        match (flag, is_reported) {
+            (_, Some(true)) => notes.push(format!("it reports {what}")),
+            (None, None) => (),
+            (None | Some(""), _) => notes.push(format!("it does not report {what}, so they are estimated")),
+            (Some(flag), Some(false)) => notes.push(format!("it did not report {what}: that needs {flag}")),
+            (Some(_), None) => unknown.push(what),
+        }
+    }
+    match sample {
+        Some(Err(error)) => notes.push(format!("the sample failed: {error}")),
+        _ if unknown.is_empty() => (),
+        _ => notes.push(format!(
+            "only an answer shows whether it reports {}: --sample finds out",
+            unknown.join(", and ")
+        )),
+    }
+    notes
+}
+
+/// Names the tables under `[models]` that nothing serves. A replica that did not answer may serve anything.
+pub fn unserved(config: &Config, findings: &[Finding]) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (name, model) in &config.models {
+        let wanted = model.model.as_deref().unwrap_or(name);
+        let in_reach =
+            findings.iter().filter(|finding| model.pool.as_ref().is_none_or(|pool| *pool == finding.pool));
+        let profiles: Option<Vec<_>> = in_reach.map(|finding| finding.profile.as_ref()).collect();
+        let Some(profiles) = profiles else { continue };
+        let listed = || profiles.iter().flat_map(|profile| profile.names());
+        if profiles.iter().any(|profile| profile.serves(wanted))
+            || listed().any(|name| config::matches(wanted, name))
+        {
+            continue;
+        }
+        let has = if model.price.is_some() { "has a price" } else { "is configured" };
+        let place = model.pool.as_ref().map(|pool| format!(" of pool {pool}")).unwrap_or_default();
+        let hint = config::closest(wanted, listed()).map(|meant| format!(": did you mean {meant:?}?"));
+        warnings.push(format!(
+            "models.{name} {has}, but no replica{place} serves {wanted:?}{}",
+            hint.unwrap_or_default()
+        ));
+    }
+    warnings
 }
 
 /// What can be said, without connecting, of pools on which tenants' prefixes cannot be kept apart.

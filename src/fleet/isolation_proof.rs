@@ -1,4 +1,4 @@
-//! Finds out by experiment whether a replica keeps prefixes with different salts apart.
+//! Finds out by experiment whether a replica keeps prefixes with different salts apart, and what its answers report.
 
 use std::fmt;
 use std::time::Duration;
@@ -71,18 +71,36 @@ pub(super) async fn prove(
     proofs
 }
 
+/// Sends one chat twice, and returns what the second answer reported, which should be a hit.
+pub(super) async fn sample(
+    connections: &ConnectionPool,
+    settings: &Settings,
+    profile: &Profile,
+    rank: Option<u32>,
+) -> Result<Report, String> {
+    let endpoint = Endpoint::Chat;
+    let request = profile.names().next().zip(fresh_request(endpoint));
+    let (model, (path, mut body)) = request.ok_or("it names no model to ask for: set the pool's models")?;
+    body["model"] = model.into();
+    let trial = Trial { connections, settings, dialect: profile.dialect, rank, endpoint, path, body };
+    let salt = fresh_salt();
+    trial.send(&salt).await?;
+    trial.send(&salt).await
+}
+
 impl Trial<'_> {
     async fn run(&self) -> Result<Proof, String> {
         let salt = fresh_salt();
         let cold = self.cached_tokens(&salt).await?;
-        let warm = self.cached_tokens(&salt).await?;
+        let counted = self.send(&salt).await?.usage.cached;
+        let warm = counted.unwrap_or(0);
         if !self.dialect.salted.contains(&self.endpoint) {
             let seen =
                 if warm > cold { format!(", and a repeat had {warm} tokens cached") } else { String::new() };
             return Ok(Proof::NotIsolated(format!("it takes no salt on this route{seen}")));
         }
         if warm <= cold {
-            let flag = self.dialect.cached_tokens_flag.filter(|flag| !flag.is_empty());
+            let flag = self.dialect.cached_tokens_flag.filter(|flag| !flag.is_empty() && counted.is_none());
             let advice = flag.map(|flag| format!(" (it needs {flag})")).unwrap_or_default();
             return Err(format!(
                 "a repeat under the same salt showed no hit, so it does not cache prefixes or does not count them{advice}"
@@ -99,8 +117,13 @@ impl Trial<'_> {
         Ok(if other > cold { Proof::NotIsolated(seen) } else { Proof::Isolated(seen) })
     }
 
-    /// Sends the salt as the gateway would. Several engines leave a count of zero out.
+    /// Several engines leave a count of zero out.
     async fn cached_tokens(&self, salt: &str) -> Result<u32, String> {
+        Ok(self.send(salt).await?.usage.cached.unwrap_or(0))
+    }
+
+    /// Sends the salt as the gateway would.
+    async fn send(&self, salt: &str) -> Result<Report, String> {
         let (mut body, mut lines) = (self.body.clone(), String::new());
         if self.dialect.salted.contains(&self.endpoint) {
             match self.dialect.salt_header {
@@ -124,7 +147,7 @@ impl Trial<'_> {
             let message = api::error_message(&answer).unwrap_or_else(|| "no message".into());
             return Err(format!("it answered {}: {message}", head.status));
         }
-        Ok(report.usage.cached.unwrap_or(0))
+        Ok(report)
     }
 }
 

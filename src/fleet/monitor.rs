@@ -1,6 +1,5 @@
 //! The task that watches one replica: what it serves, whether it is alive, and how loaded it is.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -13,7 +12,7 @@ use super::profile::Profile;
 use super::readiness::{Readiness, not_ready};
 use super::scrape::Scrape;
 use super::stale_load::StaleLoad;
-use super::{Pool, Replica, Role, Settings};
+use super::{Pool, Replica, Settings};
 use crate::engine::{DIALECTS, Dialect, GENERIC, Version};
 use crate::upstream::{ConnectError, ConnectionPool};
 
@@ -40,9 +39,6 @@ const PROVIDER_RETRY: Duration = Duration::from_secs(2);
 /// How often one that lists its own models is asked for them.
 const PROVIDER_DESCRIPTION: Duration = Duration::from_secs(300);
 
-/// A speed learned from fewer requests is not compared.
-const TRUSTED_SAMPLES: u64 = 8;
-
 /// Runs until the replica has been removed and its last request has ended, or its pool is dropped.
 pub(super) async fn watch(pool: Weak<Pool>, replica: Arc<Replica>, lists: Arc<ModelLists>) {
     // Connections of its own, so that a slow probe takes none from requests.
@@ -50,44 +46,6 @@ pub(super) async fn watch(pool: Weak<Pool>, replica: Arc<Replica>, lists: Arc<Mo
     tokio::select! {
         _ = monitor.watch_health() => (),
         _ = monitor.watch_load() => (),
-    }
-}
-
-/// Sets each replica's speed against that of the others with its role and model, until the pool is dropped.
-pub(super) async fn compare_speeds(pool: Weak<Pool>) {
-    while let Some(pool) = pool.upgrade() {
-        let mut speeds = HashMap::new();
-        for role in [Role::Main, Role::Prefill] {
-            let learned = pool
-                .scheduler(role)
-                .snapshot()
-                .replicas
-                .into_iter()
-                .filter(|learned| learned.samples >= TRUSTED_SAMPLES);
-            speeds.extend(
-                learned.filter_map(|learned| Some(((role, learned.id), learned.prefill_tokens_per_second?))),
-            );
-        }
-        let mut families: HashMap<_, Vec<_>> = HashMap::new();
-        for replica in pool.replicas() {
-            match speeds.get(&(replica.role, replica.id)).filter(|_| replica.is_available()) {
-                Some(speed) => {
-                    let family = (replica.role, replica.profile().names().next().map(str::to_owned));
-                    families.entry(family).or_default().push((*speed, replica));
-                }
-                None => replica.conditions.lock().slowness = None,
-            }
-        }
-        for mut family in families.into_values() {
-            family.sort_by(|(one, _), (other, _)| one.total_cmp(other));
-            let middle = (family.len() - 1) / 2;
-            for (place, (speed, replica)) in family.iter().enumerate() {
-                let others = family.get(middle + usize::from(place <= middle));
-                replica.conditions.lock().slowness = others.map(|(median, _)| (median / speed) as f32);
-            }
-        }
-        drop(pool);
-        sleep(SCRAPE_INTERVAL).await;
     }
 }
 

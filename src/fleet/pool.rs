@@ -19,7 +19,7 @@ use super::retry_budget::RetryBudget;
 use super::scheduler_driver::SchedulerDriver;
 use super::scrape::Scrape;
 use super::transfer_support::TransferSupport;
-use super::{Replica, Settings, ejection, monitor};
+use super::{Replica, Settings, ejection, speeds};
 use crate::store::Notice;
 
 pub struct Pool {
@@ -70,7 +70,7 @@ impl Pool {
         pool.reconcile();
         pool.spawn(discovery::run(Arc::downgrade(&pool)));
         pool.spawn(ejection::run(Arc::downgrade(&pool)));
-        pool.spawn(monitor::compare_speeds(Arc::downgrade(&pool)));
+        pool.spawn(speeds::compare_speeds(Arc::downgrade(&pool)));
         pool
     }
 

@@ -176,6 +176,11 @@ impl Replica {
         self.draining.load(Relaxed)
     }
 
+    /// How many of this gateway's requests it has.
+    pub fn requests(&self) -> u32 {
+        self.users.load(Relaxed)
+    }
+
     pub fn is_past_drain_deadline(&self) -> bool {
         self.drain_deadline.lock().is_some_and(|deadline| deadline <= Instant::now())
     }

@@ -91,6 +91,25 @@ impl Fleet {
         (has_moved && is_hopeful).then(|| Destination { side: refused.side.clone(), ..found })
     }
 
+    /// Whether a replica could take a request for the candidate of the canary under `key` now.
+    pub fn is_candidate_ready(&self, key: &str) -> bool {
+        let layout = self.layout.load();
+        let Some(configured) = layout.config.models.get(key) else { return false };
+        let Some(canary) = &configured.canary else { return false };
+        let named = canary.pool.as_deref().or(configured.pool.as_deref());
+        let model = canary.model.as_deref().or(configured.model.as_deref()).unwrap_or(key);
+        let mut pools = layout.pools.values().filter(|pool| named.is_none_or(|name| *name == *pool.name));
+        pools.any(|pool| {
+            let serves = |replica: &Arc<Replica>| {
+                let profile = replica.profile();
+                let fits = profile.serves(model) || profile.names().any(|name| config::matches(model, name));
+                fits && replica.is_available() && replica.state().reason().is_none()
+            };
+            let is_stalled = pool.catalog().stalled;
+            !is_stalled && pool.replicas().iter().any(serves)
+        })
+    }
+
     /// Whether replicas know either side of `name`'s canary as `model`.
     pub fn is_side_of(&self, name: &str, model: &str) -> bool {
         self.layout.load().configured(name).is_some_and(|(_, configured)| {

@@ -224,6 +224,8 @@ impl State {
                 Reason::Prefix => "prefix",
                 Reason::LeastQueue => "least-queue",
                 Reason::Spill => "spill",
+                Reason::Quickest => "quickest",
+                Reason::Balance => "balance",
             },
             chosen: named(&placement.chosen)?,
             others: placement.others.iter().filter_map(named).collect(),

@@ -12,7 +12,7 @@ pub struct Conditions {
     pub preempted_at: Option<Instant>,
     /// When it was seen to start, restart or join. `None` for one that was up when the gateway began.
     pub started_at: Option<Instant>,
-    /// Its siblings' median prefill speed over its own.
+    /// How many times as long as its siblings it takes for like work, if the evidence says.
     pub slowness: Option<f32>,
 }
 

@@ -31,6 +31,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+pub use estimate::slowness::{TimedWork, slowness};
 pub use mechanism::{Mechanism, Mechanisms};
 pub use models::Models;
 pub use peers::PeerEvent;

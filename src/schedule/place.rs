@@ -37,6 +37,8 @@ pub(super) struct Candidate {
     backlog: f64,
     /// Until the job's prefill would start, waiters with an earlier claim included.
     wait: f64,
+    /// The jobs that it is running.
+    load: f64,
     /// Its prefill, and the part of that which others would wait for.
     pub prefill: f64,
     work: f64,
@@ -77,6 +79,9 @@ struct Asking<'a> {
 /// Alternatives shown beside a placement.
 const OTHERS: usize = 4;
 
+/// Seconds by which two waits may differ and be told as equal.
+const SAME_WAIT: f64 = 0.001;
+
 impl Candidates {
     pub fn have_space(&self) -> bool {
         self.space != Space::Nowhere
@@ -94,6 +99,15 @@ impl Candidate {
 
     pub fn too_late(&self) -> bool {
         self.risk == Risk::TooLate
+    }
+
+    /// Waits that are all but equal are told apart by the jobs that are running.
+    fn is_busier_than(&self, other: &Self) -> bool {
+        if (self.wait - other.wait).abs() > SAME_WAIT {
+            self.wait > other.wait
+        } else {
+            self.load > other.load
+        }
     }
 
     fn compare(&self, other: &Self) -> Ordering {
@@ -177,17 +191,6 @@ impl Scheduler {
     /// Explains a choice.
     pub(super) fn placement(&self, job: &Job, candidates: &Candidates) -> Placement {
         let chosen = &candidates.best;
-        let coldest = candidates.least(|candidate| candidate.held.bytes);
-        let warmest = -candidates.least(|candidate| -candidate.held.bytes);
-        let (own, notable) = (chosen.held.bytes, job.prompt.bytes() as f64 / 4.0);
-        let reason = if warmest - own > notable {
-            Reason::Spill
-        } else if own > notable || own > coldest && own >= warmest {
-            Reason::Prefix
-        } else {
-            Reason::LeastQueue
-        };
-
         let mut others: Vec<&Candidate> = Vec::with_capacity(OTHERS + 1);
         for candidate in candidates.all.iter().filter(|candidate| candidate.at != chosen.at) {
             if others.get(OTHERS - 1).is_none_or(|last| candidate.compare(last).is_lt()) {
@@ -204,7 +207,7 @@ impl Scheduler {
         };
         Placement {
             chosen: estimate(chosen),
-            reason,
+            reason: reason(job, candidates),
             held: None,
             prompt_tokens: job.prompt.tokens().ceil() as u32,
             calibrated: self.workers[chosen.at].model.calibrated(),
@@ -309,6 +312,7 @@ impl Scheduler {
             open,
             backlog,
             wait,
+            load: worker.load(now),
             prefill,
             work,
             least_prefill,
@@ -317,5 +321,28 @@ impl Scheduler {
             last_resort: false,
             cost: 0.0,
         }
+    }
+}
+
+/// What can truly be said of the best candidate against the others.
+fn reason(job: &Job, candidates: &Candidates) -> Reason {
+    let (chosen, all) = (&candidates.best, &candidates.all);
+    let coldest = candidates.least(|candidate| candidate.held.bytes);
+    let warmest = -candidates.least(|candidate| -candidate.held.bytes);
+    let (own, notable) = (chosen.held.bytes, job.prompt.bytes() as f64 / 4.0);
+    if warmest - own > notable {
+        let mut warmer = all.iter().filter(|candidate| candidate.held.bytes - own > notable);
+        if warmer.all(|candidate| !candidate.open || candidate.is_busier_than(chosen)) {
+            return Reason::Spill;
+        }
+    } else if own > notable || own > coldest && own >= warmest {
+        return Reason::Prefix;
+    } else if !all.iter().any(|candidate| candidate.open && chosen.is_busier_than(candidate)) {
+        return Reason::LeastQueue;
+    }
+    if chosen.first_token() <= candidates.least(Candidate::first_token) {
+        Reason::Quickest
+    } else {
+        Reason::Balance
     }
 }

@@ -1,13 +1,25 @@
 //! What the scheduler knows, for people and for metrics.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::estimate::prefill::UNIT_BYTES;
+use super::estimate::slowness::{RecentWork, TimedWork};
 use super::tuning::FIRST_BYTES_PER_TOKEN;
 use super::worker::Worker;
-use super::{ReplicaSnapshot, Scheduler, Snapshot, duration};
+use super::{ReplicaId, ReplicaSnapshot, Scheduler, Snapshot, duration};
 
 impl Scheduler {
+    /// Each replica's latest measured times, for [`super::slowness`].
+    pub fn timed_work(&self, now: Duration) -> BTreeMap<ReplicaId, Vec<TimedWork>> {
+        let mut workers: Vec<_> = self.workers.iter().collect();
+        workers.sort_by_key(|worker| worker.replica);
+        let merge = |ranks: &[&Worker]| {
+            (ranks[0].replica, RecentWork::merge(ranks.iter().map(|rank| &rank.recent), now.as_secs_f64()))
+        };
+        workers.chunk_by(|a, b| a.replica == b.replica).map(merge).collect()
+    }
+
     pub fn snapshot(&self, now: Duration) -> Snapshot {
         let oldest = self.waiters.values().map(|waiter| waiter.job.arrived).min();
         let mut workers: Vec<_> = self.workers.iter().collect();
@@ -42,7 +54,7 @@ fn describe(now: f64, ranks: &[&Worker], bytes_per_token: f64) -> ReplicaSnapsho
         in_flight: ranks.iter().map(|worker| worker.in_flight).sum(),
         prefilling: ranks.iter().map(|worker| worker.prefilling()).sum(),
         backlog: duration(mean(&|worker| Some(worker.backlog.wait(now, &worker.curve))).unwrap_or(0.0)),
-        prefill_tokens_per_second: mean(&|worker| worker.model.calibrated().then(|| speed(worker))),
+        prefill_tokens_per_second: mean(&|worker| worker.model.knows_speed().then(|| speed(worker))),
         token_gap: mean(&|worker| worker.pace.last_gap()).map(duration),
         hit_rate: (prompt_tokens > 0.0).then(|| sum(&|worker| worker.hits.cached_tokens) / prompt_tokens),
         indexed_tokens: tokens(&|worker| worker.index.held_bytes()),

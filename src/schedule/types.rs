@@ -214,9 +214,14 @@ pub struct Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
     Prefix,
+    /// No other replica had less work ahead.
     LeastQueue,
-    /// A warmer replica was passed over.
+    /// A warmer replica was passed over because it was busier.
     Spill,
+    /// Another was warmer or had less work ahead, and its first token was predicted to come later.
+    Quickest,
+    /// Another would have been quicker, and this choice was better for the pool's load and caches.
+    Balance,
 }
 
 /// The first token is expected `backlog + prefill` after dispatch.

@@ -8,6 +8,7 @@ use super::estimate::pace::{Pace, Strain};
 use super::estimate::prefill::{Curve, PrefillModel, PrefillSample, Span};
 use super::estimate::prefix_index::PrefixIndex;
 use super::estimate::sequence_cap::SequenceCap;
+use super::estimate::slowness::RecentWork;
 use super::estimate::tenants::Teachers;
 use super::peers::PeerLoads;
 use super::queue::shares::{Claimant, FlowId, Kept};
@@ -38,6 +39,7 @@ pub(super) struct Worker {
     pub best_rate: Option<f64>,
     pub sequence_cap: SequenceCap,
     pub model: PrefillModel,
+    pub recent: RecentWork,
     pub teachers: Teachers,
     /// Its model's once that is calibrated. Until then the pool's if `presumed`, or else a guess.
     pub curve: Curve,
@@ -167,6 +169,7 @@ impl Worker {
 
     pub fn learn(&mut self, now: f64, sample: PrefillSample) {
         self.model.learn(now, sample);
+        self.recent.add(now, &sample, self.in_flight);
         if self.model.calibrated() {
             self.curve = self.model.curve;
             self.backlog.reprice(&self.curve);

@@ -231,7 +231,7 @@ async fn check_connect_says_what_it_found_what_is_degraded_and_which_flag_would_
     let output = process.stdout();
     assert!(passed, "{output}");
     for (replica, expected) in [
-        (&vllm, &["vllm", "smol", "2048", "11648", "--enable-prompt-tokens-details"][..]),
+        (&vllm, &["vllm", "smol", "2048", "11648", "--sample"][..]),
         (&llama, &["llama.cpp", "2 slots", "degraded", "no cache salt"]),
         (&sglang, &["sglang", "degraded", "--enable-metrics"]),
         (&dead, &["generic", "not recognised"]),

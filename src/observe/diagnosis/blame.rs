@@ -24,6 +24,9 @@ const STALL_RATIO: f64 = 5.0;
 /// Fewer uncached tokens than this cannot be trusted to explain a long wait.
 const LONG_PROMPT: u32 = 1024;
 
+/// A link whose round trip is no longer than this, and which lost nothing, is not a suspect.
+const FAST_RTT: f64 = 20.0;
+
 pub(super) fn findings(account: &Account, parts: &[Part]) -> Vec<Finding> {
     let mut builder = FindingsBuilder { account, parts, findings: Vec::new() };
     builder.client_side();
@@ -43,8 +46,7 @@ struct FindingsBuilder<'a> {
 impl FindingsBuilder<'_> {
     fn client_side(&mut self) {
         let (timing, client) = (&self.account.timing, self.account.client);
-        // Behind a proxy, the client and the gateway each see one leg of the way.
-        let rtt = timing.ms("client-rtt").unwrap_or(0.0).max(client.map_or(0.0, |client| client.tcp_ms));
+        let rtt = self.client_rtt().unwrap_or(0.0);
         let (transit, upload) = (self.spent(&["transit"]), timing.ms("upload").unwrap_or(0.0));
         // A body waits a few round trips for TCP's window to open.
         let (near_transit, near_upload) = (transit.min(1.5 * rtt), upload.min(2.0 * rtt));
@@ -65,7 +67,7 @@ impl FindingsBuilder<'_> {
         // The probe reads at once, so what holds its stream up is on the way.
         let blocking: &[_] = match client {
             Some(_) => &[ClientLink, Proxy],
-            None if is_lossy || rtt > 20.0 => &[SlowReader, ClientLink],
+            None if is_lossy || rtt > FAST_RTT => &[SlowReader, ClientLink],
             None => &[SlowReader],
         };
         self.add(blocking, self.spent(&["blocked"]), "the gateway could not write meanwhile");
@@ -98,11 +100,9 @@ impl FindingsBuilder<'_> {
         if account.unanswered {
             return self.add(&[GatewayQueue, EngineQueue, Prefill], unknown, "not even a response head came");
         }
-        self.add(
-            &[EngineFrontEnd, ReplicaLink],
-            self.spent(&["engine-other"]),
-            "the engine's times leave it out",
-        );
+        // With no gateway on the way, the link to the engine is the client's own.
+        let link = if account.has_gateway() { ReplicaLink } else { ClientLink };
+        self.add(&[EngineFrontEnd, link], self.spent(&["engine-other"]), "the engine's times leave it out");
         let hop = "the prefill replica's time is known only as a whole";
         self.add(&[EngineQueue, Prefill], self.spent(&["prefill-hop"]), hop);
         let after_prefill = if account.streamed { [KvTransfer, EngineQueue] } else { [KvTransfer, Decode] };
@@ -132,7 +132,6 @@ impl FindingsBuilder<'_> {
         } else if let Some(age) = self.age() {
             self.add(&[ColdReplica, EngineQueue, Prefill], whole, age);
         } else if waiting == Some(0.0) && is_long == Some(false) {
-            // The kernel's round trip ends at the first proxy, such as a mesh's sidecar.
             let detail = "the prompt was short, and the engine reported no queue at its last scrape";
             self.add(&[EngineQueue, Prefill, ReplicaLink], whole, detail);
         } else {
@@ -202,8 +201,30 @@ impl FindingsBuilder<'_> {
 
     fn add(&mut self, causes: &[Cause], ms: f64, detail: impl Into<String>) {
         if ms > 0.0 {
-            self.findings.push(Finding { causes: causes.to_vec(), ms, excess: ms, detail: detail.into() });
+            // A link's own measured time stays its own. It is only as a guess that it can be ruled out.
+            let is_possible = |cause: &Cause| causes.len() == 1 || !self.is_cleared(*cause);
+            let causes = causes.iter().copied().filter(is_possible).collect();
+            self.findings.push(Finding { causes, ms, excess: ms, detail: detail.into() });
         }
+    }
+
+    /// Whether `cause` is a link that was measured as fast, and lost no packets.
+    fn is_cleared(&self, cause: Cause) -> bool {
+        let (rtt, losses) = match cause {
+            ClientLink => (self.client_rtt(), self.account.timing.find("client-retransmits")),
+            ReplicaLink => (
+                self.account.innermost("replica-rtt").and_then(|rtt| rtt.ms),
+                self.account.innermost("replica-retransmits"),
+            ),
+            _ => return false,
+        };
+        losses.is_none() && rtt.is_some_and(|rtt| rtt <= FAST_RTT)
+    }
+
+    /// Behind a proxy, the client and the gateway each see one leg of the way.
+    fn client_rtt(&self) -> Option<f64> {
+        let seen = self.account.client.map(|client| client.tcp_ms);
+        self.account.timing.ms("client-rtt").into_iter().chain(seen).reduce(f64::max)
     }
 }
 

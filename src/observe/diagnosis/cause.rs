@@ -94,7 +94,7 @@ impl Cause {
             ),
             Self::EngineFrontEnd => (
                 "the engine's HTTP front end",
-                "The engine's own times leave this out: look at its API server's CPU, tokenizing and media.",
+                "The engine's own times leave this out: look at its API server's CPU, tokenizing, and any proxy before it.",
             ),
             Self::EngineQueue => (
                 "the engine's queue",

@@ -73,7 +73,10 @@ fn where_the_evidence_fits_two_causes_both_are_named() {
             "replica;dur=900, engine-queue;dur=1;desc=estimate, engine-prefill;dur=898;desc=estimate",
             [EngineQueue, Prefill],
         ),
-        ("replica;dur=900, engine-queue;dur=1, engine-prefill;dur=20", [EngineFrontEnd, ReplicaLink]),
+        (
+            "replica;dur=900, engine-queue;dur=1, engine-prefill;dur=20, replica-retransmits;desc=2",
+            [EngineFrontEnd, ReplicaLink],
+        ),
         ("replica;dur=900, engine-prefill;dur=890, replica-age;dur=4000", [ColdReplica, Prefill]),
         ("replica;dur=900, engine-prefill;dur=890, replica-slow;desc=2", [SlowReplica, Prefill]),
         ("total;dur=1200, stall;dur=900", [Interference, Preemption]),
@@ -96,11 +99,23 @@ fn an_estimate_decides_only_with_the_engines_own_queue_length_behind_it() {
     names(&long("replica-waiting;desc=3"), &[EngineQueue, Prefill], false);
     names(&long(""), &[EngineQueue, Prefill], false);
     names(&account(&format!("{estimated}, replica-waiting;desc=3")), &[EngineQueue], true);
-    names(
-        &account(&format!("{estimated}, replica-waiting;desc=0")),
-        &[EngineQueue, Prefill, ReplicaLink],
-        false,
-    );
+    names(&account(&format!("{estimated}, replica-waiting;desc=0")), &[EngineQueue, Prefill], false);
+}
+
+#[test]
+fn a_link_that_was_measured_as_fast_is_no_suspect() {
+    names(&account("replica;dur=900, engine-queue;dur=1, engine-prefill;dur=20"), &[EngineFrontEnd], true);
+    let idle = "replica;dur=900, replica-waiting;desc=0";
+    names(&account(&format!("{idle}, replica-rtt;dur=0.02")), &[EngineQueue, Prefill], false);
+    for doubt in ["replica-rtt;dur=40", "replica-retransmits;desc=3"] {
+        names(&account(&format!("{idle}, {doubt}")), &[EngineQueue, Prefill, ReplicaLink], false);
+    }
+    names(&seen(account("client-retransmits;desc=3"), 1.0, 533.0, 733.0, 21), &[Proxy, ClientLink], false);
+}
+
+#[test]
+fn a_replicas_own_rate_limit_is_not_the_tenants() {
+    names(&Account { failure: Some("rate_limit_exceeded".into()), ..account("") }, &[], true);
 }
 
 #[test]
@@ -114,7 +129,7 @@ fn two_large_causes_are_both_certain() {
 #[test]
 fn a_client_tells_its_link_from_a_proxy_that_delays_or_buffers() {
     names(&seen(account(""), 100.0, 133.0, 333.0, 21), &[ClientLink], true);
-    names(&seen(account(""), 1.0, 533.0, 733.0, 21), &[Proxy, ClientLink], false);
+    names(&seen(account(""), 1.0, 533.0, 733.0, 21), &[Proxy], true);
     let buffered = seen(account(""), 1.0, 234.0, 234.0, 1);
     names(&buffered, &[BufferingProxy], true);
     assert_eq!(buffered.buffered(), Some(200.0));

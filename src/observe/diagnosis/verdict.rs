@@ -62,7 +62,10 @@ impl Account {
     /// The cause that an ending names by itself, however little time it took.
     fn refuser(&self) -> Option<Cause> {
         match self.failure.as_deref()? {
-            "rate_limit_exceeded" => Some(Cause::TenantLimit),
+            // A replica's own refusal may have the same code, and is no limit of the tenant's.
+            "rate_limit_exceeded" | "insufficient_quota" if self.timing.ms("replica").is_none() => {
+                Some(Cause::TenantLimit)
+            }
             "deadline_unreachable" if self.innermost("held").is_some() => Some(Cause::HeldForCacheSpace),
             "queue_full" | "deadline_unreachable" => Some(Cause::GatewayQueue),
             "client_stalled" => Some(Cause::SlowReader),

@@ -8,4 +8,5 @@ pub mod prefill;
 pub mod prefix_index;
 pub mod recency;
 pub mod sequence_cap;
+pub mod slowness;
 pub mod tenants;

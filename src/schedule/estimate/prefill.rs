@@ -30,6 +30,12 @@ impl Span {
         Self { reload: bytes / (16.0 * UNIT_BYTES), ..self }
     }
 
+    /// Its length, with a few tokens for a chat template, and a factor for its depth. `None` if a reload blurs them.
+    pub fn sizes(self) -> Option<[f64; 2]> {
+        let length = self.length.max(0.0) + 64.0 / UNIT_BYTES;
+        (self.reload <= 0.0).then(|| [length, 1.0 + self.area.max(0.0) / length])
+    }
+
     pub fn times(self, factor: f64) -> Self {
         Self { length: self.length * factor, area: self.area * factor, reload: self.reload * factor }
     }
@@ -121,9 +127,18 @@ impl PrefillModel {
     pub fn support(&self, span: Span) -> f64 {
         let within = |times: f64| (times * REACH * self.longest / span.length.max(1e-9)).min(1.0);
         // The linear part holds as much further as the longest prompt's work stood out from the noise.
-        let signal = self.curve.linear * self.longest / (self.curve.latency + TIMING_NOISE);
         let linear = self.curve.linear * span.length / self.curve.work(span).max(1e-9);
-        if self.calibrated() { within(1.0).max(linear * within(signal)) } else { 0.0 }
+        if self.calibrated() { within(1.0).max(linear * within(self.signal())) } else { 0.0 }
+    }
+
+    /// Whether its prompts were long enough for the curve's slope to be a measurement.
+    pub fn knows_speed(&self) -> bool {
+        self.calibrated() && self.signal() >= 1.0
+    }
+
+    /// The work of the longest prompt lately, against the part of a time that no length explains.
+    fn signal(&self) -> f64 {
+        self.curve.linear * self.longest / (self.curve.latency + TIMING_NOISE)
     }
 
     /// Whether a sample would move it far.

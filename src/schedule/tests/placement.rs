@@ -341,3 +341,20 @@ fn memory_that_a_job_frees_is_used_before_the_next_scrape() {
     rig.finish(running[0], DONE);
     assert_eq!(rig.replica_of(next), Some(0));
 }
+
+#[test]
+fn an_idle_replica_is_never_called_too_busy() {
+    let mut rig = Rig::new(3);
+    // Sessions that share a long system prompt, each of which ends before the next begins.
+    for session in 1..12 {
+        let job = rig.job(&[(0, 8 * K), (session, 2 * K)]);
+        let id = rig.submit(job);
+        rig.now += ms(300);
+        rig.scheduler.first_token(rig.now, id);
+        rig.scheduler.finish(rig.now, id, DONE);
+        rig.now += ms(3000);
+        rig.drain();
+    }
+    let reasons: Vec<_> = rig.sent.iter().map(|(_, placement)| placement.reason).collect();
+    assert!(reasons.contains(&Reason::Balance) && !reasons.contains(&Reason::Spill), "{reasons:?}");
+}

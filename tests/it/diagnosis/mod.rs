@@ -7,6 +7,7 @@ mod monitoring;
 mod probe;
 mod requests;
 mod traces;
+mod truth;
 
 use crate::support::*;
 
