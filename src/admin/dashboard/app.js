@@ -55,7 +55,7 @@ function draw([status, overview, { pools }, { canaries }, phases, { tenants }, c
   drawCharts(overview);
   drawClasses(overview);
   drawTenants(overview, tenants, showTenant);
-  drawReplicas(pools);
+  drawReplicas(pools, refresh);
   drawCanaries(canaries);
   drawPhases(phases);
   drawCache(cache, overview);

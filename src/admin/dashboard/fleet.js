@@ -1,37 +1,7 @@
-// The gateway as a whole: its figures, classes, replicas, tenants and canaries.
+// Classes, replicas and canaries, and draining a replica.
 
-import { chart } from "./chart.js";
-import { NONE, badge, byId, count, make, meter, percent, show, sum, table, time, titled } from "./dom.js";
-
-export function drawTiles({ minute, classes }, pools, status) {
-  const tile = (name, value, note, tone = "") => make("div.card", make("span.faint", name), make(`b.${tone}`, value), make("small", note));
-  const judged = sum(classes, (each) => each.requests);
-  const onTime = judged ? sum(classes, (each) => each.requests * (each.on_time ?? 0)) / judged : null;
-  const [queued, oldest] = [sum(pools, (pool) => pool.queued), Math.max(0, ...pools.map((pool) => pool.oldest_wait_ms))];
-  const replicas = pools.flatMap((pool) => pool.replicas);
-  const available = replicas.filter((replica) => replica.available).length;
-  const [held, needed, capacity] = ["held", "working_set_tokens", "capacity_tokens"].map((key) => sum(pools, (pool) => pool[key] ?? 0));
-  const isOverspent = classes.some((each) => each.budget_left < 0);
-  show(
-    "tiles",
-    tile("First token, p50", time(minute.ttft_ms.p50), `p99 ${time(minute.ttft_ms.p99)}, last minute`),
-    tile("Token gap, p50", time(minute.tpot_ms.p50), `p99 ${time(minute.tpot_ms.p99)}, last minute`),
-    tile("On time", percent(onTime), judged ? `of ${count(judged)}, last hour` : "no request had a target", isOverspent ? "bad" : ""),
-    tile("Requests a second", count(minute.per_second), `${count(status.requests)} in flight, ${count(minute.failed)} failed`),
-    tile("Queue", count(queued), queued ? `the oldest for ${time(oldest)}` : "nothing waits"),
-    tile("Held for cache space", count(held), `working set ${count(needed)} of ${count(capacity || null)} tokens`, held ? "warn" : ""),
-    tile("Replicas", `${available} of ${replicas.length}`, "available", available < replicas.length ? "warn" : ""),
-  );
-}
-
-export function drawCharts({ steps, step_seconds }) {
-  for (const kind of ["ttft", "tpot"]) {
-    const line = (name) => [name, steps.map((step) => step[`${kind}_ms`][name])];
-    chart(kind, Object.fromEntries(["p50", "p95", "p99"].map(line)), step_seconds, time);
-  }
-  const rates = { all: steps.map((step) => step.per_second), failed: steps.map((step) => step.failed / step_seconds) };
-  chart("rate", rates, step_seconds, count);
-}
+import { ask } from "./api.js";
+import { NONE, badge, button, byId, count, make, meter, percent, show, table, time, titled } from "./dom.js";
 
 export function drawClasses({ classes }) {
   const tone = (left) => (left < 0 ? "bad" : left < 0.25 ? "warn" : "good");
@@ -52,13 +22,36 @@ export function drawClasses({ classes }) {
 
 const rankLoad = ({ rank, running, waiting, kv_usage }) => `Rank ${rank}: ${count(running)} running, ${count(waiting)} waiting, KV ${percent(kv_usage, 0)}`;
 
-export function drawReplicas(pools) {
+/** Drains or resumes a replica, after asking. */
+async function steer(replica, pools) {
+  const { name, draining } = replica;
+  const isAlone = (pool) => {
+    const own = pool.replicas.find((each) => each.name === name);
+    return own?.available && !pool.replicas.some((each) => each !== own && each.role === own.role && each.available);
+  };
+  const warning = pools.filter(isAlone).map((pool) => `\n\nIt is the last available replica of pool ${pool.name}.`);
+  const question = draining
+    ? `Resume ${name}?\n\nThis gateway will send it new requests again.`
+    : `Drain ${name}?\n\nThis gateway will send it no new requests. Those in flight run to their end.${warning.join("")}`;
+  if (!confirm(question)) return;
+  try {
+    await ask(`replicas/${encodeURIComponent(name)}/drain`, { method: draining ? "DELETE" : "POST" });
+    show("steered");
+  } catch (error) {
+    show("steered", error.status ? error.message : `The gateway did not answer, so ${name} may not have changed.`);
+  }
+}
+
+export function drawReplicas(pools, refresh) {
   const badges = (replica) => [
-    replica.draining ? badge("draining", "warn") : badge(replica.state, replica.available ? "good" : "bad", replica.reason),
+    // A drain hides no trouble, and a replica of last resort is available without being well.
+    replica.state !== "up" ? badge(replica.state, "bad", replica.reason) : !replica.draining && badge("up", replica.available ? "good" : "bad"),
+    replica.draining && badge(replica.in_flight ? "draining" : "drained", "warn"),
+    replica.ejected_models.length > 0 && badge("partly ejected", "bad", `It fails requests for ${replica.ejected_models.join(", ")}.`),
     replica.role === "prefill" && badge("prefill", "faint"),
     replica.ranks > 1 && badge(`${replica.ranks} ranks`, "faint", replica.reported.ranks.map(rankLoad).join("\n")),
     replica.cold && badge("cold", "warn", `It started ${replica.up_seconds} s ago.`),
-    replica.slow && badge(`slow ${replica.slowness.toFixed(1)}×`, "bad", "Its prefill, against its siblings' median."),
+    replica.slow && badge(`slow ${replica.slowness.toFixed(1)}×`, "bad", "Its times, against its siblings' for like requests."),
   ];
   const row = (replica) => [
     titled(`${replica.name}, ${replica.engine}`, make("span", replica.name)),
@@ -70,8 +63,9 @@ export function drawReplicas(pools) {
     titled("The tokens of the conversations that live on it, against what its caches hold.", make("span", `${count(replica.resident_tokens)} / ${count(replica.capacity_tokens)}`)),
     replica.prefill_tokens_per_second == null ? NONE : `${count(replica.prefill_tokens_per_second)}/s`,
     time(replica.token_gap_ms),
+    button(replica.draining ? "Resume" : "Drain", () => steer(replica, pools).then(refresh)),
   ];
-  const headings = ["Replica", "<State", "In flight", "Backlog", "Prefix hits", "KV", "Resident", "Prefill", "Token gap"];
+  const headings = ["Replica", "<State", "In flight", "Backlog", "Prefix hits", "KV", "Resident", "Prefill", "Token gap", "Action"];
   const section = (pool) => [
     pools.length > 1 && make("h3", pool.name, " ", make("small", `${pool.queued} queued, ${pool.held} held for cache space`)),
     table(headings, pool.replicas.map(row), "This pool has no replicas."),
@@ -79,27 +73,17 @@ export function drawReplicas(pools) {
   show("replicas", pools.map(section));
 }
 
-export function drawTenants({ tenants }) {
-  const row = (tenant) => [
-    tenant.name,
-    count(tenant.in_flight),
-    count(tenant.requests),
-    make(tenant.limited ? "span.warn" : "span", count(tenant.limited)),
-    make(tenant.failed ? "span.bad" : "span", count(tenant.failed)),
-    titled(`First token. The median is ${time(tenant.ttft_ms.p50)}.`, make("span", time(tenant.ttft_ms.p99))),
-    titled("Since the gateway started.", make("span", count(tenant.tokens))),
-    titled("Since the gateway started.", make("span", Math.abs(tenant.cost).toFixed(2))),
-  ];
-  const headings = ["Tenant", "In flight", "Requests", "Limited", "Failed", "p99", "Tokens", "Cost"];
-  show("tenants", table(headings, tenants.map(row), "No requests yet."));
-}
-
 export function drawCanaries(canaries) {
   const spread = (times) => (times ? `${time(times.p50)} / ${time(times.p95)}` : NONE);
   const row = (name, score) => [name, count(score.samples), percent(score.error_rate), ...[score.ttft_ms, score.tpot_ms, score.total_ms].map(spread)];
   const headings = ["Side", "Requests", "Errors", "First token p50 / p95", "Token gap p50 / p95", "Total p50 / p95"];
+  const state = ({ rolled_back, candidate_ready, weight }) => {
+    if (rolled_back) return [badge("rolled back", "bad"), rolled_back];
+    if (!candidate_ready) return [badge("candidate unavailable", weight ? "bad" : "warn"), `Its weight is ${percent(weight)}, but none of its replicas is ready.`];
+    return badge(`${percent(weight)} on the candidate`, "good");
+  };
   const section = (card) => [
-    make("p", make("b", card.model), " ", card.rolled_back ? [badge("rolled back", "bad"), card.rolled_back] : badge(`${percent(card.weight)} on the candidate`, "good")),
+    make("p", make("b", card.model), " ", state(card)),
     table(headings, [row("baseline", card.baseline), row("candidate", card.candidate)]),
   ];
   byId("rollouts").hidden = !canaries.length;

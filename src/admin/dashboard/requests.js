@@ -4,8 +4,10 @@ import { NONE, badge, byId, count, keyed, make, money, show, table, time, titled
 
 const REASONS = {
   prefix: "it had the prompt's prefix cached",
-  "least-queue": "it had the least work ahead",
+  "least-queue": "no replica with room had less work ahead",
   spill: "a replica with more of the prefix was too busy",
+  quickest: "its first token was predicted to come soonest",
+  balance: "it was the best choice for the pool's load and caches, though not the quickest",
   retry: "an earlier attempt failed",
   fallback: "the model's own pool refused or failed it",
   overflow: "the class's own pool had no room",

@@ -1,5 +1,6 @@
-//! The admin API and `check` say only what is so.
+//! The admin API, the dashboard and `check` say only what is so.
 
+use super::browser::Browser;
 use crate::support::*;
 
 fn drain(method: &str, replica: &Mock, query: &str) -> Request {
@@ -94,4 +95,31 @@ async fn check_names_a_price_for_a_model_that_nobody_serves() {
     let expected =
         r#"warning: models.lama-3 has a price, but no replica serves "lama-3": did you mean "llama-3"?"#;
     assert_eq!(warnings, [expected]);
+}
+
+#[tokio::test]
+async fn the_dashboard_drains_after_asking_and_shows_a_drained_replicas_death() {
+    let [old, new] = Mock::several();
+    let canary = "models.m.canary = { pool = 'next', weight = 0.1 }";
+    let gateway = Gateway::ready(&(pool("main", &[&old]) + &pool("next", &[&new]) + canary)).await;
+    let Some(mut browser) = Browser::open(&format!("http://{}/", gateway.admin_address)).await else {
+        return;
+    };
+    browser.shows("canaries", "10% on the candidate").await;
+    let button = format!("#replicas tr[data-key=\"{}\"] button", new.name());
+    let press = format!("document.querySelector('{button}').click()");
+    browser.evaluate("window.confirm = (question) => { window.asked = question; return false }").await;
+    browser.evaluate(&press).await;
+    browser.until("window.asked?.includes('last available replica of pool next')").await;
+    assert_eq!(gateway.replica(&new).await["draining"], false);
+
+    browser.evaluate("window.confirm = () => true").await;
+    browser.evaluate(&press).await;
+    browser.shows("replicas", "drained").await;
+    new.kill().await;
+    browser.shows("replicas", "down").await;
+    browser.evaluate(&press).await;
+    eventually("it to be resumed", async || gateway.replica(&new).await["draining"] == false).await;
+    browser.shows("canaries", "candidate unavailable").await;
+    assert_eq!(browser.errors, Vec::<String>::new());
 }
