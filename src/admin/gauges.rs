@@ -24,6 +24,7 @@ pub(super) async fn metrics(
             pool(&view, &mut sheet)?;
         }
         tenants(&admin, &mut sheet)?;
+        identity(&admin, &mut sheet)?;
         TextEncoder.encode_to_string(
             &[admin.observer.metrics.gather(&admin.config.load()), sheet.registry.gather()].concat(),
         )
@@ -35,6 +36,26 @@ pub(super) async fn metrics(
 }
 
 type Written = prometheus::Result<()>;
+
+fn identity(admin: &Admin, sheet: &mut Sheet) -> Written {
+    if let Some(status) = admin.tenants.provider_status() {
+        let help = "Whether the last fetch of the identity provider's keys succeeded.";
+        sheet.put("identity_provider_up", help, &[], f64::from(u8::from(status.error.is_none())))?;
+    }
+    for (name, tenant) in &admin.config.load().tenants {
+        // A key that was replaced under its label is no cause for alarm, so the longest-lived one counts.
+        let mut latest = std::collections::BTreeMap::<&str, f64>::new();
+        for key in &tenant.known_keys {
+            let expires = key.expires.map_or(f64::INFINITY, |at| at.as_second() as f64);
+            latest.entry(&key.label).and_modify(|known| *known = known.max(expires)).or_insert(expires);
+        }
+        for (label, expires) in latest.into_iter().filter(|(_, expires)| expires.is_finite()) {
+            let help = "When the last key with this label expires, in seconds since 1970.";
+            sheet.put("key_expiry_timestamp_seconds", help, &[("tenant", name), ("key", label)], expires)?;
+        }
+    }
+    Ok(())
+}
 
 fn process(admin: &Admin, sheet: &mut Sheet) -> Written {
     let status = &admin.observer.status;

@@ -47,7 +47,7 @@ fn check(request: &Request, token: Option<&Secret>) -> Result<(), Problem> {
             Err(Problem(StatusCode::FORBIDDEN, message.into()))
         };
     };
-    let offered = header(AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer ")).unwrap_or("");
+    let offered = request.headers().get(AUTHORIZATION).and_then(crate::api::bearer).unwrap_or_default();
     if Secret::digest(offered.as_bytes()).ct_eq(&Secret::digest(token.expose().as_bytes())).into() {
         Ok(())
     } else {

@@ -141,6 +141,7 @@ async fn status(State(admin): Shared) -> Json<Value> {
         "requests": status.requests.get(),
         "connections": status.budget.open_connections(),
         "reload_error": *status.reload_error.lock(),
+        "identity_error": admin.tenants.provider_status().and_then(|status| status.error),
         "store_up": admin.store.as_ref().map(|store| store.is_up()),
     }))
 }

@@ -1,6 +1,7 @@
 //! Wire formats: what is read from requests and responses, and how errors are spelled. No I/O.
 
 mod added_usage;
+mod credentials;
 mod edits;
 mod error;
 mod form;
@@ -16,6 +17,7 @@ mod usage_finder;
 mod watch;
 
 pub use crate::engine::Endpoint;
+pub use credentials::{bearer, credential};
 pub use edits::Edits;
 pub use error::{ApiError, Code};
 pub use form::Form;

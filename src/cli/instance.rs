@@ -134,7 +134,7 @@ impl Instance {
         );
         // A file that was cut short must not open the fleet to everyone.
         anyhow::ensure!(
-            old.tenants.is_empty() || !config.tenants.is_empty(),
+            !old.has_tenants() || config.has_tenants(),
             "removing the last tenant turns keys off, which needs a restart or an upgrade"
         );
         anyhow::ensure!(

@@ -1,5 +1,6 @@
 //! `hopwise serve`: where the config comes from, and what signals and changed files do.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::os::unix::fs::MetadataExt;
@@ -55,6 +56,11 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 impl Source {
     pub fn load(&self) -> anyhow::Result<Config> {
         let mut config = self.read()?;
+        let is_one_line = |token: &str| !token.trim().contains(char::is_control);
+        anyhow::ensure!(
+            self.admin_token.as_deref().is_none_or(is_one_line),
+            "the admin token must be one line"
+        );
         config.server.admin_token =
             self.admin_token.as_deref().and_then(Secret::new).or(config.server.admin_token);
         Ok(config)
@@ -190,7 +196,12 @@ impl Watch {
         let source = args.source.clone();
         let config = tokio::task::spawn_blocking(move || source.load()).await.map_err(Into::into).flatten();
         if let Some(config) = config.as_ref().ok().filter(|config| config.files != self.files) {
+            // A file that was watched before keeps its earlier stamp, so a change during the load is not missed.
+            let before: HashMap<_, _> = self.files.drain(..).zip(self.loaded.drain(..)).collect();
             *self = Self::new(config);
+            for (file, stamp) in self.files.iter().zip(&mut self.loaded) {
+                *stamp = before.get(file).copied().unwrap_or(*stamp);
+            }
         }
         self.unloadable = config.is_err();
         if asked || config.is_ok() {

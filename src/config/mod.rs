@@ -1,5 +1,8 @@
 //! Configuration: TOML text in, valid types out. docs/configuration.md describes every key.
 
+mod identity;
+mod jwks;
+mod keys;
 mod pattern;
 mod policy;
 mod pool;
@@ -7,6 +10,7 @@ mod problem;
 mod provider;
 mod resolve;
 mod server;
+mod tenants_dir;
 mod values;
 
 use std::collections::BTreeMap;
@@ -14,11 +18,15 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+pub use identity::Identity;
+pub use jwks::Jwks;
+pub use keys::Key;
 pub use pattern::{is_pattern, matches};
 pub use policy::{Cache, CacheMode, Canary, Class, Model, Pin, Price, Target, Tenant};
 pub use pool::{Pool, ReplicaUrl};
 pub use problem::ConfigError;
 pub use provider::Provider;
+pub use resolve::is_name;
 pub use server::{Certificate, Server, Store, Tls, Tracing};
 pub use values::{Secret, Size, Time};
 
@@ -37,6 +45,7 @@ pub struct Config {
     pub models: BTreeMap<String, Model>,
     pub classes: BTreeMap<String, Class>,
     pub tenants: BTreeMap<String, Tenant>,
+    pub identity: Option<Identity>,
     pub cache: Option<Cache>,
     pub store: Option<Store>,
     pub tracing: Option<Tracing>,
@@ -50,11 +59,7 @@ pub struct Config {
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        let bytes = std::fs::read(path)
-            .map_err(|error| ConfigError::in_file(path, format!("cannot be read: {error}")))?;
-        let text =
-            String::from_utf8(bytes).map_err(|_| ConfigError::in_file(path, "is not UTF-8 text".into()))?;
-        let mut config = Self::parse(&text, path)?;
+        let mut config = Self::parse(&read(path)?, path)?;
         config.files.push(path.to_owned());
         Ok(config)
     }
@@ -62,11 +67,29 @@ impl Config {
     /// Reads `text` as if it were the file at `path`, beside which relative paths are looked for.
     pub fn parse(text: &str, path: &Path) -> Result<Self, ConfigError> {
         let text = text.trim_start_matches('\u{feff}');
-        let parsed = toml::from_str(text).map_err(|error| Problem::from_toml(&error, text));
+        let locate = |problem: Problem| problem.locate(text, path);
+        let mut config: Self =
+            toml::from_str(text).map_err(|error| locate(Problem::from_toml(&error, text)))?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        parsed
-            .and_then(|config| resolve::finish(config, folder))
-            .map_err(|problem| problem.locate(text, path))
+        config.server.tenants_dir = config.server.tenants_dir.map(|dir| folder.join(dir));
+        let listed =
+            config.server.tenants_dir.as_deref().map(tenants_dir::list).transpose().map_err(locate)?;
+        let more = tenants_dir::merge(&mut config, path, listed.unwrap_or_default())?;
+        let mut config = resolve::finish(config, folder).map_err(|problem| {
+            match tenants_dir::source(&more, &problem) {
+                Some(file) => problem.locate(&file.text, &file.path),
+                None => locate(problem),
+            }
+        })?;
+        // The folder itself changes when a file comes or goes.
+        config.files.extend(config.server.tenants_dir.clone());
+        config.files.extend(more.into_iter().map(|file| file.path));
+        Ok(config)
+    }
+
+    /// Whether callers must say who they are. A folder of tenants that is empty lets nobody in.
+    pub fn has_tenants(&self) -> bool {
+        !self.tenants.is_empty() || self.server.tenants_dir.is_some() || self.identity.is_some()
     }
 
     /// One pool called `main`, and defaults for all else.
@@ -78,12 +101,20 @@ impl Config {
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         let listen = self.server.listen;
-        if self.tenants.is_empty() && !listen.ip().is_loopback() {
+        if !self.has_tenants() && !listen.ip().is_loopback() {
             warnings.push(format!(
                 "{listen} is not a loopback address and there are no tenants: anyone who can reach it may use the replicas"
             ));
         }
-        if !self.tenants.is_empty() && self.server.secret.is_none() {
+        if self.has_tenants() && self.tenants.is_empty() {
+            warnings.push("no tenant is defined yet, so every request is refused".into());
+        }
+        let now = jiff::Timestamp::now();
+        for (name, tenant) in &self.tenants {
+            warnings.extend(tenant.known_keys.iter().filter_map(|key| key.warning(name, now)));
+        }
+        warnings.extend(self.identity.as_ref().and_then(Identity::warning));
+        if self.has_tenants() && self.server.secret.is_none() {
             warnings.push(
                 "server.secret is not set, so cache salts come from tenant names: \
                  that is safe only while replicas can be reached through the gateway alone"
@@ -101,6 +132,12 @@ impl Config {
         }
         Err(format!("{address} is not a loopback address, so server.admin_token must be set"))
     }
+}
+
+fn read(path: &Path) -> Result<String, ConfigError> {
+    let bytes = std::fs::read(path)
+        .map_err(|error| ConfigError::in_file(path, format!("cannot be read: {error}")))?;
+    String::from_utf8(bytes).map_err(|_| ConfigError::in_file(path, "is not UTF-8 text".into()))
 }
 
 /// The known name that `name` was most likely meant to be.

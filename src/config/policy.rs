@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::{Secret, Size, Time};
+use super::{Key, Size, Time, keys};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -30,10 +30,15 @@ pub struct Target {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tenant {
-    pub(super) keys: Vec<Secret>,
-    /// The SHA-256 of each key.
+    pub(super) keys: Vec<keys::Entry>,
+    /// Loading fills it from `keys`.
     #[serde(skip)]
-    pub digests: Vec<[u8; 32]>,
+    pub known_keys: Vec<Key>,
+    /// The values of a token's tenant claim that stand for it; its name if unset.
+    pub(super) claim_values: Option<Vec<String>>,
+    /// Where its relative paths start, if it has a file of its own.
+    #[serde(skip)]
+    pub(super) folder: Option<PathBuf>,
     pub requests_per_minute: Option<NonZeroU32>,
     pub request_burst: Option<NonZeroU32>,
     pub tokens_per_minute: Option<NonZeroU64>,
@@ -51,6 +56,13 @@ pub struct Tenant {
     pub prefix_group: Option<String>,
     pub hide_timing: bool,
     pub pinned: Vec<Pin>,
+}
+
+impl Tenant {
+    /// The values of a token's tenant claim that stand for the tenant called `name`.
+    pub fn claimed_by<'a>(&'a self, name: &'a str) -> Vec<&'a str> {
+        self.claim_values.as_ref().map_or(vec![name], |values| values.iter().map(String::as_str).collect())
+    }
 }
 
 /// Which of a tenant's answers are cached.

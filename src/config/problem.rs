@@ -74,14 +74,16 @@ impl Problem {
         Self { key, offset, message: message.replace("a sequence", "a list, in [brackets]") }
     }
 
+    /// Whether it is at `key`, or at a key inside it.
+    pub fn is_under(&self, key: &str) -> bool {
+        self.key.strip_prefix(key).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+    }
+
     pub fn locate(self, text: &str, file: &Path) -> ConfigError {
         let offset = self.offset.or_else(|| {
-            let leads_to = |key: &str| {
-                self.key.strip_prefix(key).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-            };
             keys(text)
                 .into_iter()
-                .filter(|(key, _)| leads_to(key))
+                .filter(|(key, _)| self.is_under(key))
                 .max_by_key(|(key, _)| key.len())
                 .map(|(_, start)| start)
         });

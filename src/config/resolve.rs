@@ -27,9 +27,17 @@ pub(super) fn finish(mut config: Config, folder: &Path) -> Result<Config, Proble
     let mut owners = HashMap::new();
     for (name, tenant) in &mut config.tenants {
         let at = named("tenants", name)?;
-        check_tenant(&at, tenant, &mut files)?;
-        for digest in &tenant.digests {
-            if let Some(other) = owners.insert(*digest, name).filter(|other| *other != name) {
+        let own_folder = tenant.folder.clone();
+        let mut own_files = Files { folder: own_folder.as_deref().unwrap_or(folder), read: Vec::new() };
+        check_tenant(&at, tenant, &mut own_files)?;
+        files.read.append(&mut own_files.read);
+        require(
+            !tenant.known_keys.is_empty() || config.identity.is_some(),
+            format!("{at}.keys"),
+            "a tenant needs a key; `hopwise keygen` makes one",
+        )?;
+        for key in &tenant.known_keys {
+            if let Some(other) = owners.insert(key.digest, name).filter(|other| *other != name) {
                 return Err(Problem::at(
                     format!("{at}.keys"),
                     format!("one of these keys also belongs to `{other}`"),
@@ -41,6 +49,7 @@ pub(super) fn finish(mut config: Config, folder: &Path) -> Result<Config, Proble
         }
         refers(tenant.default_class.as_ref(), &config.classes, format!("{at}.default_class"))?;
     }
+    super::identity::resolve(&mut config, &mut files)?;
     routing(&config)?;
     config.patterns = super::pattern::resolve(&config)?;
     config.files = files.read;
@@ -186,21 +195,18 @@ fn check_pool(at: &str, pool: &mut Pool, files: &mut Files<'_>) -> Checked {
 
 fn check_tenant(at: &str, tenant: &mut Tenant, files: &mut Files<'_>) -> Checked {
     let keys_at = format!("{at}.keys");
-    for mut keys in std::mem::take(&mut tenant.keys) {
-        files.secret(Some(&mut keys), &keys_at)?;
-        for key in keys.0.lines().map(str::trim).filter(|key| !key.is_empty()) {
-            let mut digest = Secret::digest(key.as_bytes());
-            if let Some(hashed) = key.strip_prefix("sha256:") {
-                require(
-                    hex::decode_to_slice(hashed, &mut digest).is_ok(),
-                    &keys_at,
-                    "`sha256:` needs 64 hex digits",
-                )?;
+    let mut seen = HashMap::new();
+    for super::keys::Entry(mut entry) in std::mem::take(&mut tenant.keys) {
+        files.secret(Some(&mut entry.key), &keys_at)?;
+        for key in entry.keys().map_err(|why| Problem::at(&keys_at, why))? {
+            match seen.insert(key.digest, key.clone()) {
+                Some(same) => {
+                    require(same == key, &keys_at, "a key is listed twice, with another label or expiry")?
+                }
+                None => tenant.known_keys.push(key),
             }
-            tenant.digests.push(digest);
         }
     }
-    require(!tenant.digests.is_empty(), keys_at, "a tenant needs a key; `hopwise keygen` makes one")?;
     let weighs = tenant.weight.is_none_or(|weight| (0.001..=1e6).contains(&weight));
     require(weighs, format!("{at}.weight"), "must be from 0.001 to 1000000")?;
     let has_rate = tenant.request_burst.is_none() || tenant.requests_per_minute.is_some();
@@ -273,14 +279,14 @@ fn routing(config: &Config) -> Checked {
 }
 
 /// Reads the files that a config names, and remembers them.
-struct Files<'a> {
+pub(super) struct Files<'a> {
     folder: &'a Path,
     read: Vec<PathBuf>,
 }
 
 impl Files<'_> {
     /// Makes `path` relative to the config file, and reads it.
-    fn text(&mut self, path: &mut PathBuf, at: &str) -> Result<String, Problem> {
+    pub(super) fn text(&mut self, path: &mut PathBuf, at: &str) -> Result<String, Problem> {
         *path = self.folder.join(&*path);
         self.read.push(path.clone());
         let text = std::fs::read_to_string(&*path);
@@ -309,7 +315,7 @@ impl Files<'_> {
     }
 }
 
-fn require(holds: bool, key: impl Into<String>, message: &str) -> Checked {
+pub(super) fn require(holds: bool, key: impl Into<String>, message: &str) -> Checked {
     if holds { Ok(()) } else { Err(Problem::at(key, message)) }
 }
 
@@ -335,7 +341,8 @@ fn named(table: &str, name: &str) -> Result<String, Problem> {
     require(is_name(name), &key, "a name has 1 to 64 letters, digits, '-', '_' and '.'").map(|()| key)
 }
 
-fn is_name(name: &str) -> bool {
+/// Whether it can be the name of a pool, a class or a tenant.
+pub fn is_name(name: &str) -> bool {
     (1..=64).contains(&name.len())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }

@@ -37,6 +37,8 @@ pub struct Server {
     pub drain_delay: Time,
     pub drain_timeout: Time,
     pub upgrade_dir: Option<PathBuf>,
+    /// A folder of files that define more tenants.
+    pub tenants_dir: Option<PathBuf>,
     pub cors_origins: Vec<String>,
     pub allow_fields: Vec<String>,
     pub allow_headers: Vec<String>,
@@ -67,6 +69,7 @@ impl Default for Server {
             drain_delay: Time::seconds(0),
             drain_timeout: Time::seconds(300),
             upgrade_dir: None,
+            tenants_dir: None,
             cors_origins: Vec::new(),
             allow_fields: Vec::new(),
             allow_headers: Vec::new(),

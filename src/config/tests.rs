@@ -104,7 +104,8 @@ fn files_are_read_beside_the_config_and_watched() {
     std::fs::write(&config, format!("{POOL}[tenants.a]\nkeys = ['file:keys']")).unwrap();
     std::fs::write(&keys, "one\r\ntwo\r\n").unwrap();
     let loaded = Config::load(&config).unwrap();
-    assert_eq!(loaded.tenants["a"].digests, [Secret::digest(b"one"), Secret::digest(b"two")]);
+    let digests: Vec<_> = loaded.tenants["a"].known_keys.iter().map(|key| key.digest).collect();
+    assert_eq!(digests, [Secret::digest(b"one"), Secret::digest(b"two")]);
     assert_eq!(loaded.files, [keys, config]);
 }
 
@@ -142,6 +143,7 @@ fn the_manual_has_every_key_and_no_other() {
         "models.NAME",
         "models.NAME.price",
         "models.NAME.canary",
+        "identity",
         "cache",
         "store",
         "tracing",

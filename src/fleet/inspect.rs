@@ -224,7 +224,7 @@ pub fn unserved(config: &Config, findings: &[Finding]) -> Vec<String> {
 
 /// What can be said, without connecting, of pools on which tenants' prefixes cannot be kept apart.
 pub fn unsalted(config: &Config) -> Vec<String> {
-    let pools = config.pools.iter().filter(|(_, pool)| !config.tenants.is_empty() && pool.provider.is_none());
+    let pools = config.pools.iter().filter(|(_, pool)| config.has_tenants() && pool.provider.is_none());
     let notes = pools.map(|(name, pool)| match pool.engine.map(Dialect::of) {
         Some(dialect) if dialect.salted.is_empty() => format!(
             "warning: pool {name} runs {}, which has no cache salt: tenants share its prefix cache",

@@ -34,7 +34,7 @@ impl Settings {
         Ok(Self {
             config: pool.clone(),
             reserved,
-            has_tenants: !config.tenants.is_empty(),
+            has_tenants: config.has_tenants(),
             shared: config.store.is_some(),
             client,
             provider,

@@ -4,25 +4,16 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 
-use super::header_lines::text;
-use crate::api::{ApiError, Code, Field, Scan};
+use crate::api::{self, ApiError, Code, Field, Scan};
 use crate::fleet::Fleet;
-use crate::tenant::{Tenant, Tenants};
+use crate::tenant::{Caller, Denied, Tenant, Tenants};
 
 const MAX_MODEL_NAME: usize = 256;
 
-pub fn identify(headers: &HeaderMap, tenants: &Tenants) -> Result<Arc<Tenant>, ApiError> {
-    let bearer = headers.get(http::header::AUTHORIZATION).and_then(|value| text(value).split_once(' '));
-    let bearer =
-        bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
-    let keys = [bearer, headers.get("x-api-key").map(text)];
-    if let Some(tenant) = tenants.identify(keys.into_iter().flatten().map(str::as_bytes)) {
-        return Ok(tenant);
-    }
-    Err(Code::InvalidApiKey.because(match keys {
-        [None, None] => "An API key is needed: send it as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
-        _ => "This API key is not known. Ask the gateway's operator for one.",
-    }))
+pub async fn identify(headers: &HeaderMap, tenants: &Tenants) -> Result<Caller, Denied> {
+    let bearer = headers.get(http::header::AUTHORIZATION).and_then(api::bearer);
+    let api_key = headers.get("x-api-key").map(api::credential);
+    tenants.authenticate(&[bearer.as_deref(), api_key.as_deref()]).await
 }
 
 /// The model that a request names, if its tenant may use it.

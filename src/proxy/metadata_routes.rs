@@ -48,7 +48,7 @@ pub async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
     match (method.as_str(), routes::segments(&path).as_slice()) {
         ("GET" | "HEAD", ["health"]) => Ok(health(responder)),
         ("GET" | "HEAD", ["models", name @ ..]) => {
-            let tenant = responder.identify()?;
+            let tenant = responder.identify().await?;
             let memory = responder.admit(&tenant).await?.sibling(Resource::Memory);
             let name = name.join("/");
             let name = percent_encoding::percent_decode_str(&name).decode_utf8_lossy();
@@ -59,7 +59,7 @@ pub async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
         | ("POST", ["responses", id, "cancel"])
             if routes::is_id(id) && Endpoint::at(&path).is_none() =>
         {
-            let tenant = responder.identify()?;
+            let tenant = responder.identify().await?;
             let route = responder.gateway.fleet.recall(&routing::owner_key(&tenant, id));
             let (replica, route) = route
                 .and_then(|route| Some((route.only.clone()?, route)))

@@ -70,7 +70,7 @@ fn wrong_method(responder: &mut Responder<'_>, methods: &'static str) -> ApiErro
 }
 
 async fn serve(responder: &mut Responder<'_>, look_up: LookUp) -> Result<Reply, Abort> {
-    let tenant = responder.identify()?;
+    let tenant = responder.identify().await?;
     let options = RequestOptions::read(responder.downstream.request()?, &tenant, &responder.config)?;
     responder.take_seat(&tenant, Intent::default()).await?;
     let mut memory = responder.admit(&tenant).await?.sibling(Resource::Memory);

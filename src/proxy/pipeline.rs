@@ -44,7 +44,7 @@ async fn answer(responder: &mut Responder<'_>) -> Result<Reply, Abort> {
     responder.note_endpoint(endpoint);
 
     // Identify.
-    let tenant = responder.identify()?;
+    let tenant = responder.identify().await?;
     let options = RequestOptions::read(responder.downstream.request()?, &tenant, &responder.config)?;
     responder.note_targets(&options);
 

@@ -23,7 +23,7 @@ use crate::cache::{Followed, SharedStage, Stage};
 use crate::config::Config;
 use crate::observe::{self, CacheResult, EndedBy, Outcome, Phase, Record, Timeline, TraceContext};
 use crate::process::{Admission, Counted, Held};
-use crate::tenant::{Intent, Permit, QuotaRequest, Seat, Tenant};
+use crate::tenant::{Caller, Denied, Intent, Permit, QuotaRequest, Seat, Tenant};
 
 pub struct Responder<'a> {
     pub gateway: &'a Arc<Gateway>,
@@ -146,10 +146,22 @@ impl<'a> Responder<'a> {
         line(&mut self.lines, name, value);
     }
 
-    pub fn identify(&mut self) -> Result<Arc<Tenant>, Abort> {
-        let tenant = auth::identify(&self.downstream.request()?.headers, &self.gateway.tenants)?;
+    pub async fn identify(&mut self) -> Result<Arc<Tenant>, Abort> {
+        let headers = &self.downstream.request()?.headers;
+        let Caller { tenant, key } = match auth::identify(headers, &self.gateway.tenants).await {
+            Ok(caller) => caller,
+            Err(denied) => {
+                // The log then shows which expired keys are still in use.
+                if let Denied::ExpiredKey { label, .. } = &denied {
+                    self.record.lock().key = Some(label.clone());
+                }
+                return Err(Code::InvalidApiKey.because(denied.to_string()).into());
+            }
+        };
         self.hide_timing = tenant.config.hide_timing;
-        self.record.lock().tenant = Some(tenant.name.clone());
+        let mut record = self.record.lock();
+        record.tenant = Some(tenant.name.clone());
+        record.key = key;
         Ok(tenant)
     }
 

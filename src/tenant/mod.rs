@@ -3,6 +3,7 @@
 mod account;
 mod bucket;
 mod estimate;
+mod identity;
 mod permit;
 mod request_rate;
 mod seat;
@@ -12,8 +13,6 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
-use subtle::ConstantTimeEq;
 
 use crate::config::{self, Config, Secret};
 use crate::process::Share;
@@ -21,6 +20,8 @@ use crate::store::Store;
 use account::TenantAccount;
 pub use account::{TokenUsage, Totals};
 pub use estimate::PromptSize;
+use identity::Credentials;
+pub use identity::{Caller, Denied, ProviderStatus};
 pub use permit::{Permit, QuotaRequest, RateLimitStatus};
 pub use seat::{Intent, Seat};
 
@@ -33,15 +34,9 @@ pub struct Tenants {
 #[derive(Default)]
 struct Table {
     all: Vec<Arc<Tenant>>,
-    /// By the first half of a key's digest. The whole digest is then compared in constant time.
-    by_key: FxHashMap<u128, KnownKey>,
+    credentials: Credentials,
     /// The tenant that every caller is when none is configured.
     anyone: Option<Arc<Tenant>>,
-}
-
-struct KnownKey {
-    digest: [u8; 32],
-    tenant: Arc<Tenant>,
 }
 
 pub struct Tenant {
@@ -86,39 +81,43 @@ impl Tenants {
                 name: name.into(),
                 id: xxhash_rust::xxh3::xxh3_64(name.as_bytes()),
                 config: settings.clone(),
-                anonymous: config.tenants.is_empty(),
+                anonymous: !config.has_tenants(),
                 scope: blake3::keyed_hash(&root, scope.as_bytes()).into(),
                 account,
                 share,
                 store: self.store.clone(),
             })
         };
-        let anyone = config.tenants.is_empty().then(|| make("default", &config::Tenant::default()));
+        let anyone = (!config.has_tenants()).then(|| make("default", &config::Tenant::default()));
         let all: Vec<_> = config
             .tenants
             .iter()
             .map(|(name, settings)| make(name, settings))
             .chain(anyone.clone())
             .collect();
-        let keys =
-            all.iter().flat_map(|tenant| tenant.config.digests.iter().map(move |digest| (digest, tenant)));
-        let by_key = keys
-            .map(|(digest, tenant)| {
-                (first_half(digest), KnownKey { digest: *digest, tenant: tenant.clone() })
-            })
-            .collect();
-        self.table.store(Arc::new(Table { all, by_key, anyone }));
+        let credentials = Credentials::new(config, &all, &old.credentials);
+        self.table.store(Arc::new(Table { all, credentials, anyone }));
     }
 
-    /// The tenant that owns the first of `keys` that anybody owns.
+    /// The caller that any of `offered` stands for. Only a token whose key is not known has to wait.
+    pub async fn authenticate(&self, offered: &[Option<&str>]) -> Result<Caller, Denied> {
+        let table = self.table.load_full();
+        match &table.anyone {
+            Some(anyone) => Ok(Caller { tenant: anyone.clone(), key: None }),
+            None => table.credentials.check(offered).await,
+        }
+    }
+
+    /// As `authenticate`, for tests that have no runtime.
+    #[cfg(test)]
     pub fn identify<'a>(&self, keys: impl IntoIterator<Item = &'a [u8]>) -> Option<Arc<Tenant>> {
-        let table = self.table.load();
-        let owner = |key: &[u8]| {
-            let digest = Secret::digest(key);
-            let known = table.by_key.get(&first_half(&digest))?;
-            bool::from(known.digest.ct_eq(&digest)).then(|| known.tenant.clone())
-        };
-        table.anyone.clone().or_else(|| keys.into_iter().find_map(owner))
+        let keys: Vec<_> = keys.into_iter().map(|key| std::str::from_utf8(key).ok()).collect();
+        Some(futures_util::FutureExt::now_or_never(self.authenticate(&keys))?.ok()?.tenant)
+    }
+
+    /// How the last fetch of the identity provider's keys went, if there was one.
+    pub fn provider_status(&self) -> Option<ProviderStatus> {
+        self.table.load().credentials.provider_status()
     }
 
     pub fn all(&self) -> Vec<Arc<Tenant>> {
@@ -162,10 +161,6 @@ impl Tenant {
     pub fn usage(&self) -> Vec<(Arc<str>, Totals)> {
         self.account.lock().ledger.clone()
     }
-}
-
-fn first_half(digest: &[u8; 32]) -> u128 {
-    digest.first_chunk().map_or(0, |half| u128::from_le_bytes(*half))
 }
 
 #[cfg(test)]
