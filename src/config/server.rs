@@ -37,13 +37,15 @@ pub struct Server {
     pub drain_delay: Time,
     pub drain_timeout: Time,
     pub upgrade_dir: Option<PathBuf>,
-    /// A folder of files that define more tenants.
-    pub tenants_dir: Option<PathBuf>,
+    /// Where the usage ledger is kept.
+    pub state_dir: Option<PathBuf>,
     pub cors_origins: Vec<String>,
     pub allow_fields: Vec<String>,
     pub allow_headers: Vec<String>,
     /// Further paths that take a POST, and are placed by its `model`.
     pub extra_routes: Vec<String>,
+    /// A folder of files that define more tenants.
+    pub tenants_dir: Option<PathBuf>,
 }
 
 impl Default for Server {
@@ -69,11 +71,12 @@ impl Default for Server {
             drain_delay: Time::seconds(0),
             drain_timeout: Time::seconds(300),
             upgrade_dir: None,
-            tenants_dir: None,
+            state_dir: None,
             cors_origins: Vec::new(),
             allow_fields: Vec::new(),
             allow_headers: Vec::new(),
             extra_routes: Vec::new(),
+            tenants_dir: None,
         }
     }
 }

@@ -41,6 +41,7 @@ mod routes;
 mod routing;
 mod shares;
 mod sickness;
+mod sign_on;
 mod single_flight;
 mod streaming;
 mod uploads;
