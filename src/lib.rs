@@ -11,7 +11,7 @@
 //! | 5 | `proxy`, `admin`, `lab` |
 //! | 4 | `fleet`, `tenant`, `cache` |
 //! | 3 | `observe`, `store` |
-//! | 2 | `upstream`, `process` |
+//! | 2 | `upstream`, `process`, `ledger` |
 //! | 1 | `schedule`, `api`, `config` |
 //! | 0 | `engine` |
 
@@ -23,6 +23,7 @@ pub mod config;
 pub mod engine;
 mod fleet;
 pub mod lab;
+pub mod ledger;
 pub mod observe;
 pub mod process;
 mod proxy;

@@ -113,6 +113,13 @@ groups:
         annotations:
           summary: The config on disk is not valid, so a restart would fail
           action: Run hopwise check on it.
+      - alert: HopwiseLedgerDown
+        expr: hopwise_ledger_up == 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: The usage ledger cannot be written, so a restart would lose usage
+          action: /api/status on the admin port says why. Free disk space, or move a damaged file away.
       - alert: HopwiseStoreDown
         expr: hopwise_store_up == 0
         for: 5m

@@ -110,6 +110,17 @@ fn process(admin: &Admin, sheet: &mut Sheet) -> Written {
             flag(card.rolled_back.is_some()),
         )?;
     }
+    if let Some(health) = admin.observer.ledger.as_ref().map(|ledger| ledger.health()) {
+        sheet.put(
+            "ledger_up",
+            "Whether the usage ledger can be written.",
+            &[],
+            flag(health.error.is_none()),
+        )?;
+        let (unwritten, lost) = (health.unwritten_rows as f64, health.lost_requests as f64);
+        sheet.put("ledger_unwritten_rows", "Rows of usage that are only in memory.", &[], unwritten)?;
+        sheet.put("ledger_lost_requests_total", "Requests that the ledger had no room for.", &[], lost)?;
+    }
     if let Some(store) = &admin.store {
         sheet.put("store_up", "Whether the shared store is answering.", &[], flag(store.is_up()))?;
         sheet.put(

@@ -8,6 +8,7 @@ mod replicas;
 mod requests;
 mod spending;
 mod trouble;
+mod usage;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -76,6 +77,7 @@ pub fn service(admin: Admin, address: &str) -> Service<App> {
         .route("/api/replicas/{name}/drain", post(replicas::drain).delete(replicas::undrain))
         .route("/api/canaries", get(replicas::canaries).post(replicas::set_weight))
         .route("/api/tenants", get(spending::tenants))
+        .route("/api/usage", get(usage::usage))
         .route("/api/cache", get(spending::cache))
         .route("/api/cache/purge", post(spending::purge))
         .fallback(async || {
@@ -142,6 +144,7 @@ async fn status(State(admin): Shared) -> Json<Value> {
         "connections": status.budget.open_connections(),
         "reload_error": *status.reload_error.lock(),
         "identity_error": admin.tenants.provider_status().and_then(|status| status.error),
+        "ledger": admin.observer.ledger.as_deref().map(usage::status),
         "store_up": admin.store.as_ref().map(|store| store.is_up()),
     }))
 }

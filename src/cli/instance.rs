@@ -147,6 +147,7 @@ impl Instance {
         keep("server.threads", &mut new.threads, &was.threads);
         keep("server.access_log", &mut new.access_log, &was.access_log);
         keep("server.upgrade_dir", &mut new.upgrade_dir, &was.upgrade_dir);
+        keep("server.state_dir", &mut new.state_dir, &was.state_dir);
         keep("[store]", &mut config.store, &old.store);
         keep("[tracing]", &mut config.tracing, &old.tracing);
         config.check_admin().map_err(anyhow::Error::msg)?;
@@ -204,6 +205,10 @@ impl Drop for Instance {
     fn drop(&mut self) {
         for stop in &self.stops {
             stop.send_replace(true);
+        }
+        // Here, so that a stop which did not wait for the drain also saves what has been booked.
+        if let Some(ledger) = &self.gateway.observer.ledger {
+            ledger.close();
         }
     }
 }

@@ -10,6 +10,7 @@ mod resources;
 mod serve;
 mod supervisor;
 mod upgrade;
+mod usage;
 
 use std::process::ExitCode;
 
@@ -35,6 +36,8 @@ enum Command {
     Check(check::Args),
     /// Make an API key, and the hash of it that goes in the config
     Keygen(keygen::Args),
+    /// Report what tenants have used and spent, from one or several gateways
+    Usage(usage::Args),
     /// Make certificates for development
     Certs(certs::Args),
     /// Send a few requests, and draw where their time went
@@ -55,6 +58,7 @@ pub fn main() -> ExitCode {
         Command::Serve(args) => serve::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Keygen(args) => keygen::run(&args),
+        Command::Usage(args) => usage::run(&args),
         Command::Certs(args) => certs::run(&args),
         Command::Probe(args) => lab::probe::run(&args),
         Command::Bench(args) => lab::bench::run(*args),

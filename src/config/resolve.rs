@@ -72,6 +72,17 @@ fn process(config: &mut Config, files: &mut Files<'_>) -> Checked {
         "server.max_body",
         "must not exceed max_body_memory",
     )?;
+    require(
+        server.state_dir.as_ref().is_none_or(|path| !path.as_os_str().is_empty()),
+        "server.state_dir",
+        "must name a folder",
+    )?;
+    server.state_dir = server.state_dir.take().map(|path| files.folder.join(path));
+    require(
+        server.usage_retention_days >= 31,
+        "server.usage_retention_days",
+        "must be at least 31, so that a month's budget can be rebuilt from the ledger",
+    )?;
     if !["stdout", "off"].contains(&server.access_log.as_str()) {
         server.access_log = files.folder.join(&server.access_log).display().to_string();
     }

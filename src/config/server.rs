@@ -39,6 +39,7 @@ pub struct Server {
     pub upgrade_dir: Option<PathBuf>,
     /// Where the usage ledger is kept.
     pub state_dir: Option<PathBuf>,
+    pub usage_retention_days: u32,
     pub cors_origins: Vec<String>,
     pub allow_fields: Vec<String>,
     pub allow_headers: Vec<String>,
@@ -72,6 +73,8 @@ impl Default for Server {
             drain_timeout: Time::seconds(300),
             upgrade_dir: None,
             state_dir: None,
+            // Enough to compare a month with the same month of the year before.
+            usage_retention_days: 400,
             cors_origins: Vec::new(),
             allow_fields: Vec::new(),
             allow_headers: Vec::new(),

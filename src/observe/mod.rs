@@ -10,6 +10,7 @@ mod export;
 mod fair_buffer;
 pub mod history;
 mod hold;
+mod ledger_row;
 mod metrics;
 mod objective;
 mod record;
@@ -42,6 +43,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use crate::config::Config;
+use crate::ledger::Ledger;
 use crate::process::Status;
 use access_log::AccessLog;
 use error_budget::ErrorBudgets;
@@ -58,6 +60,8 @@ pub struct Observer {
     pub metrics: Metrics,
     pub status: Status,
     pub history: History,
+    /// `None` without a `server.state_dir`.
+    pub ledger: Option<Arc<Ledger>>,
     budgets: Mutex<ErrorBudgets>,
     access_log: Option<AccessLog>,
     exporter: Option<Exporter>,
@@ -72,7 +76,10 @@ impl Observer {
             Exporter::start(tracing, &config.server.name, metrics.dropped.with_label_values(&["trace"]))
         };
         let exporter = config.tracing.as_ref().map(start).transpose()?;
+        let start = |folder| Ledger::start(folder, config.server.usage_retention_days);
+        let ledger = config.server.state_dir.as_deref().map(start).transpose()?;
         Ok(Self {
+            ledger,
             metrics,
             status: Status::default(),
             history: History::default(),
@@ -86,9 +93,17 @@ impl Observer {
     pub fn apply(&self, config: &Config) {
         self.budgets.lock().apply(config, Instant::now());
         self.metrics.prune(config);
+        if let Some(ledger) = &self.ledger {
+            ledger.set_retention(config.server.usage_retention_days);
+        }
     }
 
     pub fn publish(&self, mut record: Record) {
+        if let Some(ledger) = &self.ledger
+            && let Some((entry, usage)) = record.ledger_row()
+        {
+            ledger.add(entry, usage);
+        }
         let met = record.meets_objective();
         let counted = met.filter(|met| self.budgets.lock().counts(&record, record.tenant_key(), *met));
         self.metrics.observe(&record, counted);
@@ -117,6 +132,9 @@ impl Observer {
 
     /// Writes out what is still buffered, waiting a moment at most. Call it before the process exits.
     pub async fn flush(&self) {
+        if let Some(ledger) = self.ledger.clone() {
+            let _ = tokio::task::spawn_blocking(move || ledger.flush()).await;
+        }
         if let Some(log) = &self.access_log {
             log.flush().await;
         }

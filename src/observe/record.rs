@@ -61,6 +61,8 @@ pub struct Record {
     pub upstream_stamps: String,
     /// As the engine counted it.
     pub usage: Usage,
+    /// The model that it is booked under. `None` unless it passed its tenant's limits.
+    pub booked_as: Option<Arc<str>>,
     /// `None` if its tenant was charged no tokens.
     pub charge: Option<Charge>,
     /// At most one for each break in its stream, of which the retry loop allows few.

@@ -243,7 +243,9 @@ impl<'a> Responder<'a> {
         let (permit, status) = self.seat.as_mut().ok_or(Abort::Internal)?.admit(quota).await;
         self.limit_lines.clear();
         response_head::limit_lines(status, &mut self.limit_lines);
-        Ok(permit?)
+        let permit = permit?;
+        self.record.lock().booked_as = Some(permit.booked_as());
+        Ok(permit)
     }
 
     /// Counts `bytes` that are kept until the client has taken them.

@@ -205,6 +205,12 @@ impl Permit {
         (used, used.cost(self.quota.price))
     }
 
+    /// The model that dropping it now would book. A name that a client may have made up is `other`.
+    pub fn booked_as(&self) -> Arc<str> {
+        let made_up = self.quota.unlisted && self.used.prompt == 0;
+        if made_up { "other".into() } else { self.quota.model.clone() }
+    }
+
     /// The most output that the request can have had.
     pub fn max_output(&self) -> u32 {
         self.quota.max_output.map_or(u32::MAX, |each| each.saturating_mul(self.quota.sequences))
@@ -227,13 +233,7 @@ impl Drop for Permit {
         }
         if self.admitted {
             account.learn(&self.quota, self.used);
-            let made_up = self.quota.unlisted && self.used.prompt == 0;
-            account.book(
-                Some(&self.quota.model).filter(|_| !made_up),
-                self.quota.counts.into(),
-                self.used,
-                self.quota.price,
-            );
+            account.book(Some(&self.booked_as()), self.quota.counts.into(), self.used, self.quota.price);
         }
         if let Some(lease) = &self.lease {
             *lease.owed.lock() += beyond_reserved;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 const LAYERS: [&[&str]; 7] = [
     &["engine"],
     &["schedule", "api", "config"],
-    &["upstream", "process"],
+    &["upstream", "process", "ledger"],
     &["observe", "store"],
     &["fleet", "tenant", "cache"],
     &["proxy", "admin", "lab"],

@@ -45,5 +45,6 @@ mod sign_on;
 mod single_flight;
 mod streaming;
 mod uploads;
+mod usage;
 mod verdicts;
 mod versions;

@@ -59,7 +59,9 @@ impl Bill {
 impl Drop for OpenBill {
     fn drop(&mut self) {
         let Some(permit) = self.permit.take() else { return };
-        let (TokenUsage { prompt, cached, output, .. }, cost) = permit.into_inner().charge();
+        let permit = permit.into_inner();
+        self.record.lock().booked_as = Some(permit.booked_as());
+        let (TokenUsage { prompt, cached, output, .. }, cost) = permit.charge();
         if prompt > 0 || output > 0 {
             self.record.lock().charge = Some(Charge { prompt, cached, output, cost });
         }

@@ -51,6 +51,7 @@ tests:
       - { series: 'hopwise_tenant_target_requests_total{tenant="large",class="c",on_time="false"}', values: 0+5x40 }
       - { series: 'hopwise_tenant_target_requests_total{tenant="large",class="c",on_time="true"}', values: 0+9000x40 }
       - { series: hopwise_config_valid, values: 0x40 }
+      - { series: hopwise_ledger_up, values: 0x40 }
       - { series: hopwise_store_up, values: 0x40 }
       - { series: 'hopwise_dropped_total{kind="trace"}', values: 0+1x40 }
       - { series: 'hopwise_dropped_total{kind="access_log"}', values: 0x40 }
@@ -65,5 +66,6 @@ tests:
           - { labels: '{alertname="HopwiseCanaryRolledBack"}', value: 1 }
           - { labels: '{alertname="HopwiseTenantLate"}', value: 1 }
           - { labels: '{alertname="HopwiseReloadFailed"}', value: 1 }
+          - { labels: '{alertname="HopwiseLedgerDown"}', value: 1 }
           - { labels: '{alertname="HopwiseStoreDown"}', value: 1 }
           - { labels: '{alertname="HopwiseTelemetryDropped"}', value: 1 }
