@@ -67,6 +67,25 @@ async fn tokens_are_checked_and_outlast_a_rotation_an_outage_and_a_restart() {
 }
 
 #[tokio::test]
+async fn rsa_and_ecdsa_tokens_are_checked_against_a_file_of_keys() {
+    // Signed by Node's crypto module, with keys that were then thrown away.
+    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/it/recorded/signed-tokens.json");
+    let recorded: Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+    let config = format!(
+        "tenants.a.claim_values = ['8f2c']\n[identity]\nissuer = 'idp'\naudience = 'gw'
+         tenant_claim = 'group'\njwks_file = {file:?}"
+    );
+    let replica = Mock::start();
+    let gateway = Gateway::start(&[&replica], &config).await;
+    for token in recorded["tokens"].as_array().unwrap().iter().map(|token| token.as_str().unwrap()) {
+        ask(&gateway, token).await.ok();
+        let (signed, signature) = token.rsplit_once('.').unwrap();
+        let forged = format!("{signed}.{}{}", &signature[4..8], signature.replacen(&signature[4..8], "", 1));
+        ask(&gateway, &forged).await.error(401, "invalid_api_key");
+    }
+}
+
+#[tokio::test]
 async fn keys_have_labels_and_expire_and_secrets_may_have_accents() {
     let config = "server.admin_token = 'sésame'
         tenants.a.keys = [{ key = 'clé', label = 'ci', expires = '2999-01-01' }, { key = 'b', expires = 2020-01-01 }]";
