@@ -127,6 +127,13 @@ groups:
         annotations:
           summary: The shared store does not answer, so each gateway applies limits alone
           action: Look at the store and the way to it.
+      - alert: HopwiseIdentityProviderDown
+        expr: hopwise_identity_provider_up == 0
+        for: 15m
+        labels: { severity: ticket }
+        annotations:
+          summary: The identity provider's keys cannot be fetched, so tokens signed with a new key would be refused
+          action: See identity_error in /api/status on the admin port.
       - alert: HopwiseTelemetryDropped
         expr: rate(hopwise_dropped_total[5m]) > 0
         for: 10m

@@ -53,6 +53,7 @@ tests:
       - { series: hopwise_config_valid, values: 0x40 }
       - { series: hopwise_ledger_up, values: 0x40 }
       - { series: hopwise_store_up, values: 0x40 }
+      - { series: hopwise_identity_provider_up, values: 0x40 }
       - { series: 'hopwise_dropped_total{kind="trace"}', values: 0+1x40 }
       - { series: 'hopwise_dropped_total{kind="access_log"}', values: 0x40 }
     promql_expr_test:
@@ -68,4 +69,5 @@ tests:
           - { labels: '{alertname="HopwiseReloadFailed"}', value: 1 }
           - { labels: '{alertname="HopwiseLedgerDown"}', value: 1 }
           - { labels: '{alertname="HopwiseStoreDown"}', value: 1 }
+          - { labels: '{alertname="HopwiseIdentityProviderDown"}', value: 1 }
           - { labels: '{alertname="HopwiseTelemetryDropped"}', value: 1 }
