@@ -63,7 +63,8 @@ pub fn refuse(responder: &mut Responder<'_>, path: &str) -> ApiError {
 fn methods(path: &str, config: &Config) -> Option<&'static str> {
     match segments(path).as_slice() {
         _ if inference(path, config).is_some() => Some("POST"),
-        ["health"] | ["models", ..] => Some("GET, HEAD"),
+        ["health" | "models"] => Some("GET, HEAD"),
+        ["models", name @ ..] if !name.contains(&"..") => Some("GET, HEAD"),
         ["responses", id] if is_id(id) => Some("GET, DELETE"),
         ["responses", id, "input_items"] if is_id(id) => Some("GET"),
         ["responses", id, "cancel"] if is_id(id) => Some("POST"),
