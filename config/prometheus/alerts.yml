@@ -100,6 +100,18 @@ groups:
         annotations:
           summary: Replica {{ $labels.replica }} is much slower than its siblings
           action: Compare its hardware, clocks and flags with theirs. In a mixed fleet, silence this.
+      - alert: HopwiseBudgetLow
+        expr: min by (job, tenant, per) (hopwise_tenant_budget_remaining / hopwise_tenant_budget_limit) > 0 < 0.1
+        labels: { severity: ticket }
+        annotations:
+          summary: Tenant {{ $labels.tenant }} has less than a tenth of its budget for the {{ $labels.per }} left
+          action: hopwise usage shows what it went on. Raise the budget, or warn the tenant.
+      - alert: HopwiseBudgetSpent
+        expr: min by (job, tenant, per) (hopwise_tenant_budget_remaining) == 0
+        labels: { severity: ticket }
+        annotations:
+          summary: Tenant {{ $labels.tenant }} has spent its budget for the {{ $labels.per }}, and is being refused
+          action: A higher budget in the config takes effect at once.
       - alert: HopwiseCanaryRolledBack
         expr: max by (job, model) (hopwise_canary_rolled_back) == 1
         labels: { severity: ticket }

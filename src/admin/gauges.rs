@@ -242,6 +242,17 @@ fn tenants(admin: &Admin, sheet: &mut Sheet) -> Written {
     for tenant in admin.tenants.all() {
         let ((in_flight, reserved), usage) = (tenant.in_flight(), tenant.usage());
         let name = ("tenant", &*tenant.name);
+        if let Some(status) = tenant.budget() {
+            let labels = [name, ("unit", status.budget.unit.name()), ("per", status.budget.per.name())];
+            sheet.put("tenant_budget_limit", "A tenant's budget.", &labels, status.budget.limit)?;
+            sheet.put("tenant_budget_remaining", "What is left of it.", &labels, status.remaining())?;
+            sheet.put(
+                "tenant_budget_reset_timestamp_seconds",
+                "When it is whole again.",
+                &labels,
+                status.window.end as f64,
+            )?;
+        }
         if in_flight > 0 || !usage.is_empty() {
             sheet.put("tenant_in_flight", "A tenant's requests in flight.", &[name], f64::from(in_flight))?;
             sheet.put(

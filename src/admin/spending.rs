@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Answer, Problem, Shared, parse};
 use crate::store::Purge;
+use crate::tenant::BudgetStatus;
 
 pub(super) async fn tenants(State(admin): Shared) -> Answer {
     let describe = move || {
@@ -20,12 +21,26 @@ pub(super) async fn tenants(State(admin): Shared) -> Answer {
                 "requests_per_minute": limits.requests_per_minute,
                 "tokens_per_minute": limits.tokens_per_minute,
                 "max_concurrent": limits.max_concurrent,
+                "budget": tenant.budget().map(budget),
                 "usage": tenant.usage().into_iter().map(|(model, totals)| (model.to_string(), json!(totals))).collect::<Map<_, _>>(),
             })
         });
         json!({"tenants": tenants.collect::<Vec<_>>()})
     };
     aside(describe).await.map(Json)
+}
+
+fn budget(status: BudgetStatus) -> Value {
+    json!({
+        "unit": status.budget.unit.name(),
+        "per": status.budget.per.name(),
+        "limit": status.budget.limit,
+        "spent": status.spent,
+        "reserved": status.reserved,
+        "remaining": status.remaining(),
+        "since": status.since(),
+        "resets": status.resets(),
+    })
 }
 
 pub(super) async fn cache(State(admin): Shared) -> Json<Value> {

@@ -24,7 +24,7 @@ use crate::fleet::{Fleet, Plan};
 use crate::observe::Observer;
 use crate::proxy::{self, Gateway, ReloadableTls, TlsConfig};
 use crate::store::{Message, Notice, Store};
-use crate::tenant::Tenants;
+use crate::tenant::{BudgetKeeper, Tenants};
 
 /// Dropping it closes its listeners and stops its background work.
 pub struct Instance {
@@ -73,6 +73,7 @@ impl Instance {
             config: Arc::new(ArcSwap::new(config.clone())),
         });
         apply(&gateway, config, plan);
+        let budgets = BudgetKeeper::load(gateway.tenants.clone(), gateway.observer.ledger.clone()).await;
         let mut tasks = JoinSet::new();
         tasks.spawn(proxy::keep_warm(Arc::downgrade(&gateway)));
         tasks.spawn(resources::give_back(gateway.cache.clone()));
@@ -85,6 +86,7 @@ impl Instance {
             }
         };
         tokio::join!(gateway.fleet.settle(DISCOVERY_PATIENCE), connected);
+        tasks.spawn(budgets.run());
 
         let admin = Admin {
             config: gateway.config.clone(),

@@ -1,5 +1,6 @@
 //! Configuration: TOML text in, valid types out. docs/configuration.md describes every key.
 
+mod budget;
 mod identity;
 mod jwks;
 mod keys;
@@ -18,6 +19,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+pub use budget::{Budget, BudgetUnit, Period};
 pub use identity::Identity;
 pub use jwks::Jwks;
 pub use keys::Key;

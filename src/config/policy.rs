@@ -45,6 +45,7 @@ pub struct Tenant {
     pub token_burst: Option<NonZeroU64>,
     pub max_concurrent: Option<NonZeroU32>,
     pub max_output_tokens: Option<NonZeroU32>,
+    pub budget: Option<super::Budget>,
     pub weight: Option<f32>,
     /// The models that it may use; all if unset.
     pub models: Option<Vec<String>>,

@@ -52,6 +52,7 @@ pub(super) fn finish(mut config: Config, folder: &Path) -> Result<Config, Proble
     super::identity::resolve(&mut config, &mut files)?;
     routing(&config)?;
     config.patterns = super::pattern::resolve(&config)?;
+    super::budget::check(&config)?;
     config.files = files.read;
     Ok(config)
 }
@@ -119,11 +120,28 @@ fn process(config: &mut Config, files: &mut Files<'_>) -> Checked {
     }
     if let Some(store) = &mut config.store {
         files.secret(Some(&mut store.url), "store.url")?;
-        if let Some(rest) = store.url.0.strip_prefix("valkey://") {
-            store.url.0 = format!("redis://{rest}");
+        for (valkey, redis) in [("valkey://", "redis://"), ("valkeys://", "rediss://")] {
+            if let Some(rest) = store.url.0.strip_prefix(valkey) {
+                store.url.0 = format!("{redis}{rest}");
+            }
         }
         let valid = redis::Client::open(store.url.expose()).is_ok();
-        require(valid, "store.url", "expected redis://[user:password@]host[:port][/db] or unix:///path")?;
+        require(
+            valid,
+            "store.url",
+            "expected redis://[user:password@]host[:port][/db], the same with rediss:// for TLS, or unix:///path",
+        )?;
+        let is_tls = store.url.0.starts_with("rediss://");
+        require(
+            !(is_tls && store.url.0.ends_with("#insecure")),
+            "store.url",
+            "the store's certificate is always checked; name its issuer in `ca_file`",
+        )?;
+        if let Some(path) = &mut store.ca_file {
+            require(is_tls, "store.ca_file", "needs a rediss:// URL")?;
+            let has_certificate = files.text(path, "store.ca_file")?.contains("BEGIN CERTIFICATE");
+            require(has_certificate, "store.ca_file", "holds no PEM certificate")?;
+        }
     }
     if let Some(tracing) = &mut config.tracing {
         let valid = tracing

@@ -105,6 +105,8 @@ pub struct Certificate {
 #[serde(deny_unknown_fields)]
 pub struct Store {
     pub url: Secret,
+    /// Who issues the certificate of a `rediss://` store, in place of the system's roots.
+    pub ca_file: Option<PathBuf>,
     #[serde(default = "Store::default_timeout")]
     pub timeout: Time,
     #[serde(default = "Store::default_namespace")]

@@ -140,6 +140,7 @@ fn the_manual_has_every_key_and_no_other() {
         "classes.NAME.overflow",
         "tenants.NAME",
         "tenants.NAME.pinned",
+        "tenants.NAME.budget",
         "models.NAME",
         "models.NAME.price",
         "models.NAME.canary",

@@ -21,19 +21,24 @@ impl Fleet {
         self.layout.load().names_of(name)
     }
 
-    /// The price that the config gives any name of the model, or else of the model that it is an alias for.
+    /// What the model is charged at: nothing, if it has no price.
     pub fn price_of(&self, name: &str) -> Price {
+        self.stated_price(name).unwrap_or_default()
+    }
+
+    /// The price that the config gives any name of the model, or else of the model that it is an alias for.
+    pub fn stated_price(&self, name: &str) -> Option<Price> {
         let layout = self.layout.load();
         let models = &layout.config.models;
         if models.is_empty() {
-            return Price::default();
+            return None;
         }
         let own = |name: &str| {
             let names = layout.names_of(name);
             let exact = names.iter().find_map(|name| models.get(&**name)?.price);
             exact.or_else(|| names.iter().find_map(|name| layout.configured(name)?.1.price))
         };
-        own(name).or_else(|| own(layout.configured(name)?.1.model.as_deref()?)).unwrap_or_default()
+        own(name).or_else(|| own(layout.configured(name)?.1.model.as_deref()?))
     }
 
     /// The canonical names of the models that clients can name, or of those of them that are `allowed`.

@@ -1,12 +1,14 @@
-//! State that several gateways share through Valkey or Redis: tenant limits, cache purges, and
+//! State that several gateways share through Valkey or Redis: tenant limits and budgets, cache purges, and
 //! notices of what each has placed where. The store only ever adds to what a gateway does alone:
 //! when it is slow or down, nothing waits for it.
 
+mod client;
 mod journal;
+mod tally;
 mod worker;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
@@ -16,6 +18,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::{config, schedule};
 use journal::Purges;
+pub use tally::{Shares, Tally};
 
 /// Part of every key and channel name. Gateways with different formats share nothing.
 const FORMAT: &str = "v1";
@@ -26,6 +29,7 @@ const MAX_WAITING: usize = 8192;
 pub struct Store {
     commands: mpsc::Sender<Command>,
     shared: Arc<Shared>,
+    share_name: OnceLock<String>,
 }
 
 struct Shared {
@@ -47,6 +51,7 @@ enum Command {
     Admit(Lease, Arc<str>, SharedClaim, oneshot::Sender<SharedDecision>),
     Spend(Lease, Arc<str>, Rate),
     Settle(Lease, Arc<str>, Rate),
+    Tally(Tally, Option<oneshot::Sender<Shares>>),
     Publish(Vec<u8>),
     /// Publishes, and keeps it for gateways that come later.
     Record(Vec<u8>),
@@ -128,10 +133,7 @@ pub struct Message {
 impl Store {
     /// Starts connecting, and returns the store with the messages from other gateways.
     pub fn start(config: &config::Store) -> anyhow::Result<(Self, mpsc::Receiver<Message>)> {
-        // A claim must not wait behind an unacknowledged notice.
-        let tcp = redis::io::tcp::TcpSettings::default().set_nodelay(true);
-        let target = redis::IntoConnectionInfo::into_connection_info(config.url.expose())?;
-        let client = redis::Client::open(target.set_tcp_settings(tcp))?;
+        let client = client::open(config)?;
         let shared = Arc::new(Shared {
             gateway: getrandom(),
             prefix: format!("{}:{FORMAT}", config.namespace),
@@ -146,7 +148,7 @@ impl Store {
         let (commands, queued) = mpsc::channel(MAX_WAITING);
         let (inbox, messages) = mpsc::channel(MAX_WAITING);
         tokio::spawn(worker::run(client, shared.clone(), queued, inbox));
-        Ok((Self { commands, shared }, messages))
+        Ok((Self { commands, shared, share_name: OnceLock::new() }, messages))
     }
 
     /// Waits, at most `patience`, for the first attempt to connect.
@@ -199,6 +201,28 @@ impl Store {
             // It waits out an outage, or the tenant would come back to slots that nobody holds.
             let _ = self.commands.try_send(Command::Settle(lease, tenant, tokens));
         }
+    }
+
+    /// Has this process carry on the shares that are called `name`. Call it before any tally is written.
+    pub fn name_share(&self, name: String) {
+        self.share_name.get_or_init(|| name);
+    }
+
+    /// What this gateway's share of every tally is called. By default the name lasts as long as the process.
+    pub fn share_name(&self) -> &str {
+        self.share_name.get_or_init(|| format!("{:x}", self.shared.gateway))
+    }
+
+    /// Writes shares of a tally, and waits for nothing.
+    pub fn raise(&self, tally: Tally) {
+        self.send(Command::Tally(tally, None));
+    }
+
+    /// Writes shares of a tally, and reads all of them. `None` if the store did not answer in time.
+    pub async fn tally(&self, tally: Tally) -> Option<Shares> {
+        let (reply, shares) = oneshot::channel();
+        self.send(Command::Tally(tally, Some(reply)));
+        tokio::time::timeout(self.shared.timeout, shares).await.ok()?.ok()
     }
 
     /// Tells the gateways that are listening now. Those that come later hear of stored responses too.

@@ -13,7 +13,7 @@ use tokio::sync::mpsc::{Receiver, Sender};
 use tokio::time::{MissedTickBehavior, timeout};
 
 use super::journal::{Journal, PendingPurge};
-use super::{Command, Lease, Limit, Message, Notice, Shared, SharedClaim, SharedDecision};
+use super::{Command, Lease, Limit, Message, Notice, Shared, SharedClaim, SharedDecision, Shares};
 
 /// How often the journals are read, which also shows that the store is alive.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -126,6 +126,9 @@ impl Worker {
                     let claim = SharedClaim { tokens: *tokens, ..SharedClaim::default() };
                     session.limits(&mut pipeline, action, *lease, tenant, &claim);
                 }
+                Command::Tally(tally, reply) => {
+                    tally.write(&mut pipeline, &self.shared.prefix, reply.is_some())
+                }
                 Command::Publish(message) => drop(pipeline.publish(session.channel, message)),
                 Command::Record(message) => {
                     self.owners.append(pipeline.publish(session.channel, message), message)
@@ -134,7 +137,9 @@ impl Worker {
         }
         let values = session.query(&pipeline).await?;
         for (command, value) in self.batch.drain(..).zip(values) {
-            if let Command::Admit(.., reply) = command {
+            if let Command::Tally(_, Some(reply)) = command {
+                let _ = reply.send(Shares::from_redis_value(value)?);
+            } else if let Command::Admit(.., reply) = command {
                 let (refused, requests, tokens) = <(usize, i64, i64)>::from_redis_value(value)?;
                 let refused = [Limit::Requests, Limit::Tokens, Limit::Concurrency]
                     .get(refused.wrapping_sub(1))

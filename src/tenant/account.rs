@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::QuotaRequest;
 use super::bucket::Bucket;
+use super::budget::{self, Meter};
 use super::estimate::{Reservation, TokenEstimate};
 use super::request_rate::RequestRate;
 use crate::config::{self, Price};
@@ -17,6 +18,7 @@ pub struct TenantAccount {
     pub reserved: u64,
     pub requests: Option<RequestRate>,
     pub tokens: Option<Bucket>,
+    pub budget: Option<Meter>,
     /// By model. Models beyond `MAX_MODELS` are added up as `other`.
     pub ledger: Vec<(Arc<str>, Totals)>,
     /// By model. Models beyond `MAX_MODELS` share the last.
@@ -56,6 +58,7 @@ pub struct Totals {
 
 impl TenantAccount {
     pub fn configure(&mut self, limits: &config::Tenant, now: Instant) {
+        self.budget = limits.budget.map(|limit| Meter::new(limit, self.budget.take(), budget::now()));
         self.requests = limits.requests_per_minute.map(|rate| {
             let burst = limits.request_burst.unwrap_or(rate);
             RequestRate::new(rate, burst, self.requests.as_ref(), now)

@@ -2,6 +2,7 @@
 
 mod account;
 mod bucket;
+mod budget;
 mod estimate;
 mod identity;
 mod permit;
@@ -19,6 +20,7 @@ use crate::process::Share;
 use crate::store::Store;
 use account::TenantAccount;
 pub use account::{TokenUsage, Totals};
+pub use budget::{BudgetKeeper, BudgetStatus};
 pub use estimate::PromptSize;
 use identity::Credentials;
 pub use identity::{Caller, Denied, ProviderStatus};

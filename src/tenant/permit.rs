@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::bucket::Balance;
+use super::budget::{BudgetHold, BudgetStatus};
 use super::estimate::Reservation;
 use super::seat::{Seat, SharedLease};
 use super::{PromptSize, Tenant, TokenUsage};
@@ -41,13 +42,16 @@ pub struct Permit {
     reserved_output: f64,
     admitted: bool,
     lease: Option<Arc<SharedLease>>,
+    /// Given back after the charge is counted, so that there is no moment with neither.
+    budget: Option<BudgetHold>,
 }
 
-/// What is left of the limits, for `x-ratelimit-*`.
+/// What is left of the limits, for `x-ratelimit-*` and `x-hopwise-budget-*`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RateLimitStatus {
     pub requests: Option<Allowance>,
     pub tokens: Option<Allowance>,
+    pub budget: Option<BudgetStatus>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +65,8 @@ pub struct Allowance {
 impl Seat {
     pub async fn admit(&mut self, quota: QuotaRequest) -> (Result<Permit, ApiError>, RateLimitStatus) {
         // What can be given back is taken first. A request, which cannot, is taken last.
-        let mut permit = match self.tenant.reserve(quota) {
+        let budget = self.tenant.hold_budget(&quota).await;
+        let mut permit = match budget.and_then(|budget| self.tenant.reserve(quota, budget)) {
             Ok(permit) => permit,
             Err(error) => return (Err(error), self.tenant.standing(None)),
         };
@@ -83,7 +88,11 @@ impl Seat {
 }
 
 impl Tenant {
-    fn reserve(self: &Arc<Self>, quota: QuotaRequest) -> Result<Permit, ApiError> {
+    fn reserve(
+        self: &Arc<Self>,
+        quota: QuotaRequest,
+        budget: Option<BudgetHold>,
+    ) -> Result<Permit, ApiError> {
         let mut account = self.account.lock();
         let (mut reservation, mut refused) = (Reservation::default(), None);
         if let Some(tokens) = account.tokens.filter(|_| quota.spends_tokens) {
@@ -116,6 +125,7 @@ impl Tenant {
             reserved_output: reservation.output,
             admitted: false,
             lease: None,
+            budget,
         })
     }
 
@@ -138,7 +148,7 @@ impl Tenant {
             let reset = balance.wait_for(balance.burst);
             Some(Allowance { limit: balance.per_minute as u64, remaining: balance.left as u64, reset })
         });
-        RateLimitStatus { requests, tokens }
+        RateLimitStatus { requests, tokens, budget: self.budget() }
     }
 
     pub(super) fn refusal(
@@ -173,6 +183,9 @@ const GROWTH: f64 = 256.0;
 impl Permit {
     /// Takes more from the token limit if `output` has outgrown the reservation, even into debt.
     pub fn grow(&mut self, output: u32) {
+        if let Some(budget) = &mut self.budget {
+            budget.grow(output, self.quota.price);
+        }
         let output = f64::from(output);
         if output <= self.reserved_output || !self.quota.spends_tokens {
             return;
@@ -192,6 +205,9 @@ impl Permit {
 
     /// Books the request under the model that serves it instead.
     pub fn rebook(&mut self, model: Arc<str>, price: Price) {
+        if let Some(budget) = &mut self.budget {
+            budget.reprice(price);
+        }
         self.quota = QuotaRequest { model, price, unlisted: false, ..self.quota.clone() };
     }
 
@@ -200,6 +216,7 @@ impl Permit {
         let mut used = TokenUsage { cached: self.used.cached.min(self.used.prompt), ..self.used };
         if self.quota.background && !used.exact && used.prompt > 0 {
             let reserved = (self.reserved as u32).saturating_sub(used.prompt);
+            let reserved = reserved.max(self.budget.as_ref().map_or(0, BudgetHold::output));
             used.output = used.output.max(self.quota.max_output.map_or(reserved, |_| self.max_output()));
         }
         (used, used.cost(self.quota.price))
@@ -225,6 +242,7 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         self.used = self.charge().0;
+        self.tenant.charge_budget(self.used, self.quota.price);
         let beyond_reserved = f64::from(self.used.prompt) + f64::from(self.used.output) - self.reserved;
         let mut account = self.tenant.account.lock();
         account.reserved -= self.reserved as u64;

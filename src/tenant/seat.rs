@@ -46,6 +46,9 @@ const SETTLING: Duration = Duration::from_millis(10);
 impl Tenant {
     /// Takes a seat, unless a limit would refuse the request whatever its body says. It spends nothing.
     pub async fn enter(self: &Arc<Self>, intent: Intent) -> Result<Seat, Refused> {
+        if intent.spends_tokens {
+            self.check_budget().map_err(|error| Box::new((error, self.standing(None))))?;
+        }
         let refuse = |limit, shared| Box::new((self.refusal(limit, 1.0, shared), self.standing(shared)));
         let (mut seat, mut refused) =
             self.take_seat(intent).ok_or_else(|| refuse(Limit::Concurrency, None))?;

@@ -186,8 +186,14 @@ pub fn date_line(out: &mut Vec<u8>) {
     line(out, "date", httpdate::fmt_http_date(std::time::SystemTime::now()));
 }
 
-/// OpenAI's `x-ratelimit-*` lines.
+/// OpenAI's `x-ratelimit-*` lines, and the budget's.
 pub fn limit_lines(standing: RateLimitStatus, out: &mut Vec<u8>) {
+    if let Some(status) = standing.budget {
+        let unit = status.budget.unit.name();
+        let _ = write!(out, "x-hopwise-budget-limit-{unit}: {}\r\n", status.budget.limit);
+        let _ = write!(out, "x-hopwise-budget-remaining-{unit}: {}\r\n", status.remaining());
+        let _ = write!(out, "x-hopwise-budget-reset: {}\r\n", status.resets());
+    }
     for (kind, allowance) in [("requests", standing.requests), ("tokens", standing.tokens)] {
         let Some(allowance) = allowance else { continue };
         let (limit, remaining, millis) = (allowance.limit, allowance.remaining, allowance.reset.as_millis());

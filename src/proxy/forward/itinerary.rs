@@ -79,6 +79,7 @@ impl Itinerary<'_> {
         let is_allowed = is_same_model
             || destination.pool.settings().config.private
             || auth::may_use(fleet, &request.tenant, &name);
-        is_allowed.then_some(Step { destination, name, progress })
+        let is_payable = request.tenant.can_pay(fleet.stated_price(&name));
+        (is_allowed && is_payable).then_some(Step { destination, name, progress })
     }
 }

@@ -99,8 +99,15 @@ impl PreparedRequest {
 
         let edits = guards::edits(&scan, &tenant, &config, &mut options.removed)?;
         let cap = tenant.config.max_output_tokens.map(u32::from);
+        let price = gateway.fleet.stated_price(&model);
+        if !endpoint.only_counts() && !tenant.can_pay(price) {
+            return Err(crate::api::Code::NotAllowed.because(format!(
+                "Tenant {} has a budget in money, and this model has no price. Ask the operator to set one under [models].",
+                tenant.name
+            )));
+        }
         let quota = QuotaRequest {
-            price: gateway.fleet.price_of(&model),
+            price: price.unwrap_or_default(),
             unlisted: !destination.pool.catalog().lists(&destination.model),
             counts: true,
             spends_tokens: !endpoint.only_counts(),

@@ -46,6 +46,12 @@ tests:
       - { series: 'hopwise_queue_held_requests{pool="down"}', values: 0x28 9 0x10 }
       - { series: 'hopwise_replica_slowness_ratio{pool="up",replica="c"}', values: 2x40 }
       - { series: 'hopwise_canary_rolled_back{model="m"}', values: 1x40 }
+      - { series: 'hopwise_tenant_budget_limit{tenant="ample"}', values: 100x40 }
+      - { series: 'hopwise_tenant_budget_remaining{tenant="ample"}', values: 50x40 }
+      - { series: 'hopwise_tenant_budget_limit{tenant="low"}', values: 100x40 }
+      - { series: 'hopwise_tenant_budget_remaining{tenant="low"}', values: 5x40 }
+      - { series: 'hopwise_tenant_budget_limit{tenant="spent"}', values: 100x40 }
+      - { series: 'hopwise_tenant_budget_remaining{tenant="spent"}', values: 0x40 }
       - { series: 'hopwise_class_objective{class="c"}', values: 0.99x40 }
       - { series: 'hopwise_tenant_target_requests_total{tenant="small",class="c",on_time="false"}', values: 0+5x40 }
       - { series: 'hopwise_tenant_target_requests_total{tenant="large",class="c",on_time="false"}', values: 0+5x40 }
@@ -65,6 +71,8 @@ tests:
           - { labels: '{alertname="HopwiseCacheSpaceShort"}', value: 1 }
           - { labels: '{alertname="HopwiseReplicaSlow"}', value: 1 }
           - { labels: '{alertname="HopwiseCanaryRolledBack"}', value: 1 }
+          - { labels: '{alertname="HopwiseBudgetLow"}', value: 1 }
+          - { labels: '{alertname="HopwiseBudgetSpent"}', value: 1 }
           - { labels: '{alertname="HopwiseTenantLate"}', value: 1 }
           - { labels: '{alertname="HopwiseReloadFailed"}', value: 1 }
           - { labels: '{alertname="HopwiseLedgerDown"}', value: 1 }

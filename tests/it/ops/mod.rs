@@ -1,6 +1,7 @@
 //! The guarantees of docs/operations.md, each under the name that it has there.
 
 mod admin;
+mod budgets;
 mod discovery;
 mod drain;
 mod http2;

@@ -8,14 +8,14 @@ use hopwise::lab::sim;
 
 use super::*;
 
-struct Valkey {
+pub(super) struct Valkey {
     command: Command,
     port: Port,
     process: Option<Process>,
 }
 
 impl Valkey {
-    async fn start() -> Option<Self> {
+    pub async fn start() -> Option<Self> {
         let (mut command, port) = (Command::new(tool("valkey-server")?), Port::reserve());
         command.args(["--bind", "127.0.0.1", "--save", "", "--port", &port.address.port().to_string()]);
         let mut valkey = Self { command, port, process: None };
@@ -24,11 +24,11 @@ impl Valkey {
     }
 
     /// It comes back empty.
-    async fn revive(&mut self) {
+    pub async fn revive(&mut self) {
         self.process.insert(Process::spawn(&mut self.command)).line("Ready to accept").await;
     }
 
-    fn kill(&mut self) {
+    pub fn kill(&mut self) {
         self.process = None;
     }
 
@@ -37,7 +37,7 @@ impl Valkey {
     }
 
     /// The timeout is far above the default, so that a busy machine is not taken for an outage.
-    fn config(&self) -> String {
+    pub fn config(&self) -> String {
         format!("store = {{ url = 'valkey://{}', timeout = '2s' }}\nserver.secret = 's'\n", self.port.address)
     }
 
@@ -49,7 +49,7 @@ impl Valkey {
     }
 }
 
-async fn await_store(gateways: &[Gateway], up: bool) {
+pub(super) async fn await_store(gateways: &[Gateway], up: bool) {
     for gateway in gateways {
         gateway.await_metric("store_up", &[], u8::from(up).into()).await;
     }
@@ -258,4 +258,33 @@ async fn shared_limits_are_checked_before_the_upload_which_holds_a_shared_seat()
         offer(&second).await.0.error(429, "rate_limit_exceeded").contains("requests_per_minute")
     })
     .await;
+}
+
+#[tokio::test]
+async fn the_store_is_reached_over_tls_only_if_its_issuer_is_trusted() {
+    let (Some(program), replica, port) = (tool("valkey-server"), Mock::start(), Port::reserve()) else {
+        return;
+    };
+    let (certs, strangers) = (tls::Certs::new("127.0.0.1").await, tls::Certs::new("127.0.0.1").await);
+    let mut command = Command::new(program);
+    command.args(["--bind", "127.0.0.1", "--save", "", "--port", "0", "--tls-auth-clients", "no"]);
+    command.args(["--tls-port", &port.address.port().to_string()]);
+    command.arg("--tls-cert-file").arg(certs.path("server.pem"));
+    command.arg("--tls-key-file").arg(certs.path("server-key.pem"));
+    let mut valkey = Process::spawn(&mut command);
+    valkey.line("Ready to accept").await;
+    let start = async |certs: &tls::Certs| {
+        let (address, ca) = (port.address, json!(certs.path("ca.pem")));
+        let store = format!("store = {{ url = 'rediss://{address}', ca_file = {ca}, timeout = '2s' }}\n");
+        Gateway::ready(&(store + &tenant(&replica, "requests_per_minute = 1"))).await
+    };
+    let gateways = [start(&certs).await, start(&certs).await];
+    await_store(&gateways, true).await;
+    let request = Request::chat("Hi").key("a");
+    gateways[0].send(&request).await.ok();
+    gateways[1].send(&request).await.error(429, "rate_limit_exceeded");
+
+    let distrustful = start(&strangers).await;
+    distrustful.send(&request).await.ok();
+    assert_eq!(distrustful.metric("store_up", &[]).await, 0.0);
 }

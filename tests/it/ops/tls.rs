@@ -32,7 +32,7 @@ impl Certs {
         assert!(Process::run(&["certs", self.0.path().to_str().unwrap(), "--name", name, "--force"]).await.0);
     }
 
-    fn path(&self, file: &str) -> PathBuf {
+    pub fn path(&self, file: &str) -> PathBuf {
         self.0.path().join(file)
     }
 
