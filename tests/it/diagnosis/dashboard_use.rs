@@ -97,3 +97,30 @@ async fn every_tenant_is_listed_and_sorted_and_a_purge_asks_first() {
     browser.shows("purged", "Purged 1 answer of tenant t25").await;
     assert_eq!(browser.errors, Vec::<String>::new());
 }
+
+#[tokio::test]
+async fn spend_is_drawn_against_each_budget_behind_a_token_with_accents() {
+    let (replica, state) = (Mock::start(), tempfile::TempDir::new().unwrap());
+    let config = format!(
+        "server.state_dir = {}
+         server.admin_token = 'sésame-ouvre-toi-€'
+         models.m.price = {{ prompt = 1000, output = 1000 }}
+         tenants.money = {{ keys = ['sk-money'], budget = {{ cost = 500, per = 'month' }} }}
+         tenants.tokens = {{ keys = ['sk-tokens'], budget = {{ tokens = 9000, per = 'day' }} }}",
+        json!(state.path())
+    );
+    let gateway = Gateway::from_toml(&(pool("main", &[&replica]) + &config)).await;
+    eventually("readiness", async || gateway.admin(&Request::get("/readyz")).await.status == 200).await;
+    replica.always(Script::completion("a", 1, 1));
+    for key in ["sk-money", "sk-tokens"] {
+        gateway.send(&Request::chat("Hi").key(key)).await.ok();
+    }
+    let Some(mut browser) = open(&gateway, "").await else { return };
+    browser.shows("login", "Admin token").await;
+    browser.submit("token", "sésame-ouvre-toi-€").await;
+    browser.shows("tenants", "0.002 of 500.00 a month").await;
+    browser.shows("tenants", "2 of 9K tokens a day").await;
+    browser.shows("tenant-span", "of this month").await;
+    browser.until("document.querySelectorAll('#tenants svg .limit').length === 2").await;
+    assert_eq!(browser.errors, Vec::<String>::new());
+}
