@@ -14,6 +14,7 @@ mod ledger_row;
 mod metrics;
 mod objective;
 mod record;
+pub mod recording;
 mod series;
 mod slowest;
 #[cfg(test)]

@@ -9,6 +9,7 @@
 
 mod estimate;
 mod feedback;
+mod hardware;
 mod mechanism;
 mod models;
 mod peers;
@@ -32,6 +33,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 pub use estimate::slowness::{TimedWork, slowness};
+pub use hardware::{DecodeProfile, HardwareProfile, PrefillProfile, ProfileFile};
 pub use mechanism::{Mechanism, Mechanisms};
 pub use models::Models;
 pub use peers::PeerEvent;

@@ -11,7 +11,7 @@ use super::compare;
 use super::report::Settings;
 use super::runner::MAX_OPEN;
 use crate::lab::client::parse_header;
-use crate::lab::sim::engine::Profile;
+use crate::lab::sim::engine::{NameOrFile, Profile};
 use crate::lab::workload::{Arrivals, Builtin, Yardstick, trace};
 
 #[derive(clap::Args)]
@@ -46,7 +46,7 @@ pub(super) struct Load {
     /// The kind of traffic
     #[arg(long, value_enum, default_value = "chat", conflicts_with = "trace")]
     pub workload: Builtin,
-    /// Replay a trace in Mooncake's format instead
+    /// Replay a trace from `hopwise record` or in Mooncake's format instead
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
     /// Tokens that each of the trace's hash_ids stands for
@@ -120,7 +120,7 @@ pub(super) struct Targets {
     #[arg(long, value_name = "TIME", default_value = "100ms", value_parser = parse_duration)]
     tpot: Duration,
     /// Allow for a cold prefill on this hardware, as in `hopwise sim --profile`
-    #[arg(long, value_name = "NAME", value_enum)]
+    #[arg(long, value_name = "NAME|FILE", value_parser = NameOrFile)]
     profile: Option<Profile>,
     /// Multiplies the allowance for a cold prefill: 1 suits --profile, or else a 7B model on an H100; 0 allows nothing
     #[arg(long, value_name = "F", default_value_t = 1.0, value_parser = not_negative)]
@@ -215,7 +215,10 @@ impl Args {
             ttft_ms: yardstick.ttft.as_secs_f64() * 1e3,
             tpot_ms: yardstick.tpot.as_secs_f64() * 1e3,
             prefill_us_per_token: yardstick.prefill_per_token * 1e6,
-            profile: self.targets.profile.map(name),
+            profile: self.targets.profile.map(|profile| match profile {
+                Profile::Learned(_) => "learned".into(),
+                named => name(named),
+            }),
             patience: Some(yardstick.patience),
             warm_up: yardstick.warm_up,
             objective: self.targets.objective,

@@ -18,7 +18,7 @@ pub struct Args {
     /// A built-in workload
     #[arg(long, value_enum, default_value = "chat", conflicts_with = "trace")]
     pub(super) workload: Builtin,
-    /// A trace in Mooncake's format instead
+    /// A trace from `hopwise record` or in Mooncake's format instead
     #[arg(long, value_name = "FILE", requires = "rate")]
     pub(super) trace: Option<PathBuf>,
     /// Requests a second; several, separated by commas, make a sweep

@@ -9,6 +9,7 @@
 
 mod args;
 mod cache;
+mod learned;
 mod profile;
 mod spec;
 
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 pub use args::EngineArgs;
 use cache::{BlockCache, Holding};
+pub use learned::NameOrFile;
 pub use profile::Profile;
 pub use spec::{Cost, Spec};
 

@@ -12,7 +12,7 @@ const MAX_BYTES: u64 = 512 << 20;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// Reads a file, gzipped or not. A byte order mark decides the encoding, which is otherwise UTF-8.
-pub(super) fn read_text(path: &Path) -> anyhow::Result<String> {
+pub fn read_text(path: &Path) -> anyhow::Result<String> {
     let mut file = BufReader::new(File::open(path)?);
     let mut bytes = Vec::new();
     if file.fill_buf()?.starts_with(&GZIP_MAGIC) {
@@ -25,4 +25,18 @@ pub(super) fn read_text(path: &Path) -> anyhow::Result<String> {
     let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
     // Joining files leaves byte order marks in the middle too.
     Ok(text.replace('\u{feff}', ""))
+}
+
+/// Checks that a text opens with a JSON object which names this format, in a version that can be read.
+pub fn check_format(text: &str, format: &str, newest: u32) -> anyhow::Result<()> {
+    let first = serde_json::Deserializer::from_str(text).into_iter::<serde_json::Value>().next();
+    let first = first.context("it is empty")?.context("it is not valid JSON")?;
+    let named = first["format"].as_str().with_context(|| format!("it is not a {format} file"))?;
+    ensure!(named == format, "it is a {named:.40} file, not a {format} file");
+    let version = first["version"].as_u64().context("it has no version")?;
+    ensure!(
+        version <= newest.into(),
+        "it has version {version} of its format, from a newer hopwise; this one reads up to version {newest}"
+    );
+    Ok(())
 }

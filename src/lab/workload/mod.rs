@@ -5,7 +5,8 @@
 
 mod arrivals;
 mod builtin;
-mod file;
+pub mod file;
+mod recording;
 pub mod sessions;
 mod text;
 pub mod trace;
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 pub use arrivals::Arrivals;
 pub use builtin::Builtin;
+pub use recording::{Demand, Recording};
 pub use text::BYTES_PER_TOKEN;
 pub use yardstick::Yardstick;
 

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use serde::Deserialize;
 use serde_json::Number;
 
-use super::{Request, Segment};
+use super::{Recording, Request, Segment};
 
 /// The tokens that one of Mooncake's `hash_ids` stands for.
 pub const BLOCK_TOKENS: u32 = 512;
@@ -22,11 +22,15 @@ pub struct Error {
     pub problem: String,
 }
 
-/// Reads a trace file, gzipped or not, that has at least one request. An error names the file.
+/// Reads a trace or a [`Recording`], gzipped or not, that has at least one request. An error names the file.
 pub fn read(path: &Path, block_tokens: u32) -> anyhow::Result<Vec<Request>> {
     let failed = || format!("cannot read {}", path.display());
     let text = super::file::read_text(path).with_context(failed)?;
-    let requests = parse(&text, block_tokens).with_context(failed)?;
+    let requests = if Recording::has_header(&text) {
+        Recording::parse(&text).with_context(failed)?.requests()
+    } else {
+        parse(&text, block_tokens).with_context(failed)?
+    };
     ensure!(!requests.is_empty(), "{}: it has no requests", failed());
     Ok(requests)
 }

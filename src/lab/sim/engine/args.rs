@@ -1,11 +1,11 @@
 //! The flags that describe an engine, shared by every command that simulates one.
 
-use super::{Profile, Spec};
+use super::{NameOrFile, Profile, Spec};
 
 #[derive(clap::Args, Clone, Copy, Debug, Default)]
 pub struct EngineArgs {
-    /// The model and hardware to imitate. The flags below override it
-    #[arg(long, help_heading = "Engine", value_enum, default_value = "reference")]
+    /// The model and hardware to imitate, or a profile from `hopwise record`. The flags below override it
+    #[arg(long, help_heading = "Engine", value_name = "NAME|FILE", value_parser = NameOrFile, default_value = "reference")]
     pub profile: Profile,
     /// Prompt tokens prefilled in one step [reference: 2048]
     #[arg(long, help_heading = "Engine", value_name = "N")]

@@ -6,8 +6,9 @@
 //! so in a profile from a run those two are roofline estimates.
 
 use super::spec::{Cost, Spec};
+use crate::schedule::HardwareProfile;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
 pub enum Profile {
     /// A 7B model on one H100, by a roofline estimate
     #[default]
@@ -34,6 +35,9 @@ pub enum Profile {
     /// DeepSeek-V4-Flash on four B300, from measured steps
     #[value(name = "deepseek-v4-b300")]
     DeepseekV4B300,
+    /// What a gateway has learned of its replicas
+    #[value(skip)]
+    Learned(HardwareProfile),
 }
 
 impl Profile {
@@ -48,6 +52,7 @@ impl Profile {
             Self::Qwen30bMoeRtx6000 => qwen_30b_moe_rtx6000(),
             Self::Qwen32bB300 => qwen_32b_b300(),
             Self::DeepseekV4B300 => deepseek_v4_b300(),
+            Self::Learned(profile) => super::learned::spec(&profile),
         }
     }
 

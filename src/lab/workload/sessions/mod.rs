@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
+use super::{Recording, Request};
 pub use builtin::builtin;
 pub use rules::Rules;
 pub use user::{Turn, User};
@@ -41,6 +42,27 @@ struct BlockRun {
     count: u32,
 }
 
+impl Session {
+    /// A session of these requests, each after its pause, whose first `common_tokens` other sessions have too.
+    pub(super) fn from_requests<'a>(
+        turns: impl Iterator<Item = (Duration, &'a Request)>,
+        common_tokens: u32,
+    ) -> Self {
+        const BLOCK_TOKENS: u32 = 64;
+        let turn = |(pause, request): (Duration, &Request)| {
+            let mut end = 0;
+            let mut blocks = Vec::new();
+            for segment in &request.prompt {
+                let count = (end + segment.tokens) / BLOCK_TOKENS - end / BLOCK_TOKENS;
+                blocks.push(BlockRun { first: segment.id, count });
+                end += segment.tokens;
+            }
+            RecordedTurn { pause, prompt_tokens: end, output_tokens: request.output_tokens, blocks }
+        };
+        Self { block_tokens: BLOCK_TOKENS, tool_tokens: common_tokens, turns: turns.map(turn).collect() }
+    }
+}
+
 impl RecordedTurn {
     fn block_ids(&self) -> impl Iterator<Item = u64> {
         self.blocks.iter().flat_map(|run| (0..run.count).map(|step| run.first.wrapping_add(step.into())))
@@ -56,7 +78,11 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Session>> {
     let mut sessions = Vec::new();
     for file in &files {
         let text = super::file::read_text(file).with_context(|| failed(file))?;
-        sessions.extend(parse::sessions(&text).with_context(|| failed(file))?);
+        if Recording::has_header(&text) {
+            sessions.extend(Recording::parse(&text).with_context(|| failed(file))?.sessions());
+        } else {
+            sessions.extend(parse::sessions(&text).with_context(|| failed(file))?);
+        }
     }
     sessions.retain(|session| !session.turns.is_empty());
     ensure!(!sessions.is_empty(), "{}: it has no sessions with requests", failed(path));

@@ -1,0 +1,5 @@
+//! Traffic, recorded as a trace.
+
+mod format;
+
+pub use format::{Header, Line};
