@@ -46,6 +46,8 @@ enum Command {
     Bench(Box<lab::bench::Args>),
     /// Run a workload against the scheduler and simulated replicas, on a virtual clock
     Replay(Box<lab::replay::Args>),
+    /// Say how many replicas a traffic needs, what limits them, and what a request costs
+    Plan(Box<lab::plan::Args>),
     /// Run simulated replicas, to try a config or a load test with no GPU
     Sim(Box<lab::sim::Args>),
 }
@@ -63,6 +65,7 @@ pub fn main() -> ExitCode {
         Command::Probe(args) => lab::probe::run(&args),
         Command::Bench(args) => lab::bench::run(*args),
         Command::Replay(args) => lab::replay::run(*args),
+        Command::Plan(args) => lab::plan::run(&args),
         Command::Sim(args) => lab::sim::run(*args),
     };
     result.unwrap_or_else(|error| {

@@ -9,7 +9,7 @@ pub(super) struct Metric {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Unit {
+pub(crate) enum Unit {
     /// From 0 to 1.
     Share,
     Millis,
@@ -76,7 +76,7 @@ impl Unit {
 }
 
 /// Three significant digits, or all of the whole part.
-pub(super) fn number(value: f64) -> String {
+pub(crate) fn number(value: f64) -> String {
     let decimals = if value == 0.0 { 0.0 } else { (2.0 - value.abs().log10().floor()).clamp(0.0, 9.0) };
     let text = format!("{value:.*}", decimals as usize);
     if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').to_owned() } else { text }

@@ -7,17 +7,17 @@ mod capacity;
 mod compare;
 mod figures;
 mod measure;
-mod metric;
-mod page;
+pub(super) mod metric;
+pub(super) mod page;
 mod plan;
-mod plot;
+pub(super) mod plot;
 mod report;
 mod runner;
 mod sample;
 mod sender;
 #[cfg(test)]
 mod tests;
-mod text;
+pub(super) mod text;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -29,6 +29,7 @@ use anyhow::{Context, bail, ensure};
 pub use args::Args;
 use metric::{Unit, number};
 use report::{BenchReport, Capacity, Level, Point, Run, Settings};
+pub(super) use runner::progress_bar;
 use sender::Sender;
 
 use super::client::{Client, printable};
@@ -179,7 +180,7 @@ async fn repeat(
 }
 
 /// Finds a bad path before the run instead of after it, and leaves the path as it was.
-fn check_writable(path: &Path) -> anyhow::Result<()> {
+pub(super) fn check_writable(path: &Path) -> anyhow::Result<()> {
     let existed = path.symlink_metadata().is_ok();
     let opened = std::fs::File::options().append(true).create(true).open(path);
     opened.with_context(|| format!("cannot write {}", path.display()))?;

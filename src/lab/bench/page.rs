@@ -39,14 +39,17 @@ pub(super) fn render(report: &BenchReport) -> String {
     for point in report.points.iter().filter(|_| report.points.len() > 1) {
         body += &format!("<h2>At {}</h2>{}", point.level, one_run(point));
     }
+    document("bench", &format!("{} {}", report.format, report.version), &settings.workload, &body)
+}
+
+/// The page of a `command`, around a `body` that is already HTML.
+pub(crate) fn document(command: &str, generator: &str, subject: &str, body: &str) -> String {
     format!(
         "<!doctype html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\
-         <meta name=\"generator\" content=\"{} {}\"><title>hopwise bench: {}</title>\n<style>\n{}</style></head>\n\
-         <body><h1>hopwise bench</h1>\n{body}</body></html>\n",
-        report.format,
-        report.version,
-        escape(&settings.workload),
+         <meta name=\"generator\" content=\"{generator}\"><title>hopwise {command}: {}</title>\n<style>\n{}</style></head>\n\
+         <body><h1>hopwise {command}</h1>\n{body}</body></html>\n",
+        escape(subject),
         include_str!("page.css"),
     )
 }
@@ -142,11 +145,11 @@ fn one_run(point: &Point) -> String {
     ])
 }
 
-fn plots(plots: &[Plot]) -> String {
+pub(crate) fn plots(plots: &[Plot]) -> String {
     format!("<div class=\"plots\">{}</div>\n", plots.iter().map(Plot::render).collect::<String>())
 }
 
-fn table(rows: &[Vec<String>]) -> String {
+pub(crate) fn table(rows: &[Vec<String>]) -> String {
     let row = |(index, cells): (usize, &Vec<String>)| {
         let tag = if index == 0 { "th" } else { "td" };
         format!(
@@ -160,7 +163,7 @@ fn table(rows: &[Vec<String>]) -> String {
     )
 }
 
-fn paragraph(class: &str, text: &str) -> String {
+pub(crate) fn paragraph(class: &str, text: &str) -> String {
     format!("<p class=\"{class}\">{}</p>\n", escape(text))
 }
 

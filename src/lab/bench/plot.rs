@@ -10,14 +10,14 @@ const TOP: f64 = 12.0;
 const BOTTOM: f64 = HEIGHT - 42.0;
 
 /// Every label is the program's own text, so none needs escaping.
-pub(super) struct Plot {
+pub(crate) struct Plot {
     pub title: &'static str,
     pub x_label: &'static str,
     pub unit: Unit,
     pub lines: Vec<Line>,
 }
 
-pub(super) struct Line {
+pub(crate) struct Line {
     pub name: &'static str,
     pub points: Vec<(f64, f64)>,
 }

@@ -77,7 +77,7 @@ pub(super) fn gap_histogram() -> anyhow::Result<Histogram<u64>> {
 }
 
 /// A bar that shows only when standard error is a terminal. `count` is its template for how far it is.
-pub(super) fn progress_bar(total: u64, count: &str, title: &str) -> anyhow::Result<ProgressBar> {
+pub(crate) fn progress_bar(total: u64, count: &str, title: &str) -> anyhow::Result<ProgressBar> {
     let style =
         ProgressStyle::with_template(&format!("{{prefix}} {{bar:20}} {count} {{elapsed}} {{wide_msg}}"))?;
     let bar = ProgressBar::new(total).with_style(style).with_prefix(title.to_owned());

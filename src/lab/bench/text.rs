@@ -18,7 +18,7 @@ pub(super) fn render(report: &BenchReport) -> String {
 }
 
 /// A reader who has gone, as after `| head`, is no error.
-pub(super) fn print(text: &str) {
+pub(crate) fn print(text: &str) {
     let _ = std::io::stdout().write_all(text.as_bytes());
 }
 
@@ -53,7 +53,7 @@ pub(super) fn level_label(report: &BenchReport) -> &'static str {
     if report.is_closed_loop() { "Users" } else { "Requests a second" }
 }
 
-pub(super) fn table(rows: &[Vec<String>]) -> String {
+pub(crate) fn table(rows: &[Vec<String>]) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let cell = |(column, text): (usize, &String)| match column {
         0 => format!("{text:<0$}", width(0)),

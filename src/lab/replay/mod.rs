@@ -12,12 +12,15 @@ mod table;
 mod tests;
 mod text;
 mod traffic;
+mod trial;
 mod world;
 
 use std::time::Duration;
 
 pub use args::Args;
 pub use command::run;
+pub use traffic::{Agents, Targets, Traffic};
+pub use trial::{Trial, TrialScore};
 
 use super::sim::engine::Spec;
 use super::sim::{CachedCounts, HoldBack};
@@ -39,6 +42,8 @@ struct Setup {
     gateways: usize,
     max_wait: Option<Duration>,
     yardstick: Yardstick,
+    /// By the place of a request in the traffic.
+    targets: Vec<Targets>,
     /// Whether requests state the yardstick's targets.
     deadlines: bool,
     streamed: bool,
@@ -79,6 +84,7 @@ impl Default for Setup {
             gateways: 1,
             max_wait: None,
             yardstick: Yardstick::default(),
+            targets: Vec::new(),
             deadlines: true,
             streamed: true,
             agents_apart: false,
@@ -97,6 +103,14 @@ impl Default for Setup {
 const BLOCK_TOKENS: u32 = 64;
 
 impl Setup {
+    fn yardstick_of(&self, index: usize) -> Yardstick {
+        self.targets.get(index).map_or(self.yardstick, |targets| targets.over(self.yardstick))
+    }
+
+    fn states_targets(&self, index: usize) -> bool {
+        self.deadlines || self.targets.get(index).is_some_and(|targets| targets.ttft.is_some())
+    }
+
     /// Makes the first `count` engines take `factor` times as long over everything.
     fn slow_down(&mut self, count: usize, factor: f64) {
         for spec in self.engines.iter_mut().take(count) {

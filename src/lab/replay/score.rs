@@ -56,7 +56,7 @@ pub(super) struct AgentScore {
 }
 
 impl RequestResult {
-    fn is_on_time(&self, yardstick: &Yardstick) -> bool {
+    pub fn is_on_time(&self, yardstick: &Yardstick) -> bool {
         let times = self.first_token.zip(self.token_gap());
         times.is_some_and(|(first, gap)| yardstick.on_time(self.prompt_tokens, first, gap))
     }
@@ -121,7 +121,7 @@ fn prompt_tokens(outcomes: &[&RequestResult]) -> f64 {
     outcomes.iter().map(|outcome| u64::from(outcome.prompt_tokens)).sum::<u64>() as f64
 }
 
-fn hit_rate(outcomes: &[&RequestResult]) -> f64 {
+pub(super) fn hit_rate(outcomes: &[&RequestResult]) -> f64 {
     let answered: Vec<_> = outcomes.iter().copied().filter(|outcome| outcome.first_token.is_some()).collect();
     answered.iter().map(|outcome| u64::from(outcome.cached_tokens)).sum::<u64>() as f64
         / prompt_tokens(&answered).max(1.0)

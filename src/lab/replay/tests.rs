@@ -25,7 +25,7 @@ fn load(workload: Builtin, rate: f64, seconds: f64) -> Vec<Request> {
 }
 
 fn play(setup: &Setup, requests: &[Request]) -> Vec<RequestResult> {
-    world::play(setup, &Traffic { requests: requests.to_vec(), agents: None })
+    world::play(setup, &Traffic { requests: requests.to_vec(), ..Traffic::default() })
 }
 
 /// Two engines, each with room for about seven agents.
@@ -39,7 +39,7 @@ fn agents(setup: &Setup, users: usize, slowdown: f64) -> AgentScore {
     let agents = Agents { sessions: sessions::builtin(1).into(), users, rules, slowdown };
     let mut setup = Setup { yardstick: setup.yardstick.slowed(slowdown), ..setup.clone() };
     setup.slow_down(usize::MAX, slowdown);
-    let traffic = Traffic { requests: Vec::new(), agents: Some(agents) };
+    let traffic = Traffic { agents: Some(agents), ..Traffic::default() };
     let outcomes = world::play(&setup, &traffic);
     AgentScore::new(&setup.yardstick, traffic.agents.as_ref().unwrap(), &outcomes)
 }

@@ -3,18 +3,38 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::lab::workload::Request;
 use crate::lab::workload::sessions::{Rules, Session, User};
+use crate::lab::workload::{Request, Yardstick};
 
 #[derive(Default)]
-pub(super) struct Traffic {
+pub struct Traffic {
     /// In order of arrival. Each is sent at its time, whatever has become of the others.
     pub requests: Vec<Request>,
+    /// For each of the requests, or for none.
+    pub targets: Vec<Targets>,
     pub agents: Option<Agents>,
 }
 
+/// A request's own targets, which it states to the gateway. What it lacks, the run's yardstick gives.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Targets {
+    /// With no allowance for prefill on top.
+    pub ttft: Option<Duration>,
+    pub tpot: Option<Duration>,
+}
+
+impl Targets {
+    pub fn over(self, usual: Yardstick) -> Yardstick {
+        let tpot = self.tpot.unwrap_or(usual.tpot);
+        match self.ttft {
+            Some(ttft) => Yardstick { ttft, tpot, ..usual.slowed(0.0) },
+            None => Yardstick { tpot, ..usual },
+        }
+    }
+}
+
 /// Users who each wait for an answer, and send a refused turn again.
-pub(super) struct Agents {
+pub struct Agents {
     pub sessions: Arc<[Session]>,
     pub users: usize,
     pub rules: Rules,

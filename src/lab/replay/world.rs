@@ -212,17 +212,17 @@ impl<'a> World<'a> {
         flight.router = self.tries % self.setup.gateways * self.stages;
         self.tries += 1;
         if flight.outcome.user.is_none() {
-            let patience = self.setup.yardstick.hang_up(flight.outcome.prompt_tokens);
+            let patience = self.setup.yardstick_of(index).hang_up(flight.outcome.prompt_tokens);
             self.plan(self.now + patience, Event::HangUp(index));
         }
         self.submit(index);
     }
 
     fn submit(&mut self, index: usize) {
-        let (flight, yardstick) = (&self.flights[index], &self.setup.yardstick);
+        let (flight, yardstick) = (&self.flights[index], self.setup.yardstick_of(index));
         let request = &flight.request;
         let is_apart = self.setup.agents_apart;
-        let has_deadline = self.setup.deadlines || is_apart && flight.outcome.user.is_none();
+        let has_deadline = self.setup.states_targets(index) || is_apart && flight.outcome.user.is_none();
         let stated = has_deadline.then(|| yardstick.first_token(flight.outcome.prompt_tokens));
         let job = Job {
             prompt: flight.prompt.clone(),

@@ -42,7 +42,7 @@ impl Recording {
     }
 
     /// Whether a text claims to be in one of hopwise's own formats.
-    pub(super) fn has_header(text: &str) -> bool {
+    pub fn has_header(text: &str) -> bool {
         let first = text.trim_start().lines().next().unwrap_or_default();
         first.contains("\"format\"") && first.contains("\"hopwise-")
     }
