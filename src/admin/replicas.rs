@@ -95,6 +95,7 @@ fn describe(pool: &Pool, replica: &Replica, learned: &ReplicaSnapshot) -> Value 
         "ejected_models": pool.ejected_models(replica),
         "available": replica.is_available(),
         "draining": replica.is_draining(),
+        "handing_over": replica.is_handing_over(),
         "warming": learned.warming,
         "cold": started_at.is_some_and(|started| started.elapsed() < COLD_FOR),
         "slow": slowness.is_some_and(|ratio| ratio >= SLOW_RATIO),
@@ -168,6 +169,7 @@ pub(super) async fn remove(State(admin): Shared, Path(name): Path<String>) -> An
 
 #[derive(Deserialize)]
 pub(super) struct Drain {
+    handover: Option<Time>,
     deadline: Option<Time>,
     wait: Option<Time>,
 }
@@ -182,13 +184,14 @@ pub(super) async fn drain(
     query: Result<Query<Drain>, QueryRejection>,
 ) -> Answer {
     let bad = |message: &str| Problem(StatusCode::BAD_REQUEST, message.into());
-    let Query(Drain { deadline, wait }) =
-        query.map_err(|_| bad("`deadline` and `wait` must be times, such as 30s."))?;
+    let Query(Drain { handover, deadline, wait }) =
+        query.map_err(|_| bad("`handover`, `deadline` and `wait` must be times, such as 30s."))?;
     if wait.is_some_and(|wait| wait.0 > MAX_WAIT) {
         return Err(bad("`wait` may be at most 5m. Ask again to wait longer."));
     }
     let deadline = deadline.and_then(|time| Instant::now().checked_add(time.0));
-    let answer = act(&admin, &name, |pool, replica| pool.set_draining(replica, true, deadline))?;
+    let handover = handover.map(|time| time.0);
+    let answer = act(&admin, &name, |pool, replica| pool.drain(replica, handover, deadline))?;
     let Some(wait) = wait else { return Ok(answer) };
     let replicas = admin.fleet.pools().into_iter().flat_map(|pool| pool.replicas());
     let replicas: Vec<_> = replicas.filter(|replica| *replica.name == *name).collect();
@@ -203,8 +206,10 @@ async fn await_drained(replicas: &[Arc<Replica>], wait: Time) -> Result<(), Prob
         if !replicas.iter().all(|replica| replica.is_draining()) {
             return Err(Problem(StatusCode::CONFLICT, "The replica was resumed during the wait.".into()));
         }
+        // Between two turns, one that is handing over may be empty.
+        let gets_work = replicas.iter().any(|replica| replica.is_available());
         let in_flight: u32 = replicas.iter().map(|replica| replica.requests()).sum();
-        if in_flight == 0 {
+        if in_flight == 0 && !gets_work {
             return Ok(());
         }
         if began.elapsed() >= wait.0 {

@@ -9,6 +9,8 @@ pub enum Stage {
     Queued,
     /// It is queued for cache space, perhaps for minutes.
     Held,
+    /// It is queued until a replica has been started, perhaps for minutes.
+    AwaitingReplica,
     Dispatched,
 }
 
@@ -18,7 +20,8 @@ pub struct SharedStage(Arc<AtomicU8>);
 
 impl SharedStage {
     pub fn get(&self) -> Stage {
-        [Stage::Queued, Stage::Held, Stage::Dispatched][usize::from(self.0.load(Relaxed))]
+        [Stage::Queued, Stage::Held, Stage::AwaitingReplica, Stage::Dispatched]
+            [usize::from(self.0.load(Relaxed))]
     }
 
     pub fn set(&self, stage: Stage) {

@@ -31,6 +31,10 @@ pub struct Pool {
     pub max_queue_size: Size,
     /// Unset, the scheduler has one limit for the queue and a longer one for cache space.
     pub max_wait: Option<Time>,
+    /// How long a request that no replica serves waits for one to be started.
+    pub wait_for_replica: Time,
+    /// The time over which a draining replica's conversations move to others.
+    pub handover: Time,
     pub max_index_size: Size,
     pub connect_timeout: Time,
     pub first_token_timeout: Time,
@@ -59,6 +63,8 @@ impl Default for Pool {
             max_queue: 1024,
             max_queue_size: Size::mebibytes(256),
             max_wait: None,
+            wait_for_replica: Time::seconds(0),
+            handover: Time::seconds(0),
             max_index_size: Size::mebibytes(64),
             connect_timeout: Time::seconds(2),
             first_token_timeout: Time::seconds(600),
@@ -71,6 +77,11 @@ impl Default for Pool {
 }
 
 impl Pool {
+    /// Whether having no replica is one of its normal states.
+    pub fn scales_to_zero(&self) -> bool {
+        !self.wait_for_replica.0.is_zero()
+    }
+
     /// An engine that holds a tool call back until it is whole may be silent for as long as a file takes to write.
     pub fn stall_timeout(&self, may_hold_output: bool) -> Time {
         self.stall_timeout.unwrap_or(Time::seconds(if may_hold_output { 600 } else { 120 }))

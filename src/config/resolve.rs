@@ -185,7 +185,11 @@ fn check_route(path: &str) -> Checked {
 
 fn check_pool(at: &str, pool: &mut Pool, files: &mut Files<'_>) -> Checked {
     let has_source = !pool.replicas.is_empty() || pool.replicas_file.is_some();
-    require(has_source, format!("{at}.replicas"), "a pool needs `replicas` or `replicas_file`")?;
+    require(
+        has_source || pool.scales_to_zero(),
+        format!("{at}.replicas"),
+        "a pool needs `replicas` or `replicas_file`",
+    )?;
     let mut seen = BTreeSet::new();
     if let Some(twice) = pool
         .replicas

@@ -15,6 +15,9 @@ pub struct Catalog {
     pub(super) prefill: Listings,
     /// Names that a replica has stopped listing. Beyond [`MAX_FORMER`], the oldest are forgotten.
     former: HashMap<Arc<str>, Former>,
+    /// What a pool that scales to zero says that it serves while no replica does.
+    standby: Standby,
+    scales_to_zero: bool,
     /// It could serve when its members began to change.
     pub(super) was_ready: bool,
     /// A disaggregated pool has no prefill replica.
@@ -28,6 +31,13 @@ pub struct Catalog {
 pub(super) struct Legacy {
     names: Vec<(Arc<str>, Former)>,
     was_ready: bool,
+}
+
+#[derive(Default)]
+struct Standby {
+    /// What its last replicas listed. It is kept for as long as no other lists anything.
+    last_seen: HashMap<Arc<str>, Former>,
+    configured: HashMap<Arc<str>, Model>,
 }
 
 #[derive(Clone)]
@@ -67,8 +77,32 @@ impl Catalog {
     /// Notes names that are not listed any longer.
     pub(super) fn remember(&mut self, gone: Vec<(Arc<str>, Listing)>, now: Instant) {
         if !gone.is_empty() {
+            // The last replicas seldom leave at the same instant.
+            let last_seen = &mut self.standby.last_seen;
+            last_seen.retain(|_, former| now < former.since + FIRST_PROBE);
+            let room = MAX_FORMER.saturating_sub(last_seen.len());
+            let latest = gone.iter().take(room).cloned();
+            last_seen.extend(latest.map(|(name, listing)| (name, Former { listing, since: now })));
             self.keep(gone.into_iter().map(|(name, listing)| (name, Former { listing, since: now })), now);
         }
+    }
+
+    /// Takes the models that the config names, if the pool scales to zero.
+    pub(super) fn stand_by(&mut self, configured: Option<&[String]>) {
+        self.scales_to_zero = configured.is_some();
+        let names = configured.into_iter().flatten();
+        self.standby.configured = names.map(|name| (name.as_str().into(), Model::named(name))).collect();
+    }
+
+    /// Whether a replica that is started for the pool may be expected to serve `model`.
+    pub fn may_come_to_serve(&self, model: &str) -> bool {
+        let Standby { last_seen, configured } = &self.standby;
+        let has_no_idea = self.is_blank() && last_seen.is_empty() && configured.is_empty();
+        self.lists(model)
+            || self.remembers(model)
+            || configured.contains_key(model)
+            || self.takes_any_model()
+            || has_no_idea
     }
 
     fn keep(&mut self, names: impl Iterator<Item = (Arc<str>, Former)>, now: Instant) {
@@ -100,9 +134,9 @@ impl Catalog {
         self.former(model).is_some()
     }
 
-    /// Whether `model` went with the change that is under way, and so is likely to come back with it.
+    /// Whether `model` went with the change that is under way or with the last replica, and so is likely to come back.
     pub(super) fn awaits(&self, model: &str) -> bool {
-        self.former(model).is_some_and(|former| self.is_awaited(former))
+        self.former(model).is_some_and(|former| self.is_awaited(former)) || self.stands_by_for(model)
     }
 
     pub(super) fn listed_names(&self, model: &str) -> Option<&Names> {
@@ -122,9 +156,11 @@ impl Catalog {
         if self.stalled { 0 } else { self.listed.replicas(model) }
     }
 
-    /// Whether it can serve, or could until a change of members that is still under way.
+    /// Whether it can serve, or could until a change of members that is still under way, or waits for replicas.
     pub fn is_ready(&self) -> bool {
-        self.listed.has_replica() && !self.stalled || self.was_ready && self.is_changing()
+        self.listed.has_replica() && !self.stalled
+            || self.was_ready && self.is_changing()
+            || self.scales_to_zero
     }
 
     /// No replica lists a model.
@@ -143,13 +179,21 @@ impl Catalog {
     /// The model that is listed or awaited under `name`, unless that is only a second name.
     pub(super) fn model(&self, name: &str) -> Option<&Model> {
         let awaited = || Some(&self.former(name).filter(|former| self.is_awaited(former))?.listing);
-        self.listed.get(name).or_else(awaited)?.model(name)
+        let last_seen = || Some(&self.standby()?.last_seen.get(name)?.listing);
+        match self.listed.get(name).or_else(awaited).or_else(last_seen) {
+            Some(listing) => listing.model(name),
+            None => self.standby()?.configured.get(name),
+        }
     }
 
     /// The names under which models are listed or awaited.
     pub(super) fn ids(&self) -> impl Iterator<Item = &Arc<str>> {
         let former = self.is_changing().then_some(self.former.keys()).into_iter().flatten();
-        let names = self.listed.iter().map(|(name, _)| name).chain(former.filter(|name| !self.lists(name)));
+        let former = former.filter(|name| !self.lists(name) && !self.stands_by_for(name));
+        let standby = self.standby().into_iter().flat_map(|Standby { last_seen, configured }| {
+            last_seen.keys().chain(configured.keys().filter(|name| !last_seen.contains_key(*name)))
+        });
+        let names = self.listed.iter().map(|(name, _)| name).chain(former).chain(standby);
         names.filter(|name| self.model(name).is_some())
     }
 
@@ -159,7 +203,18 @@ impl Catalog {
     }
 
     fn former(&self, model: &str) -> Option<&Former> {
-        self.former.get(model).filter(|former| former.since.elapsed() < REMEMBERED_FOR && !self.lists(model))
+        let recent = self.former.get(model).filter(|former| former.since.elapsed() < REMEMBERED_FOR);
+        recent.filter(|_| !self.lists(model)).or_else(|| self.standby()?.last_seen.get(model))
+    }
+
+    fn standby(&self) -> Option<&Standby> {
+        (self.scales_to_zero && self.is_blank()).then_some(&self.standby)
+    }
+
+    fn stands_by_for(&self, model: &str) -> bool {
+        self.standby().is_some_and(|standby| {
+            standby.last_seen.contains_key(model) || standby.configured.contains_key(model)
+        })
     }
 
     fn is_awaited(&self, former: &Former) -> bool {
@@ -197,6 +252,23 @@ mod tests {
         assert!(catalog.former.len() == MAX_FORMER && !catalog.remembers("old"));
         set(&mut catalog, &[], now + 2 * REMEMBERED_FOR);
         assert!(catalog.former.len() == 1 && catalog.is_blank());
+    }
+
+    #[test]
+    fn a_pool_that_scales_to_zero_lists_its_last_models_until_others_come() {
+        let (mut catalog, now) = (Catalog::default(), Instant::now());
+        catalog.stand_by(Some(&[]));
+        set(&mut catalog, &[(json!([{"id": "older"}]), Fitness::Healthy)], now);
+        set(&mut catalog, &[(json!([{"id": "last"}]), Fitness::Healthy)], now);
+        set(&mut catalog, &[], now + 2 * FIRST_PROBE);
+        // As after an hour.
+        catalog.former.clear();
+        assert_eq!(catalog.sole_model().as_deref(), Some("last"));
+        assert!(
+            catalog.awaits("last") && catalog.may_come_to_serve("last") && !catalog.may_come_to_serve("x")
+        );
+        set(&mut catalog, &[(json!([{"id": "next"}]), Fitness::Healthy)], now + 3 * FIRST_PROBE);
+        assert_eq!(catalog.sole_model().as_deref(), Some("next"));
     }
 
     #[test]

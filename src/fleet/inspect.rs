@@ -60,7 +60,7 @@ pub async fn inspect(plan: &Plan, experiments: Experiments) -> Vec<Finding> {
         };
         let mut sources = Sources::default();
         if let Some(path) = &settings.config.replicas_file {
-            match discovery::file::read(path).await {
+            match discovery::file::read(path, settings.config.scales_to_zero()).await {
                 Ok(urls) => sources.from_file = urls,
                 Err(error) => findings.push(blank("replicas_file", Err(error))),
             }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use super::outlier::{Observation, Subject};
 use super::replica::InUse;
-use super::scheduler_driver::{Answer, State, VANISHED};
+use super::scheduler_driver::{Answer, LongWait, State, VANISHED};
 use super::{Pool, Replica, Role, clock};
-use crate::observe::{CacheSpace, PlacementRecord};
+use crate::observe::PlacementRecord;
 use crate::schedule::{Finish, Job, JobId, Outcome, Refusal};
 
 /// Leave to send a request to a replica.
@@ -71,7 +71,7 @@ impl Pool {
         role: Role,
         job: Job,
         request: u64,
-        mut on_hold: impl FnMut(CacheSpace),
+        mut on_wait: impl FnMut(LongWait),
     ) -> Result<(Assignment, PlacementRecord), Refusal> {
         let subject = Subject { kind: job.kind(), model: job.model, request, ..Subject::default() };
         let streamed = job.streamed;
@@ -106,8 +106,8 @@ impl Pool {
                     return Ok((Assignment { job, replica, rank: placement.chosen.rank }, placement));
                 }
                 Answer::Refused(refusal) => return Err(refusal),
-                Answer::Held(space, next) => {
-                    on_hold(space);
+                Answer::Waiting(wait, next) => {
+                    on_wait(wait);
                     answer = next;
                 }
             }

@@ -67,7 +67,8 @@ impl<'a> MemberState<'a> {
     fn of(replica: &'a Replica) -> Self {
         let (state, profile) = (replica.state(), replica.profile());
         let serves_any = profile.models.as_ref().is_none_or(|list| !list.models.is_empty());
-        let fitness = if !serves_any || replica.is_draining() || replica.is_asleep() {
+        let is_drained = replica.is_draining() && !replica.is_handing_over();
+        let fitness = if !serves_any || is_drained || replica.is_asleep() {
             Fitness::Out
         } else if state == State::Up {
             Fitness::Healthy
@@ -170,6 +171,7 @@ impl Pool {
         catalog.was_ready = catalog.is_ready();
         let gone = catalog.listed.update(main);
         catalog.remember(gone, Instant::now());
+        catalog.stand_by(self.settings().expected_models.as_deref());
         catalog.prefill.update(prefill);
         catalog.stalled = self.settings().is_disaggregated() && !catalog.prefill.has_replica();
         catalog.changing_until = changing_until;

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod discovery;
+mod drain;
 mod ejection;
 mod health;
 mod inspect;
@@ -47,6 +48,7 @@ pub use pool::{Pool, Role};
 pub use replica::Replica;
 pub use rollout::{Rollout, Side};
 pub use routing::Destination;
+pub use scheduler_driver::LongWait;
 pub use settings::Settings;
 use stored_responses::{Owner, Owners};
 pub use transfer_support::TransferSupport;
@@ -146,6 +148,11 @@ impl Fleet {
             config: plan.config,
             applied_at: Some(Instant::now()),
         }));
+        for (name, pool) in &old.pools {
+            if self.pool(name).is_none_or(|kept| !Arc::ptr_eq(&kept, pool)) {
+                pool.retire();
+            }
+        }
     }
 
     /// Waits, at most `patience`, until every replica has been found and tried once.

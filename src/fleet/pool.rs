@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use super::catalog::Catalog;
@@ -19,7 +20,8 @@ use super::retry_budget::RetryBudget;
 use super::scheduler_driver::SchedulerDriver;
 use super::scrape::Scrape;
 use super::transfer_support::TransferSupport;
-use super::{Replica, Settings, ejection, speeds};
+use super::{Replica, Settings, drain, ejection, speeds};
+use crate::schedule::Limits;
 use crate::store::Notice;
 
 pub struct Pool {
@@ -35,6 +37,7 @@ pub struct Pool {
     pub retries: Mutex<RetryBudget>,
     pub messages_transfer: TransferSupport,
     pub responses_transfer: TransferSupport,
+    pub(super) handover_changed: Arc<Notify>,
     /// They stop when the pool is dropped.
     tasks: Mutex<JoinSet<()>>,
 }
@@ -62,6 +65,7 @@ impl Pool {
             retries: Mutex::new(RetryBudget::new(Instant::now())),
             messages_transfer: TransferSupport::default(),
             responses_transfer: TransferSupport::default(),
+            handover_changed: Arc::default(),
             tasks: Mutex::default(),
         });
         for scheduler in &pool.schedulers {
@@ -69,6 +73,7 @@ impl Pool {
         }
         pool.reconcile();
         pool.spawn(discovery::run(Arc::downgrade(&pool)));
+        pool.spawn(drain::end_handovers(Arc::downgrade(&pool), pool.handover_changed.clone()));
         pool.spawn(ejection::run(Arc::downgrade(&pool)));
         pool.spawn(speeds::compare_speeds(Arc::downgrade(&pool)));
         pool
@@ -80,6 +85,14 @@ impl Pool {
         }
         self.settings.store(Arc::new(settings));
         self.reconcile();
+    }
+
+    /// Says that a reload has removed the pool. No replica will be started for it, so nothing waits for one.
+    pub(super) fn retire(&self) {
+        for role in [Role::Main, Role::Prefill] {
+            let limits = Limits { wait_for_replica: Duration::ZERO, ..self.settings().limits(role) };
+            self.scheduler(role).with(|state, _| state.scheduler.set_limits(limits));
+        }
     }
 
     pub fn settings(&self) -> Arc<Settings> {
@@ -102,19 +115,6 @@ impl Pool {
     /// Whether replicas are about to join. Meanwhile a request that none serves waits in the queue.
     pub fn is_changing(&self) -> bool {
         self.catalog().is_changing()
-    }
-
-    /// Gives a replica no new work, or takes that back. At the `deadline`, the work that it has moves if it can.
-    pub fn set_draining(&self, replica: &Replica, draining: bool, deadline: Option<Instant>) {
-        tracing::info!(
-            "replica {} of pool {} is {}",
-            replica.name,
-            self.name,
-            if draining { "draining" } else { "no longer draining" }
-        );
-        replica.draining.store(draining, Relaxed);
-        *replica.drain_deadline.lock() = deadline;
-        self.refresh();
     }
 
     /// Tells a replica's health something, and acts if its state changes.

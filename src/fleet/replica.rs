@@ -1,6 +1,7 @@
 //! One replica: where it is, what it serves, and how it is doing.
 
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Acquire, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -47,6 +48,8 @@ pub struct Replica {
     pub(super) asleep: AtomicBool,
     pub(super) draining: AtomicBool,
     pub(super) drain_deadline: Mutex<Option<Instant>>,
+    /// The first part of a drain, in which its conversations move away.
+    pub(super) handover: Mutex<Option<Range<Instant>>>,
     pub(super) removed: AtomicBool,
     /// When bytes last came for one of its requests, in milliseconds on the fleet's clock.
     progress: AtomicU64,
@@ -128,6 +131,7 @@ impl Replica {
             users: AtomicU32::new(0),
             draining: AtomicBool::new(false),
             drain_deadline: Mutex::default(),
+            handover: Mutex::default(),
             removed: AtomicBool::new(false),
             progress: AtomicU64::new(0),
         }
@@ -174,6 +178,11 @@ impl Replica {
 
     pub fn is_draining(&self) -> bool {
         self.draining.load(Relaxed)
+    }
+
+    /// Whether it is draining, and still gets turns of the conversations that live on it.
+    pub fn is_handing_over(&self) -> bool {
+        self.handover.lock().as_ref().is_some_and(|period| Instant::now() < period.end)
     }
 
     /// How many of this gateway's requests it has.

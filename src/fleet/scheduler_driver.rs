@@ -41,7 +41,14 @@ pub(super) enum Answer {
     Placed(InUse, PlacementRecord),
     Refused(Refusal),
     /// Another answer follows.
-    Held(CacheSpace, oneshot::Receiver<Answer>),
+    Waiting(LongWait, oneshot::Receiver<Answer>),
+}
+
+/// What a job may wait minutes for.
+#[derive(Clone, Copy)]
+pub enum LongWait {
+    Space(CacheSpace),
+    Replica,
 }
 
 /// A snapshot looks at every replica, so the holds of this long share one.
@@ -171,7 +178,10 @@ impl State {
     }
 
     fn deliver(&mut self, decision: Decision, now: Duration) {
-        let (Decision::Dispatch(job, _) | Decision::Hold(job) | Decision::Refuse(job, _)) = decision;
+        let (Decision::Dispatch(job, _)
+        | Decision::Hold(job)
+        | Decision::AwaitReplica(job)
+        | Decision::Refuse(job, _)) = decision;
         let Some((waiter, subject)) = self.waiters.remove(&job) else { return };
         let answer = match decision {
             Decision::Dispatch(_, placement) => {
@@ -190,7 +200,12 @@ impl State {
                     self.space = self.cache_space(&self.scheduler.snapshot(now));
                     self.space_until = now + SPACE_LASTS;
                 }
-                Answer::Held(self.space, next)
+                Answer::Waiting(LongWait::Space(self.space), next)
+            }
+            Decision::AwaitReplica(_) => {
+                let (waiter, next) = oneshot::channel();
+                self.waiters.insert(job, (waiter, subject));
+                Answer::Waiting(LongWait::Replica, next)
             }
         };
         let _ = waiter.send(answer);

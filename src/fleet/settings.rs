@@ -15,6 +15,8 @@ pub struct Settings {
     pub(super) reserved: bool,
     /// Tenants must be kept apart on it.
     pub has_tenants: bool,
+    /// The models that the config says that it serves, if it scales to zero.
+    pub(super) expected_models: Option<Vec<String>>,
     shared: bool,
     provider: Option<Provider>,
 }
@@ -31,7 +33,11 @@ impl Settings {
         let canaries = config.models.values().filter_map(|model| model.canary.as_ref()?.pool.as_deref());
         let fallbacks = config.classes.values().filter_map(|class| class.overflow.as_ref()?.pool.as_deref());
         let reserved = pool.private || canaries.chain(fallbacks).any(|target| target == name);
+        let routed = config.models.iter().filter(|(_, model)| model.pool.as_deref() == Some(name));
+        let routed = routed.map(|(key, model)| model.model.as_ref().unwrap_or(key));
+        let expected = pool.models.iter().chain(routed).filter(|model| !config::is_pattern(model));
         Ok(Self {
+            expected_models: pool.scales_to_zero().then(|| expected.cloned().collect()),
             config: pool.clone(),
             reserved,
             has_tenants: config.has_tenants(),
@@ -59,6 +65,7 @@ impl Settings {
             max_in_flight: self.config.max_in_flight.map(Into::into),
             index_bytes: self.config.max_index_size.0,
             max_wait: self.config.max_wait.map(|time| time.0),
+            wait_for_replica: self.config.wait_for_replica.0,
             stage: match role {
                 Role::Prefill => Stage::Prefill,
                 Role::Main if self.is_disaggregated() => Stage::Decode,

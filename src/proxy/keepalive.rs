@@ -15,8 +15,8 @@ const INTERVAL: Duration = Duration::from_secs(15);
 const RECHECK: Duration = Duration::from_secs(1);
 
 impl Responder<'_> {
-    /// Runs `work` while watching the client. A stream that has waited long, on a replica or for cache
-    /// space, gets its head early, and comments. Any other wait is short enough to end in a true status.
+    /// Runs `work` while watching the client. A stream that has waited long, on a replica, for one or for
+    /// cache space, gets its head early, and comments. Any other wait is short enough to end in a true status.
     pub async fn await_first_token<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Abort> {
         let (mut work, status) = (pin!(work), &self.gateway.observer.status);
         // An early head promises server-sent events, which only the routes that generate text are sure to send.
@@ -69,6 +69,7 @@ impl Responder<'_> {
         }
         let comment: &[u8] = match self.stage() {
             Stage::Held if !self.hide_timing => b": held for cache space\n",
+            Stage::AwaitingReplica if !self.hide_timing => b": waiting for a replica\n",
             _ => b": waiting for the first token\n",
         };
         self.send_keepalive(head, comment).await

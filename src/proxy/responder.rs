@@ -351,6 +351,8 @@ impl<'a> Responder<'a> {
         match self.stage() {
             Stage::Held => Code::DeadlineUnreachable
                 .because(format!("The request's timeout passed while it was queued. {}", refusal::HELD)),
+            Stage::AwaitingReplica => Code::DeadlineUnreachable
+                .because("The request's timeout passed while it waited for a replica to be started."),
             Stage::Queued if !self.downstream.begun => Code::DeadlineUnreachable
                 .because("The request's timeout passed before a replica had room for it."),
             _ => Code::Timeout

@@ -107,7 +107,7 @@ impl Scheduler {
     pub fn finish(&mut self, now: Duration, job: JobId, finish: Finish) {
         let now = self.advance(now);
         self.decisions.retain(
-            |decision| !matches!(decision, Decision::Dispatch(id, _) | Decision::Hold(id) if *id == job),
+            |decision| !matches!(decision, Decision::Dispatch(id, _) | Decision::Hold(id) | Decision::AwaitReplica(id) if *id == job),
         );
         self.dequeue(job);
         let Some(mut running) = self.running.remove(&job) else { return };

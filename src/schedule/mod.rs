@@ -9,6 +9,7 @@
 
 mod estimate;
 mod feedback;
+mod handover;
 mod hardware;
 mod mechanism;
 mod models;

@@ -174,6 +174,7 @@ impl Scheduler {
             guess = held.blocks;
             all.push(self.candidate(now, &Asking { job, claimant, own, cautious }, at, held));
         }
+        self.keep_those_that_stay(applicant, &mut all);
         let is_kept_from = |candidate: &Candidate| {
             let is_long = claimant.has_heavy_prompts && candidate.work > self.shares.tolerance;
             self.workers[candidate.at].kept.is_whole

@@ -36,7 +36,7 @@ pub struct Scheduler {
     pub(super) timers: BTreeSet<(Duration, JobId)>,
     pub(super) running: FxHashMap<JobId, Running>,
     pub(super) sessions: Sessions,
-    /// At most two for each job, until they are polled.
+    /// A few for each job, until they are polled.
     pub(super) decisions: VecDeque<Decision>,
     /// When the queue next needs a pass; zero after a change that may let a waiter go.
     pub(super) review_at: Duration,
@@ -133,7 +133,7 @@ impl Scheduler {
         self.advance(now);
         let before = std::mem::replace(&mut self.expecting_until, until.filter(|until| *until > self.now));
         if before.is_some() && self.expecting_until.is_none() {
-            self.refuse_stranded();
+            self.review_stranded();
         }
     }
 
@@ -235,15 +235,17 @@ impl Scheduler {
         }
     }
 
-    /// Further ranks of a replica are as available, and as shunned, as its first.
+    /// Further ranks of a replica have the standing of its first.
     fn add_ranks(&mut self, replica: ReplicaId, from: u32, facts: &ReplicaFacts) {
         let first = self.ranks_of(replica).next();
-        let (available, shunned) =
-            first.map(|first| (first.available, first.shunned.clone())).unwrap_or_default();
+        let (available, shunned, handover) = first
+            .map(|first| (first.available, first.shunned.clone(), first.handover.clone()))
+            .unwrap_or_default();
         for rank in from..facts.ranks.clamp(1, MAX_RANKS) {
             let mut worker = Worker::new(WorkerId(self.next_id()), replica, rank, facts.clone());
             worker.available = available;
             worker.shunned = shunned.clone();
+            worker.handover = handover.clone();
             self.workers.push(worker);
         }
     }
@@ -259,7 +261,7 @@ impl Scheduler {
             worker.index.set_budget(budget);
             worker.size_index(&self.averages);
         }
-        self.refuse_stranded();
+        self.review_stranded();
         self.review_at = Duration::ZERO;
     }
 }

@@ -80,6 +80,13 @@ const SEARCHED_BLOCKS: usize = 24;
 /// Each class of size is four times the one before.
 const SIZES: usize = 16;
 
+impl SessionId {
+    /// A number that spreads any run of sessions evenly over all of `u64`: a multiple of the golden ratio.
+    pub fn spread(self) -> u64 {
+        self.0.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    }
+}
+
 impl Owner {
     pub fn of(job: &Job) -> Self {
         Self { priority: job.priority, tenant: job.tenant, weight: job.weight }

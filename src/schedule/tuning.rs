@@ -14,6 +14,8 @@ pub const DEAD_SHARE: f64 = 0.35;
 pub const RETURNS_MEMORY: f64 = 256.0;
 /// A prompt under this share of a cache is not followed as a session. It displaces next to nothing.
 pub const SMALLEST_SESSION: f64 = 1.0 / 256.0;
+/// A prompt leaves a replica that is handing over at once, unless that alone has more than this share of it.
+pub const WORTH_HANDING_OVER: f64 = 0.1;
 /// Holding begins when live sessions fill this share of a cache. Below it, other traffic is what evicts them.
 pub const CROWDED: f64 = 0.4;
 /// A prompt passes if it needs less than this share of the usual resident's space.

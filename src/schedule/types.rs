@@ -39,6 +39,8 @@ pub struct Limits {
     /// Queue wait for a job with no first-token deadline. If unset it is [`Limits::WAIT`], or
     /// [`Limits::HOLD`] for a job that is held for cache space.
     pub max_wait: Option<Duration>,
+    /// How long after its arrival a job that no replica serves may wait for one, if [`Job::waits_for_replica`].
+    pub wait_for_replica: Duration,
     pub stage: Stage,
     /// Collect [`PeerEvent`](super::PeerEvent) for other gateways.
     pub share: bool,
@@ -58,6 +60,7 @@ impl Default for Limits {
             max_in_flight: None,
             index_bytes: 64 << 20,
             max_wait: None,
+            wait_for_replica: Duration::ZERO,
             stage: Stage::Mixed,
             share: false,
             mechanisms: Mechanisms::default(),
@@ -124,6 +127,8 @@ pub struct Job {
     /// `Some(0)` for embeddings and rerank.
     pub max_output: Option<u32>,
     pub body_bytes: u64,
+    /// It has nowhere else to go, so [`Limits::wait_for_replica`] applies.
+    pub waits_for_replica: bool,
     /// The one replica that will do.
     pub only: Option<ReplicaId>,
     /// Replicas that are used only if no other can serve the job.
@@ -255,6 +260,8 @@ pub enum Decision {
     Dispatch(JobId, Placement),
     /// The job waits for cache space, perhaps for minutes. It is said once, and another decision follows.
     Hold(JobId),
+    /// The job waits for a replica to be started, perhaps for minutes. Another decision follows.
+    AwaitReplica(JobId),
     /// The job is gone. It may have been pushed out of a full queue by a job with a better claim.
     Refuse(JobId, Refusal),
 }

@@ -1,6 +1,9 @@
 //! A worker is one cache and one queue: a replica, or one of its data-parallel ranks. This is
 //! everything known about one, and whether it has room.
 
+use std::ops::Range;
+use std::time::Duration;
+
 use super::estimate::averages::PoolAverages;
 use super::estimate::backlog::{Backlog, FirstToken};
 use super::estimate::capacity::{Capacity, Counts};
@@ -28,6 +31,8 @@ pub(super) struct Worker {
     pub facts: ReplicaFacts,
     pub available: bool,
     pub shunned: Shunned,
+    /// The period over which its conversations move away, if it is about to leave.
+    pub handover: Option<Range<Duration>>,
     pub mechanisms: Mechanisms,
     pub index: PrefixIndex,
     pub residents: Residents,

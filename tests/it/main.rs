@@ -39,6 +39,7 @@ mod resume;
 mod rollouts;
 mod routes;
 mod routing;
+mod scaling_down;
 mod shares;
 mod sickness;
 mod sign_on;

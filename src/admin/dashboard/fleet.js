@@ -46,7 +46,7 @@ export function drawReplicas(pools, refresh) {
   const badges = (replica) => [
     // A drain hides no trouble, and a replica of last resort is available without being well.
     replica.state !== "up" ? badge(replica.state, "bad", replica.reason) : !replica.draining && badge("up", replica.available ? "good" : "bad"),
-    replica.draining && badge(replica.in_flight ? "draining" : "drained", "warn"),
+    replica.draining && badge(replica.handing_over ? "handing over" : replica.in_flight ? "draining" : "drained", "warn"),
     replica.ejected_models.length > 0 && badge("partly ejected", "bad", `It fails requests for ${replica.ejected_models.join(", ")}.`),
     replica.role === "prefill" && badge("prefill", "faint"),
     replica.ranks > 1 && badge(`${replica.ranks} ranks`, "faint", replica.reported.ranks.map(rankLoad).join("\n")),

@@ -27,7 +27,7 @@ impl Watcher {
     pub async fn poll(&mut self, pool: &Arc<Pool>) {
         let path = pool.settings().config.replicas_file.clone();
         let urls = match &path {
-            Some(path) => read(path).await,
+            Some(path) => read(path, pool.settings().config.scales_to_zero()).await,
             None => Ok(Vec::new()),
         };
         let reading = Reading { path, urls };
@@ -47,7 +47,7 @@ impl Watcher {
     }
 }
 
-pub async fn read(path: &Path) -> Result<Vec<ReplicaUrl>, String> {
+pub async fn read(path: &Path, may_be_empty: bool) -> Result<Vec<ReplicaUrl>, String> {
     let read = async {
         let mut text = String::new();
         let length = tokio::fs::File::open(path).await?.take(MAX_FILE + 1).read_to_string(&mut text).await?;
@@ -59,7 +59,8 @@ pub async fn read(path: &Path) -> Result<Vec<ReplicaUrl>, String> {
     };
     let text = read.await.map_err(|error| error.to_string());
     let urls = text.and_then(|text| ReplicaUrl::parse_list(&text));
-    let urls =
-        urls.and_then(|urls| if urls.is_empty() { Err("it lists no replica".into()) } else { Ok(urls) });
+    let urls = urls.and_then(|urls| {
+        if urls.is_empty() && !may_be_empty { Err("it lists no replica".into()) } else { Ok(urls) }
+    });
     urls.map_err(|error| format!("{}: {error}", path.display()))
 }

@@ -92,7 +92,7 @@ impl Router {
     /// The next request that something has been decided about.
     pub fn poll(&mut self, now: Duration, engines: &[Engine]) -> Option<(usize, Routing)> {
         let (id, routing) = match self.scheduler.poll(now)? {
-            Decision::Hold(id) => (id, Routing::Held),
+            Decision::Hold(id) | Decision::AwaitReplica(id) => (id, Routing::Held),
             Decision::Refuse(id, refusal) => (id, Routing::Refused(refusal.retry_after)),
             Decision::Dispatch(id, placement) => {
                 let chosen = placement.chosen;

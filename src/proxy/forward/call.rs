@@ -12,7 +12,7 @@ use super::settle::{Attempt, Basis};
 use super::{output_cap, rank};
 use crate::api::{Edits, Usage};
 use crate::cache::Stage;
-use crate::fleet::{self, Assignment, Destination, Replica, Role, Subject};
+use crate::fleet::{self, Assignment, Destination, LongWait, Replica, Role, Subject};
 use crate::observe::{Concurrency, Phase, PlacementRecord};
 use crate::proxy::request::PreparedRequest;
 use crate::schedule::{Job, Refusal, RefusalKind};
@@ -117,6 +117,7 @@ impl Call {
             streamed: request.streamed,
             max_output: request.quota.max_output,
             body_bytes: request.scan.size() as u64,
+            waits_for_replica: self.waits_for_replica(),
             only: self
                 .destination
                 .only
@@ -140,12 +141,17 @@ impl Call {
         if stage.get() == Stage::Dispatched {
             stage.set(Stage::Queued);
         }
-        let on_hold = |space| {
-            record.lock().begin_hold(space);
-            stage.set(Stage::Held);
+        let on_wait = |wait| {
+            match wait {
+                LongWait::Space(space) => {
+                    record.lock().begin_hold(space);
+                    stage.set(Stage::Held);
+                }
+                LongWait::Replica => stage.set(Stage::AwaitingReplica),
+            }
             on_hold();
         };
-        let placed = self.destination.pool.place(role, job, self.request.fingerprint, on_hold).await;
+        let placed = self.destination.pool.place(role, job, self.request.fingerprint, on_wait).await;
         record.lock().end_hold(placed.as_ref().ok().and_then(|(_, placement)| placement.held));
         let (mut assignment, mut placement) = placed.map_err(AttemptError::Refused)?;
         stage.set(Stage::Dispatched);
@@ -212,7 +218,22 @@ impl Call {
 
     /// Whether any replica but `failed`, and those that have failed it before, could take the request.
     pub(super) fn has_other_replica(&self, failed: &Tried) -> bool {
-        self.destination.pool.is_changing() || self.other_replicas(failed).next().is_some()
+        self.destination.pool.is_changing()
+            || self.other_replicas(failed).next().is_some()
+            // The last replica of a pool that scales to zero may stop before any probe has shown that.
+            || !failed.replica.is_available() && self.waits_for_replica()
+    }
+
+    /// Whether it would wait for a replica to be started. An answer that has begun is not kept silent for minutes.
+    fn waits_for_replica(&self) -> bool {
+        let Destination { pool, model, .. } = &self.destination;
+        if !pool.settings().config.scales_to_zero() || self.earlier.is_some() {
+            return false;
+        }
+        let is_served = |step: Step| step.destination.pool.catalog().replicas(&step.destination.model) > 0;
+        let can_overflow =
+            self.retries.may_overflow(true) && self.itinerary().overflow().is_some_and(is_served);
+        !can_overflow && self.next_fallback().is_none() && pool.catalog().may_come_to_serve(model)
     }
 
     /// One of those that is in no doubt itself, for a request that could also stay where it is.

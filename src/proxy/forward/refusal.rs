@@ -19,6 +19,13 @@ pub(super) fn explain(refusal: Refusal, request: &PreparedRequest, pool: &config
                 pool.max_queue, pool.max_queue_size
             ),
         ),
+        RefusalKind::NoReplica if request.stage.get() == Stage::AwaitingReplica => (
+            Code::NoReplica,
+            format!(
+                "No replica that can serve {:?} became ready while the request waited (wait_for_replica is {}).",
+                request.quota.model, pool.wait_for_replica
+            ),
+        ),
         RefusalKind::NoReplica => {
             (Code::NoReplica, format!("No replica that can serve {:?} is ready.", request.quota.model))
         }

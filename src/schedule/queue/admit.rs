@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::dispatch::Preference;
 use super::fair::Ticket;
 use super::hold::{Contest, Hold, HoldState};
+use super::stranded::Stranded;
 use crate::schedule::estimate::prefix_index::Match;
 use crate::schedule::place::{Candidate, Candidates, Space};
 use crate::schedule::session::SessionId;
@@ -21,8 +22,9 @@ pub(in crate::schedule) struct Waiter {
     pub session: Option<SessionId>,
     pub preference: Option<Preference>,
     pub hold: Option<Hold>,
+    pub stranded: Stranded,
     /// Its entry in the scheduler's timers.
-    due: Duration,
+    pub(super) due: Duration,
 }
 
 /// Refusals on a prediction since the last dispatch.
@@ -33,6 +35,18 @@ pub(in crate::schedule) struct RefusalStreak {
 }
 
 impl Waiter {
+    fn new(job: Job, ticket: Ticket, session: Option<SessionId>) -> Self {
+        Self {
+            job,
+            ticket,
+            session,
+            preference: None,
+            hold: None,
+            stranded: Stranded::Never,
+            due: Duration::ZERO,
+        }
+    }
+
     pub fn is_held(&self) -> bool {
         self.hold.is_some_and(|hold| hold.state == HoldState::Held)
     }
@@ -67,7 +81,7 @@ impl Scheduler {
         let Some(candidates) = candidates else { return self.await_replica(job, session) };
         let id = JobId(self.next_id());
         let ticket = self.ticket(id, &job, session, &candidates.best.held);
-        let waiter = Waiter { job, ticket, session, preference: None, hold: None, due: Duration::ZERO };
+        let waiter = Waiter::new(job, ticket, session);
         let (job, best) = (&waiter.job, candidates.best);
 
         if !candidates.have_space() {
@@ -129,7 +143,7 @@ impl Scheduler {
         candidate.open && self.queue.len > 0 && self.workers[candidate.at].open_since.is_none()
     }
 
-    /// Queues a job that no replica serves, if one is expected.
+    /// Queues a job that no replica serves, if it may wait for one.
     fn await_replica(&mut self, job: Job, session: Option<SessionId>) -> Result<JobId, Refusal> {
         if !self.may_await_replica(&job) {
             return Err(refusal(RefusalKind::NoReplica, None, 1.0));
@@ -139,14 +153,11 @@ impl Scheduler {
         }
         let id = JobId(self.next_id());
         let ticket = self.ticket(id, &job, session, &Match::default());
-        let waiter = Waiter { job, ticket, session, preference: None, hold: None, due: Duration::ZERO };
+        let waiter = Waiter::new(job, ticket, session);
         let due = self.wait_limit(&waiter);
         self.enqueue(waiter, due);
+        self.strand(id);
         Ok(id)
-    }
-
-    fn may_await_replica(&self, job: &Job) -> bool {
-        job.only.is_none() && self.expecting_until.is_some_and(|until| self.now < until)
     }
 
     /// `held` is the part of the prompt that is expected to be cached.
@@ -214,19 +225,14 @@ impl Scheduler {
     /// Deals with the waiters that have run out of time.
     pub(in crate::schedule) fn expire(&mut self, now: f64) {
         if self.expecting_until.take_if(|until| *until <= self.now).is_some() {
-            self.refuse_stranded();
+            self.review_stranded();
         }
         while let Some(&(due, id)) = self.timers.first().filter(|(due, _)| *due <= self.now) {
             self.timers.remove(&(due, id));
             let Some(waiter) = self.waiters.get(&id) else { continue };
             let applicant = self.applicant(now, &waiter.job, waiter.session, waiter.hold);
             let Some(candidates) = self.candidates(now, &waiter.job, &applicant, false) else {
-                let limit = self.wait_limit(waiter);
-                if limit > self.now && self.may_await_replica(&waiter.job) {
-                    self.set_timer(id, limit);
-                } else {
-                    self.refuse(id, refusal(RefusalKind::NoReplica, None, 1.0));
-                }
+                self.strand(id);
                 continue;
             };
             // Its prefix may have arrived somewhere since the timer was set.
@@ -246,8 +252,9 @@ impl Scheduler {
         }
     }
 
-    fn set_timer(&mut self, id: JobId, due: Duration) {
+    pub(super) fn set_timer(&mut self, id: JobId, due: Duration) {
         if let Some(waiter) = self.waiters.get_mut(&id) {
+            self.timers.remove(&(waiter.due, id));
             waiter.due = due;
             self.timers.insert((due, id));
         }
@@ -272,16 +279,6 @@ impl Scheduler {
             self.unreachable(now, job, wait, candidates)
         };
         self.decisions.push_back(Decision::Refuse(id, refusal));
-    }
-
-    /// Refuses the waiters that no available replica serves, unless one is expected.
-    pub(in crate::schedule) fn refuse_stranded(&mut self) {
-        let served =
-            |job: &Job| self.may_await_replica(job) || self.workers.iter().any(|worker| worker.serves(job));
-        let stranded = |id: &JobId| self.waiters.get(id).is_some_and(|waiter| !served(&waiter.job));
-        for id in self.queue.iter().chain(self.held.queue.iter()).filter(stranded).collect::<Vec<_>>() {
-            self.refuse(id, refusal(RefusalKind::NoReplica, None, 1.0));
-        }
     }
 
     /// The refusal for a job whose candidates all come too late.
@@ -363,12 +360,15 @@ impl Scheduler {
         true
     }
 
-    fn wait_limit(&self, waiter: &Waiter) -> Duration {
+    pub(super) fn wait_limit(&self, waiter: &Waiter) -> Duration {
         let job = &waiter.job;
         let usual = if waiter.hold.is_some() { Limits::HOLD } else { Limits::WAIT };
         let mut limit = deadline(job);
         if job.first_token_by.is_none() {
-            let since = job.retry.unwrap_or(job.arrived);
+            let since = match waiter.stranded {
+                Stranded::Until(served_at) => served_at,
+                Stranded::Never | Stranded::Now => job.retry.unwrap_or(job.arrived),
+            };
             limit = limit.min(since.saturating_add(self.limits.max_wait.unwrap_or(usual)));
         }
         if let Some(patience) = job.patience.filter(|_| waiter.is_held()) {
@@ -378,11 +378,11 @@ impl Scheduler {
     }
 }
 
-fn deadline(job: &Job) -> Duration {
+pub(super) fn deadline(job: &Job) -> Duration {
     job.first_token_by.into_iter().chain(job.give_up_at).min().unwrap_or(Duration::MAX)
 }
 
-fn refusal(kind: RefusalKind, predicted: Option<f64>, retry_after: f64) -> Refusal {
+pub(super) fn refusal(kind: RefusalKind, predicted: Option<f64>, retry_after: f64) -> Refusal {
     let retry_after = duration(retry_after.clamp(SOONEST_RETRY, LATEST_RETRY));
     Refusal { kind, predicted: predicted.map(duration), retry_after, hopeless: false }
 }

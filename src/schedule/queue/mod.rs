@@ -7,3 +7,4 @@ pub mod fair;
 pub mod hold;
 pub mod reserve;
 pub(super) mod shares;
+pub mod stranded;

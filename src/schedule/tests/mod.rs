@@ -3,6 +3,7 @@
 mod admission;
 mod capacity;
 mod decode;
+mod handover;
 mod learning;
 mod neighbours;
 mod order;
@@ -13,6 +14,7 @@ mod ranks;
 mod residency;
 mod sharing;
 mod shunning;
+mod stranded;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -27,6 +29,7 @@ struct Rig {
     sent: Vec<(JobId, Placement)>,
     refused: BTreeMap<JobId, Refusal>,
     held: BTreeSet<JobId>,
+    stranded: Vec<JobId>,
     texts: u64,
 }
 
@@ -76,6 +79,7 @@ impl Rig {
             sent,
             refused,
             held: BTreeSet::new(),
+            stranded: Vec::new(),
             texts: 1 << 32,
         };
         for _ in 0..replicas {
@@ -194,6 +198,7 @@ impl Rig {
             match decision {
                 Decision::Dispatch(id, placement) => self.sent.push((id, placement)),
                 Decision::Hold(id) => assert!(self.held.insert(id), "a hold is announced once"),
+                Decision::AwaitReplica(id) => self.stranded.push(id),
                 Decision::Refuse(id, refusal) => assert!(self.refused.insert(id, refusal).is_none()),
             }
         }
