@@ -16,11 +16,11 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::resources;
+use super::{resources, state};
 use crate::admin::{self, Admin};
 use crate::cache::Cache;
 use crate::config::Config;
-use crate::fleet::{Fleet, Plan};
+use crate::fleet::{Fleet, Plan, SavedFleet};
 use crate::observe::Observer;
 use crate::proxy::{self, Gateway, ReloadableTls, TlsConfig};
 use crate::store::{Message, Notice, Store};
@@ -47,11 +47,16 @@ const POLL: Duration = Duration::from_millis(10);
 impl Instance {
     /// Returns once it is serving. A port of 0 takes a free one.
     pub async fn start(config: Config) -> anyhow::Result<Self> {
-        Self::start_on(config, Fds::new()).await
+        Self::start_on(config, Fds::new(), async { None }).await
     }
 
-    /// Uses those of `sockets` that are at its addresses, and binds the rest.
-    pub(super) async fn start_on(config: Config, mut sockets: Fds) -> anyhow::Result<Self> {
+    /// Uses those of `sockets` that are at its addresses, and binds the rest. `handed_over` is what a
+    /// predecessor has learned. It is asked for as late as can be, since that one is still placing requests.
+    pub(super) async fn start_on(
+        config: Config,
+        mut sockets: Fds,
+        handed_over: impl Future<Output = Option<SavedFleet>>,
+    ) -> anyhow::Result<Self> {
         pingora_core::tls::install_default_crypto_provider();
         config.check_admin().map_err(anyhow::Error::msg)?;
         let config = Arc::new(config);
@@ -87,6 +92,14 @@ impl Instance {
         };
         tokio::join!(gateway.fleet.settle(DISCOVERY_PATIENCE), connected);
         tasks.spawn(budgets.run());
+        let saved = match handed_over.await {
+            Some(saved) => Some(saved),
+            None => state::load(&gateway).await,
+        };
+        if let Some(saved) = saved {
+            gateway.fleet.restore(saved);
+        }
+        tasks.spawn(state::keep_saving(gateway.clone()));
 
         let admin = Admin {
             config: gateway.config.clone(),
@@ -167,8 +180,27 @@ impl Instance {
     /// Fails `/readyz`, stops taking connections, and returns as soon as the last request has ended.
     pub async fn drain(&self) {
         self.gateway.observer.status.draining.store(true, Relaxed);
-        sleep(self.config().server.drain_delay.0).await;
-        self.finish(Duration::from_millis(250)).await;
+        let finish = async {
+            sleep(self.config().server.drain_delay.0).await;
+            self.finish(Duration::from_millis(250)).await;
+        };
+        // Now as well as at the end, since a long drain may be cut short.
+        tokio::join!(state::save(&self.gateway), finish);
+        let has_successor = *self.stops[1].borrow();
+        if !has_successor {
+            state::save(&self.gateway).await;
+        }
+    }
+
+    pub(super) fn is_draining(&self) -> bool {
+        self.gateway.observer.status.draining.load(Relaxed)
+    }
+
+    /// Closes this process's hold on both ports.
+    pub(super) fn stop_listening(&self) {
+        for stop in &self.stops {
+            stop.send_replace(true);
+        }
     }
 
     /// Leaves both sockets to a successor, and returns when the last request here has ended.
@@ -205,9 +237,7 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        for stop in &self.stops {
-            stop.send_replace(true);
-        }
+        self.stop_listening();
         // Here, so that a stop which did not wait for the drain also saves what has been booked.
         if let Some(ledger) = &self.gateway.observer.ledger {
             ledger.close();

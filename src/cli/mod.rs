@@ -8,6 +8,7 @@ mod keygen;
 mod logging;
 mod resources;
 mod serve;
+mod state;
 mod supervisor;
 mod upgrade;
 mod usage;

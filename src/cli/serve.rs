@@ -1,5 +1,6 @@
 //! `hopwise serve`: where the config comes from, and what signals and changed files do.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -130,18 +131,39 @@ async fn serve(args: &Args, config: Config) -> anyhow::Result<()> {
         instance.admin_address
     );
 
-    let mut succeeded = Box::pin(upgrade::await_successor(&instance));
+    let is_handing_over = Cell::new(false);
+    let mut is_stop_put_off = false;
+    let mut succeeded = Box::pin(upgrade::await_successor(&instance, &is_handing_over));
     let mut successor = std::pin::pin!(Fuse::terminated());
     let mut tick = tokio::time::interval(WATCH_INTERVAL);
     tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let has_successor = loop {
+        if is_stop_put_off && !is_handing_over.get() && successor.is_terminated() {
+            tracing::warn!(
+                "the handover failed, so this process has not stopped; signal it again to stop it"
+            );
+            is_stop_put_off = false;
+        }
+        let stop = async {
+            tokio::select! {
+                _ = terminate.recv() => (),
+                _ = interrupt.recv() => (),
+            }
+        };
         tokio::select! {
-            _ = terminate.recv() => break false,
-            _ = interrupt.recv() => break false,
-            () = &mut succeeded => break true,
+            // An upgrade that is asked for just before a stop must not be lost to it.
+            biased;
             _ = replace.recv() => if successor.is_terminated() {
                 successor.set(supervisor::run_successor().fuse());
             },
+            () = stop => {
+                if is_stop_put_off || !is_handing_over.get() && successor.is_terminated() {
+                    break false;
+                }
+                tracing::info!("this process stops once its successor is serving, or at a second signal");
+                is_stop_put_off = true;
+            }
+            () = &mut succeeded => break true,
             () = &mut successor, if !successor.is_terminated() => (),
             _ = hangup.recv() => {
                 instance.gateway.observer.reopen();
@@ -154,7 +176,15 @@ async fn serve(args: &Args, config: Config) -> anyhow::Result<()> {
             },
         }
     };
-    drop(succeeded);
+    if !has_successor {
+        upgrade::note_departure(&instance);
+    }
+    // One that was started just before the signal comes only now.
+    let late_successor = async {
+        succeeded.await;
+        instance.stop_listening();
+        std::future::pending().await
+    };
     tracing::info!(
         "draining {} requests; Ctrl-C stops at once",
         instance.gateway.observer.status.requests.get()
@@ -162,6 +192,7 @@ async fn serve(args: &Args, config: Config) -> anyhow::Result<()> {
     tokio::select! {
         () = instance.retire(), if has_successor => Ok(()),
         () = instance.drain(), if !has_successor => Ok(()),
+        never = late_successor, if !has_successor => never,
         _ = interrupt.recv() => anyhow::bail!("stopped before all requests had ended"),
     }
 }

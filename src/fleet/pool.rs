@@ -17,6 +17,7 @@ use super::model_list::ModelLists;
 use super::profile::Profile;
 use super::ranks::Ranks;
 use super::retry_budget::RetryBudget;
+use super::saved::Unclaimed;
 use super::scheduler_driver::SchedulerDriver;
 use super::scrape::Scrape;
 use super::transfer_support::TransferSupport;
@@ -34,6 +35,8 @@ pub struct Pool {
     /// Written only for as long as one change takes, and with nothing locked after it.
     pub(super) catalog: RwLock<Catalog>,
     pub(super) lists: Arc<ModelLists>,
+    /// Nothing else is locked while this is.
+    pub(super) unclaimed: Mutex<Unclaimed>,
     pub retries: Mutex<RetryBudget>,
     pub messages_transfer: TransferSupport,
     pub responses_transfer: TransferSupport,
@@ -62,6 +65,7 @@ impl Pool {
             members: Mutex::new(Members::new(Instant::now())),
             catalog: RwLock::new(catalog),
             lists: Arc::default(),
+            unclaimed: Mutex::default(),
             retries: Mutex::new(RetryBudget::new(Instant::now())),
             messages_transfer: TransferSupport::default(),
             responses_transfer: TransferSupport::default(),
@@ -144,6 +148,7 @@ impl Pool {
             if before == State::Unknown && !replica.joined_late {
                 replica.conditions.lock().started_at = None;
             }
+            self.restore_replica(replica);
         }
         self.refresh();
     }

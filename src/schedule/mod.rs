@@ -19,6 +19,7 @@ mod price;
 mod prompt;
 mod queue;
 mod residency;
+mod saved;
 mod scheduler;
 mod session;
 mod snapshot;
@@ -39,6 +40,7 @@ pub use mechanism::{Mechanism, Mechanisms};
 pub use models::Models;
 pub use peers::PeerEvent;
 pub use prompt::{Prompt, PromptHasher};
+pub use saved::{SavedPool, SavedWorker};
 pub use scheduler::Scheduler;
 pub use types::*;
 

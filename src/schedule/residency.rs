@@ -71,6 +71,10 @@ impl Residents {
         self.refill / self.count.max(1.0)
     }
 
+    pub fn ids(&self) -> &[SessionId] {
+        &self.sessions
+    }
+
     fn add(&mut self, id: SessionId) {
         if !self.sessions.contains(&id) && self.sessions.len() < MAX_RESIDENTS {
             self.sessions.push(id);
@@ -87,6 +91,15 @@ impl Worker {
     pub fn is_crowded(&self) -> bool {
         let capacity = self.index.capacity();
         capacity.bound().is_some() && self.residents.bytes >= CROWDED * capacity.bytes()
+    }
+
+    /// Takes in the sessions that an earlier process had sent here.
+    pub fn restore_residents(&mut self, restored: &[SessionId], sessions: &Sessions) {
+        for &id in restored {
+            self.residents.add(id);
+        }
+        self.residents.changes = MAX_RESIDENTS;
+        self.survey(sessions);
     }
 
     /// Drops the sessions that have left or been evicted, and sums up the rest. Returns the evicted ones.

@@ -250,7 +250,7 @@ impl Scheduler {
         }
     }
 
-    fn fleet_changed(&mut self) {
+    pub(super) fn fleet_changed(&mut self) {
         let budget = self.limits.index_bytes / self.workers.len().max(1) as u64;
         self.queue.mechanisms = self.limits.mechanisms;
         self.averages.model.mechanisms = self.limits.mechanisms;

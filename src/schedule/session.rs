@@ -2,12 +2,16 @@
 //!
 //! A session is filed under a late block of its latest prompt. A prompt that has that block is its next turn.
 
+mod saved;
+
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::estimate::prefill::Span;
 use super::tuning::*;
 use super::worker::WorkerId;
 use super::{Job, Prompt};
+pub(super) use saved::{SavedReturns, SavedSession};
 
 #[derive(Debug, Default)]
 pub(super) struct Sessions {
@@ -24,7 +28,8 @@ pub(super) struct Sessions {
 type ReturnsTable = [[Returns; 2]; SIZES];
 
 /// Recent counts of the turns of one kind that have ended, and of those that another has followed.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 struct Returns {
     ended: f64,
     followed: f64,

@@ -4,6 +4,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::estimate::averages::PoolAverages;
 use super::estimate::backlog::{Backlog, FirstToken};
 use super::estimate::capacity::{Capacity, Counts};
@@ -91,7 +93,8 @@ pub(super) struct Worker {
 }
 
 /// Recent sums of what the engine has reported.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 pub(super) struct Hits {
     pub cached_tokens: f64,
     pub prompt_tokens: f64,

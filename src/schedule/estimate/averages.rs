@@ -1,10 +1,13 @@
 //! Running means over the whole pool.
 
+use serde::{Deserialize, Serialize};
+
 use super::prefill::{PrefillModel, Span, UNIT_BYTES};
 use crate::schedule::tuning::*;
 use crate::schedule::{Finish, Job, Outcome, Prompt, Stage, blend};
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default)]
 pub(in crate::schedule) struct PoolAverages {
     pub model: PrefillModel,
     /// From prompts whose cost is not seen. It stands in only until there has been text enough.
@@ -22,7 +25,8 @@ pub(in crate::schedule) struct PoolAverages {
 }
 
 /// The ratio of two recent sums.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 pub(super) struct Ratio {
     above: f64,
     below: f64,

@@ -6,9 +6,12 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
+
 use crate::schedule::tuning::*;
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default)]
 pub(in crate::schedule) struct Capacity {
     /// What the engine's metrics say, in bytes of text.
     reported: Option<f64>,
@@ -32,7 +35,7 @@ pub(in crate::schedule) struct Trial {
     pub depth: f64,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 struct Lookup {
     depth: f64,
     hit: bool,
@@ -40,7 +43,7 @@ struct Lookup {
 }
 
 /// Whether one of a worker's routes gives counts of cached tokens that mean anything.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub(in crate::schedule) enum Counts {
     #[default]
     Unproven,
@@ -90,6 +93,12 @@ impl Capacity {
     pub fn report(&mut self, reported: Option<f64>, guess: f64) {
         self.reported = reported.map(|bytes| bytes.max(TELLING_BYTES));
         self.guess = guess;
+    }
+
+    /// Takes what an earlier process had learned. What the engine reports is this one's to say.
+    pub fn restore(&mut self, mut saved: Self) {
+        saved.results.drain(..saved.results.len().saturating_sub(EVIDENCE));
+        *self = Self { reported: self.reported, guess: self.guess, ..saved };
     }
 
     pub fn reported(&self) -> Option<f64> {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::schedule::Job;
 use crate::schedule::queue::shares::FlowId;
 use crate::schedule::tuning::*;
@@ -20,6 +22,17 @@ pub(in crate::schedule) struct Pace {
     guards: Vec<Guard>,
     /// Against the pace at which streams have nearly stopped.
     crawl: Debt,
+}
+
+/// The part of a [`Pace`] that is about the engine, and not about the jobs that run now.
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(in crate::schedule) struct SavedPace {
+    seconds: f64,
+    tokens: f64,
+    best: Option<f64>,
+    rested: Option<f64>,
+    tokens_per_event: f64,
 }
 
 /// What some running jobs have asked for. It never holds back a higher class.
@@ -112,6 +125,20 @@ impl Pace {
             self.best = Some(seconds / events);
             self.rested = self.best;
             self.forgive(seconds / tokens);
+        }
+    }
+
+    pub fn save(&self) -> SavedPace {
+        let Self { seconds, tokens, best, rested, tokens_per_event, .. } = *self;
+        SavedPace { seconds, tokens, best, rested, tokens_per_event }
+    }
+
+    /// The gap counts as the last one known, and not as that of any stream now.
+    pub fn restore(&mut self, saved: SavedPace) {
+        if self.last_gap().is_none() {
+            let SavedPace { seconds, tokens, best, rested, tokens_per_event } = saved;
+            let (sampled_at, rest) = (f64::MIN, std::mem::take(self));
+            *self = Self { seconds, tokens, best, rested, tokens_per_event, sampled_at, ..rest };
         }
     }
 

@@ -4,11 +4,14 @@
 //! that they do one after another. The work grows with the uncached text and, because of attention,
 //! with how deep in the prompt that text lies.
 
+use serde::{Deserialize, Serialize};
+
 use crate::schedule::tuning::*;
 use crate::schedule::{Mechanism, Mechanisms};
 
 /// The part of a prompt that has to be computed, in the units of a [`Curve`].
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 pub(in crate::schedule) struct Span {
     length: f64,
     /// The length times how deep in the prompt it lies.
@@ -50,7 +53,8 @@ impl Span {
 }
 
 /// Seconds to a first token.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(default)]
 pub(in crate::schedule) struct Curve {
     pub latency: f64,
     /// The part of the latency that passes while earlier jobs are still being worked on.
@@ -94,7 +98,8 @@ pub(in crate::schedule) struct PrefillSample {
 
 /// Least squares with a long memory finds the curve's shape. A ratio with a short memory scales it,
 /// and so follows a replica that slows down or recovers.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 pub(in crate::schedule) struct PrefillModel {
     pub curve: Curve,
     pub samples: u64,
@@ -109,6 +114,7 @@ pub(in crate::schedule) struct PrefillModel {
     /// Seconds for each [`OUTPUT_UNIT`] of a whole response.
     decode: f64,
     longest: f64,
+    #[serde(skip)]
     pub mechanisms: Mechanisms,
 }
 

@@ -3,12 +3,15 @@
 //! As in an engine, a job's blocks are pinned while it runs and are then released tail first. Blocks
 //! are remembered well past the capacity, so that a hit on one can show the capacity to be larger.
 
+mod saved;
+
 use rustc_hash::FxHashMap;
 
 use super::capacity::{Capacity, Trial};
 use super::recency::{PINNED, Recency};
 use crate::schedule::prompt::{Prompt, covered};
 use crate::schedule::tuning::*;
+pub(in crate::schedule) use saved::SavedIndex;
 
 #[derive(Debug, Default)]
 pub(in crate::schedule) struct PrefixIndex {

@@ -97,6 +97,22 @@ impl Recency {
         self.layers.first().map_or(self.pinned, |oldest| oldest.depth)
     }
 
+    /// Each layer's first stamp and bytes, oldest first. What is pinned makes the last.
+    pub fn save(&self) -> Vec<(u64, f64)> {
+        let layers = self.layers.iter().map(|layer| (layer.first_stamp, layer.bytes));
+        layers.chain([(self.next_stamp + 1, self.pinned)]).collect()
+    }
+
+    /// Puts saved layers on top, and returns what must be added to their stamps.
+    pub fn restore(&mut self, saved: &[(u64, f64)]) -> u64 {
+        let offset = self.next_stamp;
+        for &(stamp, bytes) in saved {
+            self.next_stamp = offset.saturating_add(stamp).max(self.next_stamp);
+            self.layers.push(Layer { first_stamp: self.next_stamp, bytes, depth: 0.0 });
+        }
+        offset
+    }
+
     fn position(&self, stamp: u64) -> Option<usize> {
         self.layers.partition_point(|layer| layer.first_stamp <= stamp).checked_sub(1)
     }

@@ -3,9 +3,12 @@
 //! Work past that cap waits in the engine, where it cannot be reordered. The sign of one is a request
 //! that starts only when another ends, again and again with the same number running.
 
+use serde::{Deserialize, Serialize};
+
 use crate::schedule::tuning::*;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 pub(in crate::schedule) struct SequenceCap {
     /// The most that it has run at once, and the signs that this is its cap.
     peak: u32,

@@ -2,6 +2,7 @@
 //! nothing of another's.
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::averages::{Ratio, believable_text_tokens};
 use super::prefill::PrefillModel;
@@ -14,7 +15,7 @@ pub(in crate::schedule) struct TenantEstimates {
     entries: FxHashMap<(u64, u64), TenantEstimate>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(in crate::schedule) struct TenantEstimate {
     /// Bytes of text to their tokens, and the other tokens to the parts that are not text.
     text: Ratio,
@@ -46,6 +47,20 @@ impl TenantEstimates {
         let entry = self.entries.entry((job.tenant, job.model)).or_insert_with(|| TenantEstimate::new(usual));
         entry.used_at = now;
         entry
+    }
+
+    /// By tenant and model.
+    pub fn save(&self) -> Vec<((u64, u64), TenantEstimate)> {
+        self.entries.iter().map(|(key, entry)| (*key, entry.clone())).collect()
+    }
+
+    /// `shift` takes a saved time to this process's clock.
+    pub fn restore(&mut self, saved: Vec<((u64, u64), TenantEstimate)>, shift: f64) {
+        for (key, mut entry) in saved.into_iter().take(MAX_ENTRIES.saturating_sub(self.entries.len())) {
+            entry.used_at += shift;
+            entry.prefill.sampled_at += shift;
+            self.entries.insert(key, entry);
+        }
     }
 
     pub fn expected_output(&self, job: &Job) -> f64 {

@@ -12,6 +12,7 @@ mod prefixes;
 mod property;
 mod ranks;
 mod residency;
+mod saving;
 mod sharing;
 mod shunning;
 mod stranded;

@@ -309,3 +309,15 @@ fn slots_that_thrash_from_the_start_get_a_resident_set() {
     let turns = [5, 6, 7, 8, 1, 2, 3, 4].map(|session| agents.rig.submit(agents.job(session)));
     assert_eq!(agents.rig.held, BTreeSet::from_iter(turns[4..].iter().copied()));
 }
+
+#[test]
+fn residents_keep_their_space_in_a_later_process() {
+    let mut agents = Agents::crowded(Limits::default());
+    let before = agents.rig.snapshot();
+    agents.rig = agents.rig.successor(Duration::ZERO);
+    let after = agents.rig.snapshot();
+    assert_eq!(after.working_set_tokens, before.working_set_tokens);
+    assert_eq!(after.replicas[0].capacity_tokens, before.replicas[0].capacity_tokens);
+    assert!(!agents.turn(5), "a newcomer must not push a resident out");
+    assert_eq!(agents.round(&RESIDENTS), 4);
+}

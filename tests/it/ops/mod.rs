@@ -8,6 +8,7 @@ mod http2;
 mod overload;
 mod packages;
 mod reload;
+mod state;
 mod store;
 mod tls;
 mod upgrade;

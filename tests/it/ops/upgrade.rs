@@ -10,36 +10,52 @@ use tokio::net::UnixDatagram;
 use super::*;
 
 /// Fixed ports and a config, which one process after another serves.
-struct Site {
-    folder: TempDir,
+pub struct Site {
+    pub folder: TempDir,
     ports: [Port; 2],
 }
 
 impl Site {
     fn new(replica: &Mock) -> Self {
+        Self::with(&pool("main", &[replica]))
+    }
+
+    pub fn with(config: &str) -> Self {
         let site = Self { folder: TempDir::new().unwrap(), ports: [Port::reserve(), Port::reserve()] };
-        let config = pool("main", &[replica]) + "server = { access_log = 'off', upgrade_dir = 'run' }\n";
-        std::fs::write(
-            site.folder.path().join("bad.toml"),
-            config.clone() + "pools.main.ca_file = 'bad.toml'",
-        )
-        .unwrap();
-        std::fs::write(site.folder.path().join("good.toml"), config).unwrap();
+        site.write("bad.toml", &format!("{config}pools.main.ca_file = 'bad.toml'"));
+        site.write("good.toml", config);
         site
     }
 
-    fn endpoints(&self) -> Endpoints {
+    pub fn write(&self, file: &str, config: &str) {
+        let config = format!("server.access_log = 'off'\nserver.upgrade_dir = 'run'\n{config}");
+        std::fs::write(self.folder.path().join(file), config).unwrap();
+    }
+
+    /// A successor that has the sockets, and is frozen before it has found its replica.
+    async fn frozen_successor(&self, replica: &Mock) -> Process {
+        let gate = Gate::new();
+        replica.page("/health", Script::new().wait(&gate).then(Script::response(200, "", "")));
+        self.write("next.toml", &pool("main", &[replica]));
+        let process = self.spawn(&mut hopwise(&["serve", "--config", "next.toml", "--upgrade"]));
+        eventually("its first probe", async || !replica.probes().is_empty()).await;
+        process.signal("STOP");
+        gate.open();
+        process
+    }
+
+    pub fn endpoints(&self) -> Endpoints {
         Endpoints { address: self.ports[0].address, admin_address: self.ports[1].address }
     }
 
-    fn spawn(&self, command: &mut Command) -> Process {
+    pub fn spawn(&self, command: &mut Command) -> Process {
         let [address, admin] = self.ports.each_ref().map(|port| port.address.to_string());
         Process::spawn(
             command.args(["--listen", &address, "--admin-listen", &admin]).current_dir(&self.folder),
         )
     }
 
-    async fn serve(&self, flags: &[&str]) -> Process {
+    pub async fn serve(&self, flags: &[&str]) -> Process {
         let mut process = self.spawn(hopwise(&["serve", "--config", "good.toml"]).args(flags));
         Endpoints::of(&mut process).await.await_all_up().await;
         process
@@ -161,6 +177,75 @@ async fn sigusr2_starts_the_new_binary_and_tells_systemd() {
     site.await_pid(new.0).await;
     site.endpoints().await_all_up().await;
     site.endpoints().send(&Request::chat("Hi")).await.ok();
+}
+
+#[tokio::test]
+async fn a_stop_during_a_handover_waits_for_the_successor() {
+    let [replica, next] = Mock::several();
+    let site = Site::new(&replica);
+    let mut old = site.serve(&[]).await;
+    let new = site.frozen_successor(&next).await;
+    old.signal("TERM");
+    old.line("stops once its successor is serving").await;
+    site.endpoints().admin(&Request::get("/readyz")).await.ok();
+    site.endpoints().send(&Request::chat("Hi")).await.ok();
+
+    new.signal("CONT");
+    assert!(old.exit().await.success());
+    site.await_pid(new.id()).await;
+    site.endpoints().send(&Request::chat("Hi")).await.ok();
+}
+
+#[tokio::test]
+async fn a_stop_during_a_handover_that_fails_needs_a_second_signal() {
+    let [replica, next] = Mock::several();
+    let site = Site::new(&replica);
+    let mut old = site.serve(&[]).await;
+    let new = site.frozen_successor(&next).await;
+    old.signal("TERM");
+    old.line("stops once its successor is serving").await;
+    drop(new);
+    old.line("signal it again to stop it").await;
+    site.endpoints().send(&Request::chat("Hi")).await.ok();
+    old.signal("TERM");
+    assert!(old.exit().await.success());
+}
+
+#[tokio::test]
+async fn a_stop_straight_after_sigusr2_leaves_the_successor_serving() {
+    let replica = Mock::start();
+    let site = Site::new(&replica);
+    let mut old = site.serve(&[]).await;
+    old.signal("USR2");
+    old.signal("TERM");
+    assert!(old.exit().await.success());
+    let new = Grandchild(site.endpoints().api("/api/status").await["pid"].as_u64().unwrap() as u32);
+    assert_ne!(new.0, old.id());
+    site.endpoints().send(&Request::chat("Hi")).await.ok();
+}
+
+#[tokio::test]
+async fn a_successor_that_comes_just_after_the_stop_binds_the_ports_itself() {
+    let (replica, gate) = (Mock::start(), Gate::new());
+    let site = Site::new(&replica);
+    let (mut first, gateway) = (site.serve(&[]).await, site.endpoints());
+    replica.next(held(&gate));
+    let stream = begin(&gateway, &Request::stream("Hi")).await;
+    first.signal("TERM");
+    first.line("draining").await;
+    let mut second = site.serve(&["--upgrade"]).await;
+    site.await_pid(second.id()).await;
+    gateway.send(&Request::chat("Hi")).await.ok();
+    gate.open();
+    assert_ends_whole(stream).await;
+    assert!(first.exit().await.success());
+
+    // This time the old process has gone altogether.
+    second.signal("TERM");
+    assert!(second.exit().await.success());
+    let third = site.serve(&["--upgrade"]).await;
+    site.await_pid(third.id()).await;
+    gateway.send(&Request::chat("Hi")).await.ok();
 }
 
 /// Ends a process that a child of the test started.
