@@ -94,6 +94,22 @@ pub(super) fn check(config: &Config) -> Result<(), Problem> {
     Ok(())
 }
 
+/// Names the fallbacks that tenants with a budget in money would pass over.
+pub(super) fn warnings(config: &Config) -> Vec<String> {
+    let mut budgets = config.tenants.values().filter_map(|tenant| tenant.budget);
+    if !budgets.any(|budget| budget.unit == BudgetUnit::Cost) {
+        return Vec::new();
+    }
+    let targets = config.models.values().flat_map(|model| &model.fallback);
+    let unpriced =
+        targets.filter_map(|target| target.model.as_ref()).filter(|model| !has_price(config, model));
+    unpriced
+        .map(|model| {
+            format!("the fallback `{model}` has no price, so tenants with a budget in money will not get it")
+        })
+        .collect()
+}
+
 /// As far as the config alone can tell. Ollama lists `name` as `name:latest`.
 fn has_price(config: &Config, name: &str) -> bool {
     let own = |name: &str| {
@@ -130,6 +146,9 @@ mod tests {
             let error = load(more, tenant).unwrap_err();
             assert!(error.contains(words), "{tenant}: {error}");
         }
+        let falls_back = format!("{priced}\nmodels.m.fallback = [{{ model = 'free' }}]");
+        let warnings = load(&falls_back, "budget = { cost = 5, per = 'day' }").unwrap().warnings();
+        assert!(warnings.iter().any(|warning| warning.contains("`free` has no price")), "{warnings:?}");
         load(priced, "budget = { cost = 5, per = 'week' }\nmodels = ['m', 'alias', 'x-*']").unwrap();
     }
 }

@@ -115,6 +115,7 @@ impl Config {
         for (name, tenant) in &self.tenants {
             warnings.extend(tenant.known_keys.iter().filter_map(|key| key.warning(name, now)));
         }
+        warnings.extend(budget::warnings(self));
         warnings.extend(self.identity.as_ref().and_then(Identity::warning));
         if self.has_tenants() && self.server.secret.is_none() {
             warnings.push(

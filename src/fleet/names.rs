@@ -41,6 +41,15 @@ impl Fleet {
         own(name).or_else(|| own(layout.configured(name)?.1.model.as_deref()?))
     }
 
+    /// The price of a call to `name` that `model` serves. A canary's candidate has its own price, if it states one.
+    pub fn served_price(&self, name: &str, model: &str) -> Option<Price> {
+        let layout = self.layout.load();
+        let is_candidate = layout.configured(name).is_some_and(|(_, configured)| {
+            configured.canary.as_ref().is_some_and(|canary| canary.model.as_deref() == Some(model))
+        });
+        is_candidate.then(|| self.stated_price(model)).flatten().or_else(|| self.stated_price(name))
+    }
+
     /// The canonical names of the models that clients can name, or of those of them that are `allowed`.
     /// It stops at about `most`, so that its cost need not grow with the fleet's lists.
     pub fn model_names(&self, allowed: Option<&[String]>, most: usize) -> BTreeSet<Arc<str>> {

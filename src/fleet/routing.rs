@@ -123,7 +123,12 @@ impl Fleet {
         let layout = self.layout.load();
         let own =
             |name: &str| Some(layout.configured(name)?.1.fallback.clone()).filter(|list| !list.is_empty());
-        own(name).or_else(|| self.names_of(name).iter().find_map(|name| own(name))).unwrap_or_default()
+        let by_any_name =
+            |name: &str| own(name).or_else(|| self.names_of(name).iter().find_map(|name| own(name)));
+        // An alias that has none takes that of its model, as it does the price.
+        by_any_name(name)
+            .or_else(|| by_any_name(layout.configured(name)?.1.model.as_deref()?))
+            .unwrap_or_default()
     }
 
     /// Where `target` leads a request for `model` that `refused` has not served.

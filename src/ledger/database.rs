@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior, params};
@@ -54,10 +54,13 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 /// The hours that are read under one lock.
 const SLICE: i64 = 6 * HOUR;
 
+const CHECK_INTERVAL: Duration = Duration::from_secs(600);
+
 pub(super) struct Database {
     pub id: Arc<str>,
     connection: Connection,
     inode: u64,
+    opened: Instant,
 }
 
 impl Database {
@@ -84,7 +87,18 @@ impl Database {
 
     fn on(connection: Connection, path: &Path) -> anyhow::Result<Self> {
         let id: String = connection.query_row("SELECT id FROM ledger", [], |row| row.get(0))?;
-        Ok(Self { id: id.into(), connection, inode: path.metadata()?.ino() })
+        Ok(Self { id: id.into(), connection, inode: path.metadata()?.ino(), opened: Instant::now() })
+    }
+
+    pub fn set_id(&mut self, id: Arc<str>) -> rusqlite::Result<()> {
+        self.connection.execute("UPDATE ledger SET id = ?", [&*id])?;
+        self.id = id;
+        Ok(())
+    }
+
+    /// Damage to a page that SQLite has cached, or never reads, shows only when the file is opened again.
+    pub fn needs_check(&self) -> bool {
+        self.opened.elapsed() > CHECK_INTERVAL
     }
 
     /// False once the file has been moved, deleted or replaced.

@@ -153,10 +153,20 @@ impl Ledger {
         database: &mut Option<Database>,
         work: impl FnOnce(&mut Database) -> rusqlite::Result<T>,
     ) -> anyhow::Result<T> {
-        let mut file = match database.take().filter(|file| file.is_at(&self.path)) {
+        let mut file = match database.take().filter(|file| file.is_at(&self.path) && !file.needs_check()) {
             Some(file) => file,
             None => {
-                let file = Database::open(&self.path)?;
+                let (known, size) = (self.id(), self.path.metadata().map(|file| file.len()).ok());
+                // Whoever emptied it may be copying a backup into it.
+                anyhow::ensure!(
+                    known.is_none() || size != Some(0),
+                    "it has been emptied; delete it to start anew"
+                );
+                let mut file = Database::open(&self.path)?;
+                if let Some(id) = known.filter(|_| size.is_none()) {
+                    // The store knows this gateway's spending by that id, and would count it again under another.
+                    file.set_id(id)?;
+                }
                 *self.id.lock() = Some(file.id.clone());
                 file
             }

@@ -215,3 +215,17 @@ fn memory_is_bounded_and_gives_up_detail_before_totals() {
     assert_eq!(pending.rows.len(), pending::MAX_ROWS);
     assert_eq!((kept + pending.lost_requests) as usize, pending::MAX_DETAILED_ROWS + 10 + pending::MAX_ROWS);
 }
+
+#[test]
+fn an_emptied_file_is_left_alone_and_a_new_one_keeps_the_ledgers_id() {
+    let folder = TempDir::new().unwrap();
+    let (ledger, path) = (filled(&folder), folder.path().join(database::FILE_NAME));
+    let id = ledger.id();
+    fs::write(&path, "").unwrap();
+    ledger.add(entry(this_hour(), "a", "k"), ONE);
+    (0..3).for_each(|_| ledger.flush());
+    assert!(ledger.health().error.is_some() && path.metadata().unwrap().len() == 0);
+    fs::remove_file(&path).unwrap();
+    ledger.flush();
+    assert_eq!((open(&folder).id(), requests_on_disk(&folder)), (id, 1));
+}

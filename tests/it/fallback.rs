@@ -129,6 +129,21 @@ async fn a_fallback_needs_no_right_is_billed_as_served_and_is_not_cached() {
 }
 
 #[tokio::test]
+async fn an_alias_takes_its_models_fallback_and_a_candidate_has_its_own_price() {
+    let (main, cloud) = (Mock::start(), cloud());
+    let config = hosted(&cloud, "")
+        + TO_CLOUD
+        + "models.m.price.output = 1000000.0\nmodels.small.price.output = 3000000.0\nmodels.'nick-*'.model = 'm'
+           models.trial = { model = 'm', canary = { pool = 'cloud', model = 'small', weight = 1.0 } }";
+    let gateway = Gateway::start(&[&main], &config).await;
+    main.always(Script::error(500));
+    for model in ["nick-1", "trial"] {
+        assert_eq!(gateway.send(&Request::chat("Hi").set("model", model)).await.ok().content(), "cloud");
+    }
+    assert!(gateway.log(2).await.iter().all(|line| line["cost"] == 6.0));
+}
+
+#[tokio::test]
 async fn a_private_pool_is_reached_only_through_an_alias() {
     let (main, cloud) = (Mock::start(), cloud());
     let config = pool("cloud", &[&cloud])

@@ -1,6 +1,6 @@
 //! A usage report as a table, as CSV or as JSON.
 
-use crate::ledger::{Query, Report, Usage};
+use crate::ledger::{Dimension, Query, Report, Usage};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(super) enum Format {
@@ -45,7 +45,11 @@ fn csv(report: &Report) -> anyhow::Result<String> {
     for (names, usage) in report.rows() {
         let figures =
             counts(usage).map(|count| count.to_string()).into_iter().chain([usage.cost.to_string()]);
-        writer.write_record(names.iter().map(|name| spreadsheet_text(name)).chain(figures))?;
+        let cells = report.by.iter().zip(names).map(|(dimension, name)| match dimension {
+            Dimension::Month | Dimension::Day | Dimension::Hour => name.clone(),
+            _ => spreadsheet_text(name),
+        });
+        writer.write_record(cells.chain(figures))?;
     }
     Ok(String::from_utf8(writer.into_inner()?)?)
 }
@@ -54,8 +58,10 @@ fn csv(report: &Report) -> anyhow::Result<String> {
 fn spreadsheet_text(name: &str) -> String {
     let name = printable(name);
     let is_formula = name.trim_start().starts_with(['=', '+', '-', '@']);
-    let is_number =
-        name.trim().parse::<f64>().is_ok() && name.contains(|letter: char| letter.is_ascii_digit());
+    // Numbers, sums of money, percentages and dates have many spellings, but few of them have a word.
+    let has_word = name.contains(|letter: char| letter.is_alphabetic() && !"eE".contains(letter));
+    let is_number = !has_word && name.contains(|letter: char| letter.is_ascii_digit())
+        || ["true", "false"].iter().any(|word| name.trim().eq_ignore_ascii_case(word));
     // Where the list separator is a semicolon, one inside a name starts a new cell.
     let name = [";=", ";+", ";-", ";@"]
         .iter()
@@ -71,7 +77,9 @@ fn table(report: &Report, query: &Query) -> String {
         (None, None) => "for all time".into(),
     };
     if report.rows().next().is_none() {
-        return format!("No usage is recorded {span}.\n");
+        let whose =
+            query.tenant.as_ref().map(|tenant| format!(" for the tenant {tenant:?}")).unwrap_or_default();
+        return format!("No usage is recorded{whose} {span}.\n");
     }
     let (names, decimals) = (report.by.len(), cost_decimals(report));
     let line = |names: Vec<String>, usage: Usage| {
@@ -128,6 +136,9 @@ mod tests {
     fn names_in_csv_stay_text_in_a_spreadsheet() {
         for (name, cell) in [
             ("=1+1", "'=1+1"),
+            ("50%", "'50%"),
+            ("3-4", "'3-4"),
+            ("TRUE", "'TRUE"),
             (" @SUM(A1)", "' @SUM(A1)"),
             ("-ops", "'-ops"),
             ("+1", "'+1"),
@@ -137,7 +148,7 @@ mod tests {
             ("12e45678", "'12e45678"),
             ("a,\"b\"", "a,\"b\""),
             ("inf", "inf"),
-            ("2026-03-01", "2026-03-01"),
+            ("2026-03-01", "'2026-03-01"),
         ] {
             let text = render(Format::Csv, &[(name, 0.0000002)]);
             let row = csv::Reader::from_reader(text.as_bytes()).records().next().unwrap().unwrap();

@@ -68,6 +68,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             !(source.contains("://") && source.contains('@')),
             "a URL may not hold a password: use --admin-token or HOPWISE_ADMIN_TOKEN"
         );
+        ensure!(
+            source.contains("://") || Path::new(source).is_dir(),
+            "{source} is neither a gateway's state_dir nor a URL such as http://127.0.0.1:8701"
+        );
         let read = if source.contains("://") {
             let patient = async { tokio::time::timeout(PATIENCE, fetch(source, &query, args)).await };
             runtime.block_on(patient).context("it did not answer in time").flatten()

@@ -99,7 +99,7 @@ impl PreparedRequest {
 
         let edits = guards::edits(&scan, &tenant, &config, &mut options.removed)?;
         let cap = tenant.config.max_output_tokens.map(u32::from);
-        let price = gateway.fleet.stated_price(&model);
+        let price = gateway.fleet.served_price(&model, &destination.model);
         if !endpoint.only_counts() && !tenant.can_pay(price) {
             return Err(crate::api::Code::NotAllowed.because(format!(
                 "Tenant {} has a budget in money, and this model has no price. Ask the operator to set one under [models].",
