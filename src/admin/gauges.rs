@@ -12,6 +12,7 @@ use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use super::replicas::{self, PoolView};
 use super::spending::aside;
 use super::{Admin, Problem, Shared};
+use crate::fleet::{Pool, Role};
 use crate::process::Resource;
 
 pub(super) async fn metrics(
@@ -22,6 +23,7 @@ pub(super) async fn metrics(
         process(&admin, &mut sheet)?;
         for view in replicas::view(&admin) {
             pool(&view, &mut sheet)?;
+            replicas_wanted(&view.pool, &mut sheet)?;
         }
         tenants(&admin, &mut sheet)?;
         identity(&admin, &mut sheet)?;
@@ -152,7 +154,7 @@ fn pool(PoolView { pool, queue, space, replicas }: &PoolView, sheet: &mut Sheet)
     sheet.put("queue_bytes", "The size of their bodies.", &labels, queue.queued_bytes as f64)?;
     sheet.put(
         "queue_age_seconds",
-        "How long the oldest has waited. Scale on this.",
+        "How long the oldest has waited.",
         &labels,
         queue.oldest_wait.as_secs_f64(),
     )?;
@@ -235,6 +237,28 @@ fn pool(PoolView { pool, queue, space, replicas }: &PoolView, sheet: &mut Sheet)
         )?;
     }
     Ok(())
+}
+
+fn replicas_wanted(pool: &Pool, sheet: &mut Sheet) -> Written {
+    let name = ("pool", &*pool.name);
+    let mut wanted = pool.scheduler(Role::Main).replicas_wanted();
+    if pool.settings().is_disaggregated() {
+        let prefill = pool.scheduler(Role::Prefill).replicas_wanted();
+        // A request needs one of each, and waits for only one at a time.
+        let least = u32::from(prefill > 0 || wanted > 0);
+        let stages = [("prefill", prefill.max(least)), ("decode", wanted.max(least))];
+        for (stage, count) in stages {
+            let help = "The replicas that one stage of a disaggregated pool should have.";
+            sheet.put("stage_replicas_wanted", help, &[name, ("stage", stage)], f64::from(count))?;
+        }
+        wanted = stages.iter().map(|(_, count)| count).sum();
+    }
+    sheet.put(
+        "replicas_wanted",
+        "The replicas that it should have. Scale on this.",
+        &[name],
+        f64::from(wanted),
+    )
 }
 
 /// Tenants appear once they have sent something. A model that a reload has removed is left out.

@@ -37,6 +37,8 @@ pub struct Pool {
     pub handover: Time,
     pub max_index_size: Size,
     pub connect_timeout: Time,
+    /// How long a new replica takes to become ready, which is how far `hopwise_replicas_wanted` looks ahead.
+    pub replica_startup: Time,
     pub first_token_timeout: Time,
     /// Unset, it depends on the request.
     pub stall_timeout: Option<Time>,
@@ -67,6 +69,7 @@ impl Default for Pool {
             handover: Time::seconds(0),
             max_index_size: Size::mebibytes(64),
             connect_timeout: Time::seconds(2),
+            replica_startup: Time::seconds(300),
             first_token_timeout: Time::seconds(600),
             stall_timeout: None,
             resume: false,

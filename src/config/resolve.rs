@@ -211,6 +211,7 @@ fn check_pool(at: &str, pool: &mut Pool, files: &mut Files<'_>) -> Checked {
             ("connect_timeout", Some(pool.connect_timeout)),
             ("first_token_timeout", Some(pool.first_token_timeout)),
             ("stall_timeout", pool.stall_timeout),
+            ("replica_startup", Some(pool.replica_startup)),
         ],
     )?;
     pool.replicas_file = pool.replicas_file.take().map(|path| files.folder.join(path));

@@ -114,6 +114,10 @@ impl SchedulerDriver {
         self.with(|state, now| state.scheduler.snapshot(now))
     }
 
+    pub fn replicas_wanted(&self) -> u32 {
+        self.with(|state, now| state.scheduler.replicas_wanted(now))
+    }
+
     /// The working set of one of its snapshots, against the capacity of the replicas that may get work.
     pub fn cache_space(&self, snapshot: &Snapshot) -> CacheSpace {
         self.state.lock().cache_space(snapshot)

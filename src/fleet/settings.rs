@@ -71,6 +71,7 @@ impl Settings {
                 Role::Main if self.is_disaggregated() => Stage::Decode,
                 Role::Main => Stage::Mixed,
             },
+            startup: self.config.replica_startup.0,
             share: self.shared && (role == Role::Main || self.is_disaggregated()),
             ..Limits::default()
         }

@@ -27,6 +27,7 @@ mod snapshot;
 mod tests;
 mod tuning;
 mod types;
+mod wanted;
 mod worker;
 
 use std::hash::Hash;

@@ -15,6 +15,7 @@ use super::queue::hold::Held;
 use super::queue::reserve::Reserve;
 use super::queue::shares::{Claimant, FlowId, Shares};
 use super::session::Sessions;
+use super::wanted::Wanted;
 use super::worker::{Worker, WorkerId};
 use super::{Decision, EngineLoad, Job, JobId, Limits, Mechanism, ReplicaFacts, ReplicaId, Shunned};
 
@@ -46,6 +47,7 @@ pub struct Scheduler {
     pub(super) refusals: RefusalStreak,
     pub(super) reserve: Reserve,
     pub(super) peers: PeerState,
+    pub(super) wanted: Wanted,
     /// Until when a job that no replica serves may wait for one.
     pub(super) expecting_until: Option<Duration>,
     pub(super) now: Duration,
@@ -173,6 +175,11 @@ impl Scheduler {
         super::duration(gap * f64::from(tokens))
     }
 
+    /// The jobs that wait, for time or for cache space.
+    pub fn queued(&self) -> usize {
+        self.waiters.len()
+    }
+
     pub(super) fn uses(&self, mechanism: Mechanism) -> bool {
         self.limits.mechanisms.has(mechanism)
     }
@@ -190,6 +197,7 @@ impl Scheduler {
     /// Notes the time, and returns it in seconds.
     pub(super) fn advance(&mut self, now: Duration) -> f64 {
         self.now = self.now.max(now);
+        self.sample_load(self.now.as_secs_f64());
         self.now.as_secs_f64()
     }
 

@@ -310,3 +310,33 @@ pub const HIT_RATE_MEMORY: f64 = 100.0;
 pub const BLIND_AFTER: f64 = 4.0;
 /// A whole response shows the pace with no prefill if others' prefill took under this share of its time.
 pub const QUIET_SHARE: f64 = 0.25;
+
+// Replicas wanted
+
+/// Samples of the load in the time that a replica takes to start, which is the time scale of all this.
+pub const STARTUP_SAMPLES: usize = 150;
+/// The present load is a mean over this many: enough to pass over a burst, and little delay beside a start-up.
+pub const LOAD_SAMPLES: usize = 30;
+/// Its trend is fitted to this many. Over less than two start-ups, noise would be carried too far ahead.
+pub const TREND_SAMPLES: usize = 300;
+/// A trend adds at most this share, since a step looks like a steep climb for a while.
+pub const MOST_GROWTH: f64 = 0.5;
+/// A replica is given up only if the others could take this multiple of the load, so that noise does not bring it back.
+pub const FALL_MARGIN: f64 = 1.05;
+/// The shares that should be in use: of the time for prefill, of the load at which streams just keep
+/// their pace, of slots and KV memory, and of the caches. The rest is for bursts and uneven placement.
+pub const PREFILL_FILL: f64 = 0.9;
+pub const DECODE_FILL: f64 = 0.8;
+pub const ROOM_FILL: f64 = 0.75;
+pub const CACHE_FILL: f64 = 0.8;
+/// Spare workers for each root of those that prefill keeps busy, if one prompt can use up another's time.
+pub const SPARE_WORKERS: f64 = 2.0;
+/// Demand is taken to be at most this multiple of what is served, since refused clients try again.
+pub const MOST_UNSERVED: f64 = 3.0;
+/// Seconds that people wait for a first token without minding. A longer wait is demand that is not met.
+pub const LONG_WAIT: f64 = 2.0;
+/// Seconds of pause through which a session's context is worth a place in a cache. Most tools end sooner.
+pub const SESSION_PAUSE: f64 = 60.0;
+/// The last replica is wanted for this many start-ups after the last request, so that one which a refused
+/// request has asked for is there when the client comes back.
+pub const IDLE_STARTUPS: f64 = 3.0;

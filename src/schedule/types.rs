@@ -42,6 +42,8 @@ pub struct Limits {
     /// How long after its arrival a job that no replica serves may wait for one, if [`Job::waits_for_replica`].
     pub wait_for_replica: Duration,
     pub stage: Stage,
+    /// How long a new replica takes to become ready.
+    pub startup: Duration,
     /// Collect [`PeerEvent`](super::PeerEvent) for other gateways.
     pub share: bool,
     pub mechanisms: Mechanisms,
@@ -49,6 +51,7 @@ pub struct Limits {
 
 impl Limits {
     pub const WAIT: Duration = Duration::from_secs(60);
+    pub const STARTUP: Duration = Duration::from_secs(300);
     pub const HOLD: Duration = Duration::from_secs(300);
 }
 
@@ -62,6 +65,7 @@ impl Default for Limits {
             max_wait: None,
             wait_for_replica: Duration::ZERO,
             stage: Stage::Mixed,
+            startup: Self::STARTUP,
             share: false,
             mechanisms: Mechanisms::default(),
         }

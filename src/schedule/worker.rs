@@ -52,6 +52,8 @@ pub(super) struct Worker {
     pub curve: Curve,
     presumed: bool,
     pub backlog: Backlog,
+    /// Seconds of prefill that all gateways have sent it since the load was last sampled.
+    pub prefill_sent: f64,
     pub pace: Pace,
     pub peers: PeerLoads,
     pub in_flight: u32,
@@ -165,6 +167,7 @@ impl Worker {
         self.backlog.push(now, key, span, first_token, &self.curve);
         self.open_since = self.open_since.filter(|_| self.opens_in(now) == 0.0);
         let work = self.curve.work(span);
+        self.prefill_sent += work;
         let limit = now + self.backlog.left(now, &self.curve) + REST_LIMIT * self.curve.unit();
         self.rest_until = (self.rest_until.max(now) + (1.0 + REST) * work).min(limit);
     }
@@ -172,6 +175,7 @@ impl Worker {
     /// Takes back a [`Worker::send`] whose work was never done.
     pub fn unsend(&mut self, span: Span) {
         self.backlog.uncount(span);
+        self.prefill_sent -= self.curve.work(span);
         self.rest_until -= (1.0 + REST) * self.curve.work(span);
     }
 
@@ -268,6 +272,16 @@ impl Worker {
     pub fn load(&self, now: f64) -> f64 {
         let unknown = self.report(now).map_or(0.0, |report| report.running + report.waiting);
         f64::from(self.sequences) + self.peers.in_flight(now) + unknown
+    }
+
+    /// The share of its slots or of its KV memory that running jobs hold, whichever is more.
+    pub fn occupancy(&self, now: f64, limits: &Limits) -> f64 {
+        let slots = self.cap(limits).map_or(0.0, |cap| self.load(now) / f64::from(cap.max(1)));
+        // Some engines count cached prefixes as memory in use, so the gateways' own sum is what counts.
+        let capacity = self.index.capacity();
+        let capacity = capacity.reported().or(capacity.bound()).filter(|_| self.facts.slots.is_none());
+        let memory = capacity.map_or(0.0, |bytes| self.used_bytes(now) / bytes.max(1.0));
+        slots.max(memory).min(1.0)
     }
 
     pub fn prefilling(&self) -> u32 {

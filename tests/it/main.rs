@@ -35,6 +35,7 @@ mod patterns;
 mod prefixes;
 mod queue;
 mod ranks;
+mod replicas_wanted;
 mod resume;
 mod rollouts;
 mod routes;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
+use super::autoscale::Rule;
 use super::{BLOCK_TOKENS, Policy, Setup};
 use crate::lab::sim::engine::{EngineArgs, Profile, Spec};
 use crate::lab::sim::{CachedCounts, HoldBack};
@@ -53,6 +54,20 @@ pub struct Args {
     /// Tell the gateway their deadlines, which agents otherwise do not
     #[arg(long, help_heading = "Agents", requires = "users", conflicts_with = "no_deadlines")]
     deadlines: bool,
+
+    /// Play a day that peaks at --rate, on up to --replicas, under each of these rules: wanted, fixed:REPLICAS,
+    /// or queue:LENGTH[:TIME] for one replica to that many waiting requests, scaling down after that time
+    #[arg(long, help_heading = "Autoscaling", value_name = "RULE", value_delimiter = ',')]
+    #[arg(conflicts_with_all = ["users", "flood", "arrivals", "requests", "policy", "prefill"])]
+    pub(super) autoscale: Vec<Rule>,
+    /// The time into which the day's curve is squeezed
+    #[arg(long, help_heading = "Autoscaling", value_name = "TIME", default_value = "2h", value_parser = time)]
+    #[arg(requires = "autoscale")]
+    pub(super) day: Duration,
+    /// How long a new replica takes to become ready
+    #[arg(long, help_heading = "Autoscaling", value_name = "TIME", default_value = "5m", value_parser = time)]
+    #[arg(requires = "autoscale")]
+    startup: Duration,
 
     /// The policies to compare, separated by commas
     #[arg(long, value_enum, value_delimiter = ',', default_value = "hopwise,least-connections")]
@@ -134,6 +149,7 @@ impl Args {
             prefill_engines: usize::from(self.prefill) * ranks,
             gateways: self.gateways.into(),
             max_wait: self.max_wait.map(|wait| wait.mul_f64(self.slowdown)),
+            startup: self.startup,
             yardstick: self.yardstick().slowed(self.slowdown),
             deadlines: if self.users.is_empty() { !self.no_deadlines } else { self.deadlines },
             agents_apart: self.own_tenant,
@@ -170,7 +186,7 @@ fn scale(text: &str) -> Result<f64, &'static str> {
     number.ok_or("expected a number from 0.001 to 10")
 }
 
-fn time(text: &str) -> Result<Duration, &'static str> {
+pub(super) fn time(text: &str) -> Result<Duration, &'static str> {
     let time =
         humantime::parse_duration(text).ok().filter(|time| !time.is_zero() && time.as_secs() <= 86_400);
     time.ok_or("expected a time of up to a day, such as 15m")

@@ -16,6 +16,9 @@ use crate::lab::workload::{Arrivals, Request, as_tenants, trace};
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut setup = args.setup()?;
+    if !args.autoscale.is_empty() {
+        return super::day::run(&args, &setup);
+    }
     let sources = Sources::read(&args, setup.seed)?;
     let Rules { max_prompt_tokens, max_output_tokens, scale, .. } = sources.rules;
     let longest = f64::from(max_prompt_tokens + max_output_tokens) * scale;

@@ -3,8 +3,10 @@
 //! One setup and one workload always give one result, in far less than real time.
 
 mod args;
+mod autoscale;
 mod baseline;
 mod command;
+mod day;
 mod router;
 mod score;
 mod table;
@@ -25,7 +27,7 @@ pub use trial::{Trial, TrialScore};
 use super::sim::engine::Spec;
 use super::sim::{CachedCounts, HoldBack};
 use super::workload::Yardstick;
-use crate::schedule::Mechanisms;
+use crate::schedule::{Limits, Mechanisms};
 
 /// Everything about a run except its traffic.
 #[derive(Clone, Debug)]
@@ -41,6 +43,8 @@ struct Setup {
     /// Requests go to each in turn.
     gateways: usize,
     max_wait: Option<Duration>,
+    /// How long a new replica takes to become ready.
+    startup: Duration,
     yardstick: Yardstick,
     /// By the place of a request in the traffic.
     targets: Vec<Targets>,
@@ -83,6 +87,7 @@ impl Default for Setup {
             prefill_engines: 0,
             gateways: 1,
             max_wait: None,
+            startup: Limits::STARTUP,
             yardstick: Yardstick::default(),
             targets: Vec::new(),
             deadlines: true,

@@ -20,6 +20,7 @@ pub(super) struct Router {
     ranks: usize,
     addresses_ranks: bool,
     ids: Vec<ReplicaId>,
+    facts: Vec<ReplicaFacts>,
     requests: BTreeMap<JobId, usize>,
 }
 
@@ -38,6 +39,7 @@ impl Router {
             stage,
             share: setup.gateways > 1,
             max_wait: setup.max_wait,
+            startup: setup.startup,
             mechanisms: setup.mechanisms,
             ..Limits::default()
         });
@@ -51,11 +53,11 @@ impl Router {
                 ranks: ranks as u32,
                 ..ReplicaFacts::default()
             };
-            let id = scheduler.add_replica(Duration::ZERO, facts);
+            let id = scheduler.add_replica(Duration::ZERO, facts.clone());
             scheduler.set_available(Duration::ZERO, id, true);
-            id
+            (id, facts)
         };
-        let ids = engines.clone().step_by(setup.ranks).map(add).collect();
+        let (ids, facts) = engines.clone().step_by(setup.ranks).map(add).collect();
         let baseline = (setup.policy != Policy::Hopwise).then(|| Baseline::new(setup.policy, engines.len()));
         Self {
             scheduler,
@@ -64,6 +66,7 @@ impl Router {
             ranks: setup.ranks,
             addresses_ranks,
             ids,
+            facts,
             requests: BTreeMap::new(),
         }
     }
@@ -132,6 +135,16 @@ impl Router {
             self.requests.remove(&job);
             self.scheduler.finish(now, job, finish);
         }
+    }
+
+    pub fn set_available(&mut self, now: Duration, replica: usize, available: bool) {
+        self.scheduler.set_available(now, self.ids[replica], available);
+    }
+
+    /// Puts a new replica, which is not available yet, in the place of one that has stopped.
+    pub fn replace(&mut self, now: Duration, replica: usize) {
+        self.scheduler.remove_replica(now, self.ids[replica]);
+        self.ids[replica] = self.scheduler.add_replica(now, self.facts[replica].clone());
     }
 
     /// Tells the scheduler what the engines' metrics say, if they have any.

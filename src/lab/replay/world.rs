@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::autoscale::Autoscaler;
 use super::router::{Router, Routing};
 use super::score::RequestResult;
 use super::traffic::{Agents, Traffic};
@@ -18,6 +19,20 @@ pub(super) fn play(setup: &Setup, traffic: &Traffic) -> Vec<RequestResult> {
     let mut world = World::new(setup, traffic);
     let end = traffic.agents.as_ref().map_or(Duration::ZERO, Agents::end);
     while (world.unfinished > 0 || world.now < end) && world.step() {}
+    world.flights.into_iter().map(|flight| flight.outcome).collect()
+}
+
+/// Runs requests on a fleet whose replicas `autoscaler` starts and stops.
+pub(super) fn play_scaled(
+    setup: &Setup,
+    traffic: &Traffic,
+    autoscaler: &mut Autoscaler,
+) -> Vec<RequestResult> {
+    let mut world = World::new(setup, traffic);
+    autoscaler.announce(world.now, &mut world.routers);
+    while world.unfinished > 0 && world.step() {
+        autoscaler.advance(world.now, &mut world.routers, &mut world.engines);
+    }
     world.flights.into_iter().map(|flight| flight.outcome).collect()
 }
 

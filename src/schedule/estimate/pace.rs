@@ -151,6 +151,16 @@ impl Pace {
         (self.tokens > 0.0).then(|| self.seconds / self.tokens)
     }
 
+    /// The share of its time that goes on more than the bare steps of one stream, and the share at which
+    /// its streams would fall to their guarded pace. Unlike the gap, that share is in proportion to the load.
+    pub fn busy_share(&self, now: f64, unit: f64) -> Option<(f64, f64)> {
+        let (gap, best) = (self.gap(now)?, self.per_token(self.best));
+        let targets = self.guards.iter().filter_map(|guard| guard.reachable(best));
+        let guarded = targets.reduce(f64::min).map(|target| GUARD * target);
+        let guarded = guarded.unwrap_or((CRAWL * best).max(CRAWL_UNITS * unit));
+        (gap > best).then(|| (1.0 - best / gap, 1.0 - best / guarded))
+    }
+
     pub fn strain(&self, now: f64, flow: FlowId) -> Strain {
         if self.gap(now).is_none() {
             return Strain::None;

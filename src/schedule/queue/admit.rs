@@ -58,7 +58,14 @@ impl Waiter {
 
 impl Scheduler {
     /// An immediate dispatch comes out of the next [`Scheduler::poll`].
-    pub fn submit(&mut self, now: Duration, mut job: Job) -> Result<JobId, Refusal> {
+    pub fn submit(&mut self, now: Duration, job: Job) -> Result<JobId, Refusal> {
+        let demand = self.demand_of(&job);
+        let answer = self.admit(now, job);
+        self.note_offered(demand, answer.err());
+        answer
+    }
+
+    fn admit(&mut self, now: Duration, mut job: Job) -> Result<JobId, Refusal> {
         let now = self.advance(now);
         // Waiters come first, so any room that is left after this is room that they do not want.
         self.catch_up();

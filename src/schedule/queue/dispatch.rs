@@ -92,6 +92,7 @@ impl Scheduler {
         let fresh_tokens = job.prompt.tokens() - job.prompt.tokens_to(candidate.held.bytes);
         let charged = charge(stage, fresh_tokens, self.tenants.expected_output(&job));
         let is_opaque = job.prompt.is_opaque(candidate.held.bytes);
+        self.note_sent(&job, self.workers[candidate.at].curve.work(span));
         self.shares.start(&job);
         self.queue.serve(&job, charged);
         self.averages.span =

@@ -16,6 +16,7 @@ mod saving;
 mod sharing;
 mod shunning;
 mod stranded;
+mod wanted;
 
 use std::collections::{BTreeMap, BTreeSet};
 
