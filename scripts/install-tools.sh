@@ -30,6 +30,8 @@ from_conda() {
     done
 }
 
+command -v etcd >/dev/null || from_conda etcd=3.4.16 etcd
+command -v kube-apiserver >/dev/null || from_conda kubernetes-server=1.34.3 kube-apiserver
 # Debian 12 has no Valkey, and a Node.js too old for OpenAI's SDK.
 command -v valkey-server >/dev/null || from_conda valkey-server=9.1.0 valkey-server
 node -e 'process.exit(parseInt(process.versions.node) < 22 ? 1 : 0)' 2>/dev/null ||

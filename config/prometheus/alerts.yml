@@ -100,6 +100,37 @@ groups:
         annotations:
           summary: Replica {{ $labels.replica }} is much slower than its siblings
           action: Compare its hardware, clocks and flags with theirs. In a mixed fleet, silence this.
+      - alert: HopwiseGpuThrottled
+        # A power cap is usual under load, so it counts only on a replica that is slow.
+        expr: >-
+          max by (job, pool, replica, reason) (hopwise_replica_gpu_throttled{reason!="power-cap"}) == 1
+          or (max by (job, pool, replica, reason) (hopwise_replica_gpu_throttled) == 1
+          and on (job, pool, replica) hopwise_replica_slowness_ratio > 1.5)
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: A GPU of replica {{ $labels.replica }} is throttled ({{ $labels.reason }})
+          action: Look at the machine's cooling, its power supply and the GPU's power limit.
+      - alert: HopwiseGpuError
+        expr: max by (job, pool, replica) (hopwise_replica_gpu_xid) > 0
+        labels: { severity: ticket }
+        annotations:
+          summary: A GPU of replica {{ $labels.replica }} reports XID error {{ $value }}
+          action: Find it in the machine's kernel log. If the hardware is at fault, drain the replica and reset the GPU.
+      - alert: HopwiseGpuExporterDown
+        expr: max by (job, pool, replica) (hopwise_replica_gpu_exporter_up) == 0
+        for: 15m
+        labels: { severity: ticket }
+        annotations:
+          summary: Nothing is known of the GPUs of replica {{ $labels.replica }}
+          action: See gpus_error in /api/replicas on the admin port.
+      - alert: HopwiseDiscoveryDown
+        expr: hopwise_discovery_up == 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: Pool {{ $labels.pool }} cannot follow {{ $labels.service }}, so new pods get no requests
+          action: See services in /api/replicas on the admin port.
       - alert: HopwiseBudgetLow
         expr: min by (job, tenant, per) (hopwise_tenant_budget_remaining / hopwise_tenant_budget_limit) > 0 < 0.1
         labels: { severity: ticket }

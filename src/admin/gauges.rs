@@ -12,7 +12,8 @@ use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use super::replicas::{self, PoolView};
 use super::spending::aside;
 use super::{Admin, Problem, Shared};
-use crate::fleet::{Pool, Role};
+use crate::fleet::{Pool, Replica, Role};
+use crate::observe::Throttle;
 use crate::process::Resource;
 
 pub(super) async fn metrics(
@@ -177,8 +178,13 @@ fn pool(PoolView { pool, queue, space, replicas }: &PoolView, sheet: &mut Sheet)
         space.capacity_tokens.map(|tokens| tokens as f64),
     )?;
     sheet.put("prefix_index_bytes", "Memory of the prefix index.", &labels, queue.index_bytes as f64)?;
+    for (service, error) in pool.services() {
+        let (help, is_up) = ("Whether a Kubernetes Service is being followed.", u8::from(error.is_none()));
+        sheet.put("discovery_up", help, &[labels[0], ("service", &service)], f64::from(is_up))?;
+    }
     for (replica, learned) in replicas {
         let labels = [labels[0], ("replica", &*replica.name)];
+        gpus(replica, labels, sheet)?;
         if pool.settings().has_tenants {
             for (endpoint, isolation) in replica.profile().isolation() {
                 sheet.put(
@@ -259,6 +265,32 @@ fn replicas_wanted(pool: &Pool, sheet: &mut Sheet) -> Written {
         &[name],
         f64::from(wanted),
     )
+}
+
+fn gpus(replica: &Replica, labels: [(&str, &str); 2], sheet: &mut Sheet) -> Written {
+    let Some(gpus) = replica.gpus() else { return Ok(()) };
+    let flag = |on: bool| f64::from(u8::from(on));
+    sheet.put(
+        "replica_gpu_exporter_up",
+        "Whether an exporter reports its GPUs.",
+        &labels,
+        flag(gpus.is_ok()),
+    )?;
+    let Ok(gpus) = gpus else { return Ok(()) };
+    let trouble = replica.conditions().gpu;
+    for throttle in Throttle::ALL {
+        let labels = [labels[0], labels[1], ("reason", throttle.name())];
+        sheet.put(
+            "replica_gpu_throttled",
+            "Whether any of its GPUs is throttled.",
+            &labels,
+            flag(trouble.has(throttle)),
+        )?;
+    }
+    let xid = f64::from(trouble.xid.unwrap_or(0));
+    sheet.put("replica_gpu_xid", "The code of a recent or lasting XID error, or 0.", &labels, xid)?;
+    let hottest = gpus.values().filter_map(|gpu| gpu.celsius).reduce(f64::max);
+    sheet.put("replica_gpu_temperature_celsius", "Its hottest GPU.", &labels, hottest)
 }
 
 /// Tenants appear once they have sent something. A model that a reload has removed is left out.

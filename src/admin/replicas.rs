@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 
 use super::{Admin, Answer, Problem, Shared, millis, parse};
 use crate::config::{ReplicaUrl, Time};
-use crate::fleet::{Pool, Replica, Role, Rollout};
-use crate::observe::{COLD_FOR, CacheSpace, Conditions, SLOW_RATIO};
+use crate::fleet::{Gpus, Pool, Replica, Role, Rollout};
+use crate::observe::{COLD_FOR, CacheSpace, Conditions, SLOW_RATIO, Throttle};
 use crate::schedule::{EngineLoad, ReplicaSnapshot, Snapshot};
 
 /// A pool at one moment: its queue, and each replica with what the scheduler knows of it.
@@ -59,6 +59,7 @@ pub(super) async fn list(State(admin): Shared) -> Json<Value> {
             "queued_bytes": queue.queued_bytes,
             "oldest_wait_ms": millis(queue.oldest_wait),
             "held": queue.held,
+            "services": Value::from_iter(pool.services().into_iter().map(|(name, error)| json!({"name": name, "error": error}))),
             "working_set_tokens": space.working_set_tokens,
             "capacity_tokens": space.capacity_tokens,
             "replicas": replicas.iter().map(|(replica, learned)| describe(&pool, replica, learned)).collect::<Vec<_>>(),
@@ -86,7 +87,7 @@ fn describe(pool: &Pool, replica: &Replica, learned: &ReplicaSnapshot) -> Value 
     } else {
         (state.name(), state.reason())
     };
-    json!({
+    let mut described = json!({
         "name": replica.name,
         "role": if replica.role == Role::Prefill { "prefill" } else { "main" },
         "state": state,
@@ -123,7 +124,29 @@ fn describe(pool: &Pool, replica: &Replica, learned: &ReplicaSnapshot) -> Value 
         "sequence_cap": learned.sequence_cap,
         "samples": learned.samples,
         "reported": reported,
-    })
+    });
+    if let Some(pod) = replica.pod() {
+        described["pod"] = json!(pod);
+    }
+    if let Some(gpus) = replica.gpus() {
+        described["gpus_error"] = json!(gpus.as_ref().err());
+        described["gpus"] = describe_gpus(&gpus);
+    }
+    described
+}
+
+fn describe_gpus(gpus: &Gpus) -> Value {
+    let each = gpus.iter().flatten().map(|(index, gpu)| {
+        json!({
+            "index": index,
+            "celsius": gpu.celsius,
+            "sm_clock_mhz": gpu.sm_clock_mhz,
+            "watts": gpu.watts,
+            "throttled": gpu.trouble.throttles().map(Throttle::name).collect::<Vec<_>>(),
+            "xid": gpu.trouble.xid,
+        })
+    });
+    each.collect()
 }
 
 fn gauges(load: EngineLoad) -> Value {

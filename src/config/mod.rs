@@ -1,9 +1,11 @@
 //! Configuration: TOML text in, valid types out. docs/configuration.md describes every key.
 
 mod budget;
+mod dcgm;
 mod identity;
 mod jwks;
 mod keys;
+mod kubernetes;
 mod pattern;
 mod policy;
 mod pool;
@@ -20,9 +22,11 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 pub use budget::{Budget, BudgetUnit, Period};
+pub use dcgm::Dcgm;
 pub use identity::Identity;
 pub use jwks::Jwks;
 pub use keys::Key;
+pub use kubernetes::{Kubernetes, Service, ServicePort};
 pub use pattern::{is_pattern, matches};
 pub use policy::{Cache, CacheMode, Canary, Class, Model, Pin, Price, Target, Tenant};
 pub use pool::{Pool, ReplicaUrl};
@@ -50,6 +54,7 @@ pub struct Config {
     pub identity: Option<Identity>,
     pub cache: Option<Cache>,
     pub store: Option<Store>,
+    pub kubernetes: Kubernetes,
     pub tracing: Option<Tracing>,
     /// Every file that went into this config. A change to any of them calls for a reload.
     #[serde(skip)]

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use base64::Engine as _;
 use serde::Deserialize;
 
-use super::{Provider, Secret, Size, Time};
+use super::{Dcgm, Provider, Secret, Service, Size, Time};
 use crate::engine::{Engine, Protocol};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -47,6 +47,7 @@ pub struct Pool {
     /// Only a fallback, an alias or a canary that names it leads here.
     pub private: bool,
     pub provider: Option<Provider>,
+    pub dcgm: Vec<Dcgm>,
 }
 
 impl Default for Pool {
@@ -75,6 +76,7 @@ impl Default for Pool {
             resume: false,
             private: false,
             provider: None,
+            dcgm: Vec::new(),
         }
     }
 }
@@ -98,6 +100,8 @@ pub struct ReplicaUrl {
     pub tls: bool,
     /// Written `dns+http://`: every address of `host` is a replica of its own.
     pub each_address: bool,
+    /// Written `k8s://`: every endpoint of this Service is a replica, on a port that its slice gives.
+    pub service: Option<Service>,
     /// An IPv6 address keeps its brackets.
     pub host: String,
     pub port: u16,
@@ -110,7 +114,10 @@ pub struct ReplicaUrl {
 impl ReplicaUrl {
     /// The name in headers, logs and metrics. It never has credentials.
     pub fn name(&self) -> String {
-        format!("{}:{}{}", self.host, self.port, self.prefix)
+        match &self.service {
+            Some(service) => format!("{service}{}", self.prefix),
+            None => format!("{}:{}{}", self.host, self.port, self.prefix),
+        }
     }
 
     /// The host as DNS and TLS want it.
@@ -136,6 +143,9 @@ impl FromStr for ReplicaUrl {
     fn from_str(text: &str) -> Result<Self, String> {
         let bad = |what: &str| format!("{what}; a replica URL looks like http://127.0.0.1:8000");
         let text = text.trim();
+        if let Some((scheme @ ("k8s" | "k8s+http" | "k8s+https"), rest)) = text.split_once("://") {
+            return super::kubernetes::parse_url(rest, scheme == "k8s+https");
+        }
         let uri: http::Uri = text.trim_start_matches("dns+").parse().map_err(|_| bad("not a URL"))?;
         let (Some(scheme @ ("http" | "https")), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
             return Err(bad("the URL must start with http:// or https://"));
@@ -162,7 +172,15 @@ impl FromStr for ReplicaUrl {
         let path = uri.path().trim_end_matches('/');
         let prefix = path.strip_suffix("/v1").unwrap_or(path).to_owned();
         let host = authority.host().to_ascii_lowercase();
-        Ok(Self { tls, each_address: text.starts_with("dns+"), host, port, prefix, authorization })
+        Ok(Self {
+            tls,
+            each_address: text.starts_with("dns+"),
+            service: None,
+            host,
+            port,
+            prefix,
+            authorization,
+        })
     }
 }
 

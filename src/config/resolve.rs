@@ -21,6 +21,7 @@ pub(super) fn finish(mut config: Config, folder: &Path) -> Result<Config, Proble
     )?;
     let mut files = Files { folder, read: Vec::new() };
     process(&mut config, &mut files)?;
+    config.kubernetes.check(folder)?;
     for (name, pool) in &mut config.pools {
         check_pool(&named("pools", name)?, pool, &mut files)?;
     }
@@ -216,6 +217,9 @@ fn check_pool(at: &str, pool: &mut Pool, files: &mut Files<'_>) -> Checked {
     )?;
     pool.replicas_file = pool.replicas_file.take().map(|path| files.folder.join(path));
     pool.ca_file.as_mut().map(|path| files.text(path, &format!("{at}.ca_file"))).transpose()?;
+    for exporter in &mut pool.dcgm {
+        exporter.check(at)?;
+    }
     super::provider::check(at, pool)?;
     if let Some(provider) = &mut pool.provider {
         for (table, values) in [("headers", &mut provider.headers), ("query", &mut provider.query)] {

@@ -136,6 +136,7 @@ fn the_manual_has_every_key_and_no_other() {
         "tls.certificates",
         "pools.NAME",
         "pools.NAME.provider",
+        "pools.NAME.dcgm",
         "classes.NAME",
         "classes.NAME.overflow",
         "tenants.NAME",
@@ -147,6 +148,7 @@ fn the_manual_has_every_key_and_no_other() {
         "identity",
         "cache",
         "store",
+        "kubernetes",
         "tracing",
     ];
     let keys_of = |header: &str| -> Vec<String> {
@@ -154,7 +156,7 @@ fn the_manual_has_every_key_and_no_other() {
         message.split('`').skip(3).step_by(2).map(str::to_owned).collect()
     };
     for table in tables {
-        let is_list = table.ends_with("certificates") || table.ends_with("pinned");
+        let is_list = ["certificates", "pinned", "dcgm"].iter().any(|end| table.ends_with(end));
         let header = if is_list { format!("[[{table}]]") } else { format!("[{table}]") };
         let section = manual
             .split("\n#")

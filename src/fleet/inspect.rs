@@ -6,6 +6,7 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::discovery::{self, Sources};
+use super::gpus::Link;
 use super::isolation_proof::{self, Proof};
 use super::model_list::ModelLists;
 use super::monitor::{self, PATIENCE};
@@ -71,8 +72,26 @@ pub async fn inspect(plan: &Plan, experiments: Experiments) -> Vec<Finding> {
                 Err(error) => findings.push(blank(&host, Err(error))),
             }
         }
-        let looks = sources.members(&settings.config).into_iter().map(|(name, member)| async move {
+        for service in sources.service_names(&settings.config) {
+            match discovery::kubernetes::lookup(&settings.kubernetes, &service).await {
+                Ok(known) if known.endpoints.is_empty() => {
+                    findings.push(blank(&service.to_string(), Err("it has no ready endpoint".into())));
+                }
+                Ok(known) => drop(sources.services.insert(service, known)),
+                Err(error) => findings.push(blank(&service.to_string(), Err(error))),
+            }
+        }
+        let (members, sources) = (sources.members(&settings.config), &sources);
+        let looks = members.into_iter().map(|(name, member)| async move {
             let mut finding = blank(&name, Ok(String::new()));
+            if let Some(link) = Link::of(&member, settings, sources) {
+                match link.look(&member, settings).await {
+                    Ok(gpus) => finding.degraded.extend(gpus.iter().filter_map(|(index, gpu)| {
+                        Some(format!("its GPU {index} reports {}", gpu.trouble.words()?))
+                    })),
+                    Err(error) => finding.degraded.push(format!("nothing is known of its GPUs: {error}")),
+                }
+            }
             let connections = member.connections();
             let seen = timeout(PATIENCE, look(&connections, settings, &mut finding)).await;
             let seen = seen.unwrap_or(Err(ConnectError::TimedOut));

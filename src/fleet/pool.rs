@@ -78,6 +78,7 @@ impl Pool {
         pool.reconcile();
         pool.spawn(discovery::run(Arc::downgrade(&pool)));
         pool.spawn(drain::end_handovers(Arc::downgrade(&pool), pool.handover_changed.clone()));
+        pool.spawn(super::gpus::run(Arc::downgrade(&pool)));
         pool.spawn(ejection::run(Arc::downgrade(&pool)));
         pool.spawn(speeds::compare_speeds(Arc::downgrade(&pool)));
         pool

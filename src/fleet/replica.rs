@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
+use super::discovery::kubernetes::Pod;
+use super::gpus::Gpus;
 use super::health::{Health, State};
 use super::model_list::ModelList;
 use super::profile::Profile;
@@ -37,6 +39,7 @@ pub struct Replica {
     /// When it last became ready after being down or new.
     pub(super) up_since: Mutex<Option<Instant>>,
     pub(super) conditions: Mutex<Conditions>,
+    pub(super) gpus: Mutex<Option<Gpus>>,
     /// It was added to a pool that was already serving.
     pub(super) joined_late: bool,
     pub(super) joined_at: Instant,
@@ -65,12 +68,14 @@ const FROZEN_AFTER: Duration = Duration::from_secs(8);
 
 const BUSY_PROGRESS: Duration = Duration::from_secs(1);
 
-/// A replica as a config, a file or DNS names it.
+/// A replica as a config, a file, DNS or Kubernetes names it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
     pub url: ReplicaUrl,
-    /// For one address of a `dns+` name.
+    /// For one address of a `dns+` name or a Service.
     pub address: Option<IpAddr>,
+    /// Another pod at the same address is another replica.
+    pub pod: Option<Pod>,
     pub role: Role,
 }
 
@@ -88,6 +93,12 @@ impl Drop for InUse {
 }
 
 impl Member {
+    /// One endpoint of the Service that `url` names.
+    pub fn of_pod(url: &ReplicaUrl, address: SocketAddr, pod: &Pod, role: Role) -> Self {
+        let url = ReplicaUrl { service: None, port: address.port(), ..url.clone() };
+        Self { url, address: Some(address.ip()), pod: Some(pod.clone()), role }
+    }
+
     pub fn name(&self) -> String {
         match self.address {
             Some(address) => format!("{}{}", SocketAddr::new(address, self.url.port), self.url.prefix),
@@ -122,6 +133,7 @@ impl Replica {
             started: Mutex::default(),
             up_since: Mutex::default(),
             conditions: Mutex::default(),
+            gpus: Mutex::default(),
             joined_late,
             joined_at: Instant::now(),
             silent_since: Mutex::default(),
@@ -161,6 +173,11 @@ impl Replica {
     /// Its ranks, with their gauges at the last scrape.
     pub fn ranks(&self) -> Ranks {
         self.ranks.lock().clone()
+    }
+
+    /// The name of its pod, if Kubernetes gave one.
+    pub fn pod(&self) -> Option<&str> {
+        self.member.pod.as_ref().map(|pod| pod.name.as_str()).filter(|name| !name.is_empty())
     }
 
     pub fn conditions(&self) -> Conditions {

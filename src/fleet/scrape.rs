@@ -159,25 +159,25 @@ impl<'a> Page<'a> {
     }
 }
 
-struct Series<'a> {
-    name: &'a str,
+pub(super) struct Series<'a> {
+    pub name: &'a str,
     labels: &'a str,
-    value: &'a str,
+    pub value: &'a str,
 }
 
 impl<'a> Series<'a> {
-    fn parse(line: &'a str) -> Option<Self> {
+    pub fn parse(line: &'a str) -> Option<Self> {
         let (name, rest) = line.split_at(line.find(['{', ' '])?);
         let (labels, value) = rest.rsplit_once('}').unwrap_or(("", rest));
         Some(Self { name, labels, value: value.split_whitespace().next()? })
     }
 
-    fn label(&self, name: &str) -> Option<&'a str> {
+    pub fn label(&self, name: &str) -> Option<&'a str> {
         let mut pairs = self.labels.split(['{', ',']).filter_map(|pair| pair.split_once('='));
         pairs.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim_matches('"'))
     }
 
-    fn number(&self, label: &str) -> Option<u32> {
+    pub fn number(&self, label: &str) -> Option<u32> {
         self.label(label)?.parse().ok()
     }
 }

@@ -11,6 +11,9 @@ use crate::upstream::ClientOptions;
 pub struct Settings {
     pub config: config::Pool,
     pub client: ClientOptions,
+    /// For DCGM exporters, which get none of the pool's credentials.
+    pub(super) exporter_client: ClientOptions,
+    pub(super) kubernetes: config::Kubernetes,
     /// It is private, or the target of a canary or of overflow.
     pub(super) reserved: bool,
     /// Tenants must be kept apart on it.
@@ -43,6 +46,8 @@ impl Settings {
             has_tenants: config.has_tenants(),
             shared: config.store.is_some(),
             client,
+            exporter_client: ClientOptions::new(None, pool.connect_timeout.0, pool.ca_file.as_deref())?,
+            kubernetes: config.kubernetes.clone(),
             provider,
         })
     }

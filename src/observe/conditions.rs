@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use super::GpuTrouble;
+
 /// What only the fleet knows. It tells apart causes that a timeline cannot.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Conditions {
@@ -14,6 +16,8 @@ pub struct Conditions {
     pub started_at: Option<Instant>,
     /// How many times as long as its siblings it takes for like work, if the evidence says.
     pub slowness: Option<f32>,
+    /// What DCGM exporters say of its GPUs.
+    pub gpu: GpuTrouble,
 }
 
 impl Conditions {
@@ -25,6 +29,7 @@ impl Conditions {
             preempted_at: self.preempted_at.max(later.preempted_at),
             started_at: self.started_at.or(later.started_at),
             slowness: later.slowness.or(self.slowness),
+            gpu: self.gpu.union(later.gpu),
         };
     }
 }

@@ -93,12 +93,24 @@ fn only_unusual_conditions_are_stated() {
     let long_ago = record.timeline.start;
     record.timeline.start += COLD_FOR;
     let (waiting, kv_usage, slowness) = (Some(0), Some(0.3), Some(1.1));
-    record.conditions =
-        Conditions { waiting, kv_usage, slowness, preempted_at: Some(long_ago), started_at: Some(long_ago) };
+    record.conditions = Conditions {
+        waiting,
+        kv_usage,
+        slowness,
+        preempted_at: Some(long_ago),
+        started_at: Some(long_ago),
+        ..Conditions::default()
+    };
     assert_eq!(timing(&record), timing(&served()));
     let (waiting, kv_usage, slowness) = (Some(4), Some(0.97), Some(2.0));
     let preempted_at = Some(record.timeline.start + ms(1));
-    record.conditions.absorb(Conditions { waiting, kv_usage, slowness, preempted_at, started_at: None });
+    record.conditions.absorb(Conditions {
+        waiting,
+        kv_usage,
+        slowness,
+        preempted_at,
+        ..Conditions::default()
+    });
     record.conditions.absorb(Conditions::default());
     let stated = r#"replica-waiting;desc="4", replica-kv;desc="0.97", replica-preempted;desc="yes", replica-slow;desc="2.0""#;
     assert!(timing(&record).ends_with(stated));

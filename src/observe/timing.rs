@@ -114,6 +114,7 @@ impl Record {
             "replica-slow",
             conditions.slowness.filter(|ratio| *ratio >= SLOW_RATIO).map(|ratio| format!("{ratio:.1}")),
         );
+        note("replica-gpu", conditions.gpu.words());
     }
 
     /// Cuts what the replica sent down to what is shown of it, before the record is kept.

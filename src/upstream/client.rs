@@ -39,6 +39,7 @@ impl HttpClient {
         let url = ReplicaUrl {
             tls: is_tls,
             each_address: false,
+            service: None,
             host,
             port,
             prefix: String::new(),

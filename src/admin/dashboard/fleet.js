@@ -22,6 +22,18 @@ export function drawClasses({ classes }) {
 
 const rankLoad = ({ rank, running, waiting, kv_usage }) => `Rank ${rank}: ${count(running)} running, ${count(waiting)} waiting, KV ${percent(kv_usage, 0)}`;
 
+const gpuReading = ({ index, celsius, sm_clock_mhz, watts }) => `GPU ${index}: ${count(celsius)} °C, ${count(sm_clock_mhz)} MHz, ${count(watts)} W`;
+
+/** One badge for each thing that is wrong with any of a replica's GPUs. */
+function gpuBadges({ gpus = [], gpus_error, slow }) {
+  if (gpus_error) return [badge("GPU unknown", "faint", gpus_error)];
+  const troubles = (gpu) => [...gpu.throttled, ...(gpu.xid ? [`XID ${gpu.xid}`] : [])];
+  // A power cap is usual under load.
+  const tone = (trouble) => (trouble === "power-cap" && !slow ? "faint" : trouble === "hot" ? "warn" : "bad");
+  const readings = (trouble) => gpus.filter((gpu) => troubles(gpu).includes(trouble)).map(gpuReading).join("\n");
+  return [...new Set(gpus.flatMap(troubles))].map((trouble) => badge(`GPU ${trouble}`, tone(trouble), readings(trouble)));
+}
+
 /** Drains or resumes a replica, after asking. */
 async function steer(replica, pools) {
   const { name, draining } = replica;
@@ -52,9 +64,10 @@ export function drawReplicas(pools, refresh) {
     replica.ranks > 1 && badge(`${replica.ranks} ranks`, "faint", replica.reported.ranks.map(rankLoad).join("\n")),
     replica.cold && badge("cold", "warn", `It started ${replica.up_seconds} s ago.`),
     replica.slow && badge(`slow ${replica.slowness.toFixed(1)}×`, "bad", "Its times, against its siblings' for like requests."),
+    ...gpuBadges(replica),
   ];
   const row = (replica) => [
-    titled(`${replica.name}, ${replica.engine}`, make("span", replica.name)),
+    titled([replica.name, replica.pod, replica.engine].filter(Boolean).join(", "), make("span", replica.name)),
     badges(replica),
     titled(replica.sequence_cap && `It runs at most ${replica.sequence_cap} at once on a rank.`, make("span", count(replica.in_flight))),
     time(replica.backlog_ms),
@@ -68,6 +81,7 @@ export function drawReplicas(pools, refresh) {
   const headings = ["Replica", "<State", "In flight", "Backlog", "Prefix hits", "KV", "Resident", "Prefill", "Token gap", "Action"];
   const section = (pool) => [
     pools.length > 1 && make("h3", pool.name, " ", make("small", `${pool.queued} queued, ${pool.held} held for cache space`)),
+    ...pool.services.filter((service) => service.error).map(({ name, error }) => make("p", badge("out of date", "warn"), ` ${name}: ${error}`)),
     table(headings, pool.replicas.map(row), "This pool has no replicas."),
   ];
   show("replicas", pools.map(section));

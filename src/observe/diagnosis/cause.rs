@@ -27,6 +27,8 @@ pub enum Cause {
     SlowReader,
     ColdReplica,
     SlowReplica,
+    GpuThrottled,
+    GpuError,
 }
 
 impl Cause {
@@ -127,6 +129,14 @@ impl Cause {
             Self::ColdReplica => (
                 "a cold replica",
                 "It has just started, with empty caches: warm it before it is ready, or pin shared prompts.",
+            ),
+            Self::GpuThrottled => (
+                "a throttled GPU",
+                "Look at the machine's cooling, its power supply and the GPU's power limit, or drain the replica.",
+            ),
+            Self::GpuError => (
+                "a GPU error",
+                "Find the XID in the machine's kernel log. If the hardware is at fault, drain the replica and reset the GPU.",
             ),
             Self::SlowReplica => {
                 ("a slow replica", "Compare its hardware, clocks and flags with its siblings', or drain it.")

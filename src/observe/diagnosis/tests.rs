@@ -88,6 +88,17 @@ fn where_the_evidence_fits_two_causes_both_are_named() {
 }
 
 #[test]
+fn a_gpu_is_blamed_only_for_time_in_the_engine() {
+    let prefill = |more: &str| account(&format!("replica;dur=900, engine-prefill;dur=890, {more}"));
+    let slow = prefill("replica-slow;desc=2, replica-gpu;desc=power-cap");
+    names(&slow, &[GpuThrottled, SlowReplica, Prefill], false);
+    assert!(slow.verdict().sentence.ends_with("The replica's GPU was throttled at its power cap."));
+    names(&prefill("replica-gpu;desc=power-cap"), &[Prefill], true);
+    names(&prefill("replica-gpu;desc=\"thermal xid-79\""), &[Prefill, GpuError, GpuThrottled], false);
+    names(&account("total;dur=3000, blocked;dur=2700, replica-gpu;desc=thermal"), &[SlowReader], true);
+}
+
+#[test]
 fn an_estimate_decides_only_with_the_engines_own_queue_length_behind_it() {
     let estimated = "replica;dur=900, engine-queue;dur=9;desc=estimate, engine-prefill;dur=890;desc=estimate";
     let long = |more: &str| {

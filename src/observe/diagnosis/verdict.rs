@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::blame::{self, Finding};
 use super::{Account, Cause};
+use crate::observe::{GpuTrouble, Throttle};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Verdict {
@@ -40,7 +41,7 @@ impl Account {
         }
         let told: Vec<_> = findings.iter().map(tell).collect();
         let told = told.join(", and ");
-        let sentence = match (&self.failure, findings.is_empty()) {
+        let mut sentence = match (&self.failure, findings.is_empty()) {
             (Some(code), true) => format!("It ended with {code} after {whole}."),
             (Some(code), false) => format!("It ended with {code} after {whole}, of which {told}."),
             (None, false) => format!("Of {whole}, {told}."),
@@ -51,12 +52,32 @@ impl Account {
                 format!("Nothing stands out: it took {whole}{}.", largest.unwrap_or_default())
             }
         };
-        Verdict {
-            certain: findings.iter().all(|finding| finding.causes.len() == 1),
-            advice: causes.iter().map(|cause| cause.advice()).collect(),
-            causes,
-            sentence,
+        let mut certain = findings.iter().all(|finding| finding.causes.len() == 1);
+        if let Some(words) = self.innermost("replica-gpu").and_then(|entry| entry.desc.as_deref()) {
+            let trouble = GpuTrouble::parse(words);
+            let blamed = self.gpu_causes(trouble, &causes);
+            // On a replica that is slower than its siblings they are the reason. Elsewhere they may be.
+            let slow = causes.iter().position(|cause| *cause == Cause::SlowReplica);
+            certain &= blamed.is_empty() || slow.is_some();
+            let at = slow.unwrap_or(causes.len());
+            causes.splice(at..at, blamed);
+            if trouble != GpuTrouble::default() {
+                sentence = format!("{sentence} {}", trouble.sentence());
+            }
         }
+        Verdict { certain, advice: causes.iter().map(|cause| cause.advice()).collect(), causes, sentence }
+    }
+
+    /// A GPU can be to blame only for time in the engine, or for the replica's failure.
+    fn gpu_causes(&self, trouble: GpuTrouble, causes: &[Cause]) -> Vec<Cause> {
+        use Cause::{ColdReplica, Decode, EngineQueue, Interference, Prefill, SlowReplica};
+        let engine = [EngineQueue, Prefill, Decode, Interference, ColdReplica, SlowReplica];
+        let is_engine = causes.iter().any(|cause| engine.contains(cause));
+        let is_slow = self.gauge("replica-slow").is_some();
+        let is_throttled = trouble.throttles().any(|throttle| throttle != Throttle::PowerCap || is_slow);
+        let has_failed = self.failure.as_deref().is_some_and(|code| code.starts_with("replica_"));
+        let error = (trouble.xid.is_some() && (is_engine || has_failed)).then_some(Cause::GpuError);
+        error.into_iter().chain((is_throttled && is_engine).then_some(Cause::GpuThrottled)).collect()
     }
 
     /// The cause that an ending names by itself, however little time it took.

@@ -56,6 +56,14 @@ tests:
       - { series: 'hopwise_tenant_target_requests_total{tenant="small",class="c",on_time="false"}', values: 0+5x40 }
       - { series: 'hopwise_tenant_target_requests_total{tenant="large",class="c",on_time="false"}', values: 0+5x40 }
       - { series: 'hopwise_tenant_target_requests_total{tenant="large",class="c",on_time="true"}', values: 0+9000x40 }
+      - { series: 'hopwise_replica_gpu_throttled{pool="up",replica="c",reason="power-cap"}', values: 1x40 }
+      - { series: 'hopwise_replica_gpu_throttled{pool="up",replica="busy",reason="power-cap"}', values: 1x40 }
+      - { series: 'hopwise_replica_gpu_throttled{pool="up",replica="busy",reason="thermal"}', values: 0x40 }
+      - { series: 'hopwise_replica_gpu_throttled{pool="up",replica="hot",reason="thermal"}', values: 1x40 }
+      - { series: 'hopwise_replica_gpu_xid{pool="up",replica="c"}', values: 79x40 }
+      - { series: 'hopwise_replica_gpu_xid{pool="up",replica="hot"}', values: 0x40 }
+      - { series: 'hopwise_replica_gpu_exporter_up{pool="up",replica="blind"}', values: 0x40 }
+      - { series: hopwise_discovery_up, values: 0x40 }
       - { series: hopwise_config_valid, values: 0x40 }
       - { series: hopwise_ledger_up, values: 0x40 }
       - { series: hopwise_store_up, values: 0x40 }
@@ -70,6 +78,10 @@ tests:
           - { labels: '{alertname="HopwiseRequestsFailing"}', value: 1 }
           - { labels: '{alertname="HopwiseCacheSpaceShort"}', value: 1 }
           - { labels: '{alertname="HopwiseReplicaSlow"}', value: 1 }
+          - { labels: '{alertname="HopwiseGpuThrottled"}', value: 2 }
+          - { labels: '{alertname="HopwiseGpuError"}', value: 1 }
+          - { labels: '{alertname="HopwiseGpuExporterDown"}', value: 1 }
+          - { labels: '{alertname="HopwiseDiscoveryDown"}', value: 1 }
           - { labels: '{alertname="HopwiseCanaryRolledBack"}', value: 1 }
           - { labels: '{alertname="HopwiseBudgetLow"}', value: 1 }
           - { labels: '{alertname="HopwiseBudgetSpent"}', value: 1 }

@@ -3,6 +3,7 @@
 mod browser;
 mod dashboard;
 mod dashboard_use;
+mod gpus;
 mod monitoring;
 mod probe;
 mod requests;

@@ -106,8 +106,8 @@ async fn every_query_and_rule_works_in_a_prometheus_that_scrapes_the_demo() {
         let query =
             query.replace("$__rate_interval", "1m").replace("$__range", "5m").replace("$job", "hopwise");
         let path = format!("/api/v1/query?query={}", utf8_percent_encode(&query, NON_ALPHANUMERIC));
-        // No attempt fails in the demo, so that query has only to be valid.
-        let may_be_empty = query.contains("failed_attempts");
+        // No attempt fails in the demo, and it has no GPUs, so those queries have only to be valid.
+        let may_be_empty = query.contains("failed_attempts") || query.contains("replica_gpu");
         eventually(&query, async || {
             let answer = ask(&path).await;
             let has_number =

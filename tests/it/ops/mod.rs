@@ -5,6 +5,8 @@ mod budgets;
 mod discovery;
 mod drain;
 mod http2;
+mod kube_apiserver;
+mod kubernetes;
 mod overload;
 mod packages;
 mod reload;
