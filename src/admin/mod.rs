@@ -4,6 +4,7 @@ mod dashboard;
 mod gauges;
 mod guard;
 mod overview;
+mod recording;
 mod replicas;
 mod requests;
 mod spending;
@@ -78,6 +79,10 @@ pub fn service(admin: Admin, address: &str) -> Service<App> {
         .route("/api/canaries", get(replicas::canaries).post(replicas::set_weight))
         .route("/api/tenants", get(spending::tenants))
         .route("/api/usage", get(usage::usage))
+        .route("/api/recording", get(recording::progress).post(recording::start).delete(recording::discard))
+        .route("/api/recording/stop", post(recording::stop))
+        .route("/api/recording/trace", get(recording::trace))
+        .route("/api/profile", get(recording::profile))
         .route("/api/cache", get(spending::cache))
         .route("/api/cache/purge", post(spending::purge))
         .fallback(async || {

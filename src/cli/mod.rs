@@ -6,6 +6,7 @@ mod demo;
 mod instance;
 mod keygen;
 mod logging;
+mod record;
 mod resources;
 mod serve;
 mod state;
@@ -39,6 +40,8 @@ enum Command {
     Keygen(keygen::Args),
     /// Report what tenants have used and spent, from one or several gateways
     Usage(usage::Args),
+    /// Save a gateway's traffic as a trace, and what it has learned of its replicas as a profile
+    Record(record::Args),
     /// Make certificates for development
     Certs(certs::Args),
     /// Send a few requests, and draw where their time went
@@ -62,6 +65,7 @@ pub fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Keygen(args) => keygen::run(&args),
         Command::Usage(args) => usage::run(&args),
+        Command::Record(args) => record::run(&args),
         Command::Certs(args) => certs::run(&args),
         Command::Probe(args) => lab::probe::run(&args),
         Command::Bench(args) => lab::bench::run(*args),

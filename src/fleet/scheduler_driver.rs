@@ -118,6 +118,10 @@ impl SchedulerDriver {
         self.with(|state, now| state.scheduler.replicas_wanted(now))
     }
 
+    pub fn hardware_profile(&self) -> crate::schedule::HardwareProfile {
+        self.with(|state, _| state.scheduler.hardware_profile())
+    }
+
     /// The working set of one of its snapshots, against the capacity of the replicas that may get work.
     pub fn cache_space(&self, snapshot: &Snapshot) -> CacheSpace {
         self.state.lock().cache_space(snapshot)

@@ -52,6 +52,7 @@ use access_log::AccessLog;
 use error_budget::ErrorBudgets;
 use export::Exporter;
 use history::History;
+use recording::Recorder;
 
 /// What tells tenants apart in the buffers that they share.
 pub fn tenant_key(name: &str) -> u64 {
@@ -63,6 +64,7 @@ pub struct Observer {
     pub metrics: Metrics,
     pub status: Status,
     pub history: History,
+    pub recorder: Recorder,
     /// `None` without a `server.state_dir`.
     pub ledger: Option<Arc<Ledger>>,
     budgets: Mutex<ErrorBudgets>,
@@ -86,6 +88,7 @@ impl Observer {
             metrics,
             status: Status::default(),
             history: History::default(),
+            recorder: Recorder::default(),
             budgets: Mutex::default(),
             access_log,
             exporter,
@@ -120,6 +123,7 @@ impl Observer {
         if record.endpoint.is_none() {
             return;
         }
+        self.recorder.add(&mut record);
         record.trim();
         let record = Arc::new(record);
         if let Some(exporter) = self.exporter.as_ref().filter(|_| record.trace.sampled) {

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::recording::RecordedPrompt;
 use super::{Concurrency, Conditions, Hold, Phase, SpanDetails, Targets, Timeline, TraceContext};
 use crate::api::{Endpoint, EngineTimes, Usage};
 use crate::upstream::TcpStats;
@@ -14,6 +15,8 @@ pub struct Record {
     pub id: String,
     pub trace: TraceContext,
     pub span: Option<Box<SpanDetails>>,
+    /// Hashes of its prompt, only while traffic is being recorded.
+    pub recorded_prompt: Option<Box<RecordedPrompt>>,
     pub timeline: Timeline,
     /// `None` for a request that is not inference.
     pub endpoint: Option<Endpoint>,

@@ -6,6 +6,7 @@ use super::estimate::averages::charge;
 use super::estimate::capacity::Counts;
 use super::estimate::pace::PaceSample;
 use super::estimate::prefill::{PrefillSample, Span};
+use super::estimate::profiler::{Batch, LonePrefill};
 use super::residency::MoveIn;
 use super::tuning::*;
 use super::worker::{ROUTES, WorkerId};
@@ -35,6 +36,8 @@ pub(super) struct Running {
     pub watched: bool,
     /// Whether the engine had its prefix, if the time to its first token leaves no doubt.
     pub timed_hit: Option<bool>,
+    /// If it had the worker's prefill to itself: how long that took, and what was being decoded.
+    pub lone_prefill: Option<(f64, Batch)>,
     /// The work that its tenant has paid for so far.
     pub charged: f64,
     /// Once tokens are arriving.
@@ -46,6 +49,8 @@ pub(super) struct Running {
 pub(super) struct Progress {
     at: f64,
     events: u32,
+    /// Those that its worker's `streamed_events` has.
+    counted: u32,
 }
 
 /// A longer prompt is a garbage count.
@@ -56,7 +61,7 @@ impl Scheduler {
         let now = self.advance(now);
         let Some(mut running) = self.running.remove(&job) else { return };
         if running.stream.is_none() {
-            running.stream = Some(Progress { at: now, events: 1 });
+            running.stream = Some(Progress { at: now, events: 1, counted: 0 });
             if let Some(at) = self.position(running.worker) {
                 self.workers[at].streams += 1;
                 if !running.is_opaque && self.workers[at].sequences == self.workers[at].in_flight {
@@ -79,9 +84,12 @@ impl Scheduler {
         if events <= last.events || job.sequences() > 1 {
             return;
         }
-        let (id, before) = (*worker, std::mem::replace(last, Progress { at: now, events }));
+        let (id, before) = (*worker, std::mem::replace(last, Progress { at: now, events, counted: events }));
         let Some(at) = self.position(id) else { return };
+        let batch = self.batch(now, at);
         let worker = &mut self.workers[at];
+        worker.streamed_events =
+            (worker.streamed_events + u64::from(events)).saturating_sub(before.counted.into());
         let debts = worker.pace.debts();
         let sample = PaceSample {
             seconds: now - before.at,
@@ -89,6 +97,9 @@ impl Scheduler {
             tokens_per_event: self.averages.tokens_per_event,
             quiet: worker.backlog.quiet_since(before.at, now, &worker.curve),
         };
+        if sample.quiet && worker.stream_ended_at <= before.at {
+            self.profiler.decoded(batch, sample.seconds, sample.events * sample.tokens_per_event);
+        }
         worker.pace.observe(now, sample, worker.streams, worker.curve.unit());
         if worker.pace.debts() < debts {
             self.review_at = Duration::ZERO;
@@ -99,7 +110,7 @@ impl Scheduler {
     pub fn skip_progress(&mut self, now: Duration, job: JobId, events: u32) {
         let at = self.advance(now);
         if let Some(Running { stream: Some(last), .. }) = self.running.get_mut(&job) {
-            *last = Progress { at, events };
+            *last = Progress { at, events, ..*last };
         }
     }
 
@@ -134,6 +145,12 @@ impl Scheduler {
                         .release(&running.job.prompt, output * self.averages.bytes_per_token);
                 }
                 self.learn_usage(now, at, &running, &finish, output);
+                if let Some((seconds, beside)) = running.lone_prefill {
+                    let counted = finish.prompt_tokens.filter(|tokens| *tokens <= MAX_PROMPT_TOKENS);
+                    let prompt_tokens =
+                        counted.map_or(running.job.prompt.tokens(), f64::from).max(fresh_tokens);
+                    self.profiler.prefilled(LonePrefill { seconds, beside, prompt_tokens, fresh_tokens });
+                }
             }
         } else {
             if let Some(at) = at {
@@ -209,7 +226,8 @@ impl Scheduler {
             Outcome::Rejected => worker.sequence_cap.unsend(running.tests_cap),
             Outcome::Interrupted => {}
         }
-        if running.stream.is_some() {
+        if let Some(stream) = running.stream {
+            worker.streamed_events = worker.streamed_events.saturating_sub(stream.counted.into());
             // Several may end in one step.
             if now - worker.stream_ended_at > MIN_WINDOW {
                 worker.streams_before = 0;
@@ -246,6 +264,9 @@ impl Scheduler {
             return;
         }
         self.emit_started(at, running.id);
+        let mut beside = self.batch(now, at);
+        beside.sequences = (beside.sequences - 1.0).max(0.0);
+        beside.context_tokens = (beside.context_tokens - running.job.prompt.tokens()).max(0.0);
         let worker = &mut self.workers[at];
         let curve = worker.curve;
         let (trial, bytes) = (running.moved.predicted_hit.trial, running.job.prompt.bytes() as f64);
@@ -255,6 +276,9 @@ impl Scheduler {
             worker.best_rate = Some(worker.best_rate.map_or(rate, |best| rate.min(best * BEST_RATE_CREEP)));
         }
         let Some(mut sample) = worker.backlog.first_token(now, running.id.0, &curve) else { return };
+        if sample.alone && !sample.is_opaque && worker.backlog.len() == 0 && running.job.sequences() == 1 {
+            running.lone_prefill = Some((sample.seconds, beside));
+        }
 
         // Where a hit and a miss would take very different times, the time says which it was.
         let (warm, cold) = (running.job.prompt.span(trial.end), running.job.prompt.span(trial.start));
@@ -350,6 +374,9 @@ impl Scheduler {
     /// All the prefill that the worker did meanwhile is part of a whole response's time. That is a
     /// rough measure, for use only where no first tokens are to be had.
     fn learn_whole_response(&mut self, now: f64, at: usize, running: &Running, output: f64) {
+        let mut batch = self.batch(now, at);
+        batch.sequences += 1.0;
+        batch.context_tokens += running.job.prompt.tokens();
         let (worker, held) = (&mut self.workers[at], now - running.sent_at);
         let span = worker.backlog.since(running.mark, now, &worker.curve);
         if output > 1.0 && !running.is_opaque {
@@ -357,6 +384,9 @@ impl Scheduler {
                 ((held - running.predicted).max(0.0), self.averages.tokens_per_event);
             let quiet = worker.curve.work(span) < running.predicted + QUIET_SHARE * seconds;
             let sample = PaceSample { seconds, events: output / tokens_per_event, tokens_per_event, quiet };
+            if quiet {
+                self.profiler.decoded(batch, seconds, output - 1.0);
+            }
             worker.pace.observe(now, sample, worker.in_flight, worker.curve.unit());
         }
         let sample = PrefillSample {

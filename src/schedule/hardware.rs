@@ -12,6 +12,8 @@ pub struct HardwareProfile {
     pub decode: DecodeProfile,
     /// `None` if the engines do not state it and were never seen to evict.
     pub cache_tokens: Option<u32>,
+    /// What hits have shown of a tier behind that cache.
+    pub host_tokens: Option<u32>,
     /// `None` if the engines do not state it and never reached it.
     pub sequence_cap: Option<u32>,
 }

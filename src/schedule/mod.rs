@@ -16,6 +16,7 @@ mod models;
 mod peers;
 mod place;
 mod price;
+mod profiling;
 mod prompt;
 mod queue;
 mod residency;

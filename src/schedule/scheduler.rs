@@ -6,6 +6,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::estimate::averages::PoolAverages;
+use super::estimate::profiler::Profiler;
 use super::estimate::tenants::TenantEstimates;
 use super::feedback::Running;
 use super::peers::PeerState;
@@ -42,6 +43,7 @@ pub struct Scheduler {
     /// When the queue next needs a pass; zero after a change that may let a waiter go.
     pub(super) review_at: Duration,
     pub(super) averages: PoolAverages,
+    pub(super) profiler: Profiler,
     pub(super) tenants: TenantEstimates,
     pub(super) shares: Shares,
     pub(super) refusals: RefusalStreak,

@@ -70,6 +70,8 @@ pub(super) struct Worker {
     pub wanted_until: f64,
     /// Jobs whose tokens are arriving.
     pub streams: u32,
+    /// The events that they have reported so far.
+    pub streamed_events: u64,
     /// When a stream last ended, and how many there were until then.
     pub stream_ended_at: f64,
     pub streams_before: u32,

@@ -36,6 +36,7 @@ mod prefixes;
 mod queue;
 mod ranks;
 mod replicas_wanted;
+mod recording;
 mod resume;
 mod rollouts;
 mod routes;

@@ -7,6 +7,8 @@ mod autoscale;
 mod baseline;
 mod command;
 mod day;
+#[cfg(test)]
+mod fidelity;
 mod router;
 mod score;
 mod table;

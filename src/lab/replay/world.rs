@@ -36,6 +36,15 @@ pub(super) fn play_scaled(
     world.flights.into_iter().map(|flight| flight.outcome).collect()
 }
 
+/// What the first gateway has learned of its engines once it has served the requests.
+#[cfg(test)]
+pub(super) fn learn_profile(setup: &Setup, traffic: &Traffic) -> crate::schedule::HardwareProfile {
+    let mut world = World::new(setup, traffic);
+    let end = traffic.agents.as_ref().map_or(Duration::ZERO, Agents::end);
+    while (world.unfinished > 0 || world.now < end) && world.step() {}
+    world.routers[0].scheduler.hardware_profile()
+}
+
 // As often as the gateway does each of these.
 const SCRAPE: Duration = Duration::from_secs(1);
 const GOSSIP: Duration = Duration::from_millis(10);

@@ -70,6 +70,10 @@ impl Recording {
         let lines: Vec<_> = self.lines.iter().filter(|line| is_demand(line)).collect();
         let inputs: Vec<_> = lines.iter().filter_map(|line| line.input_length).collect();
         let outputs: Vec<_> = self.lines.iter().filter_map(whole_output).collect();
+        let retries = self.lines.iter().filter(|line| line.retry);
+        let retried: HashMap<_, _> = retries
+            .filter_map(|line| Some(((line.session, line.input_bytes), whole_output(line)?)))
+            .collect();
         let start = lines.first().map_or(0.0, |line| line.timestamp);
         let mut prompts = Prompts::new(&lines, self.header.block_bytes);
         let mut tenants = HashMap::new();
@@ -77,7 +81,8 @@ impl Recording {
         for (index, line) in lines.into_iter().enumerate() {
             let nearby = |lengths: &[u32]| lengths.get(index % lengths.len().max(1)).copied();
             let Some(input) = line.input_length.or(nearby(&inputs)) else { continue };
-            let output = line.output_length.filter(|_| line.status < 500).or(nearby(&outputs));
+            let on_retry = retried.get(&(line.session, line.input_bytes)).copied();
+            let output = line.output_length.or(on_retry).or(nearby(&outputs));
             let next_tenant = tenants.len() as u32;
             let request = Request {
                 arrival: milliseconds(line.timestamp - start),
@@ -205,7 +210,7 @@ mod tests {
         {"timestamp":3000,"input_length":1300,"output_length":7,"input_bytes":5200,"prefix":[["a",20]],"session":0,"think_ms":1500,"outcome":"ok"}
         {"timestamp":1000,"input_length":650,"output_length":7,"input_bytes":2600,"prefix":[["a",10]],"session":0,"outcome":"ok"}
         {"timestamp":4000,"input_length":650,"input_bytes":2600,"prefix":[["a",4],["b",6]],"session":1,"status":429,"tenant":"t"}
-        {"timestamp":5000,"input_length":650,"input_bytes":2600,"prefix":[["a",4],["b",6]],"session":1,"retry":true}
+        {"timestamp":5000,"input_length":650,"input_bytes":2600,"prefix":[["a",4],["b",6]],"session":1,"retry":true,"outcome":"ok","output_length":9}
         {"timestamp":6000,"input_length":9,"outcome":"cache_hit"}
         {"timestamp":7000,"status":400}
         {"timestamp":8000,"status":429}"#;
@@ -219,7 +224,7 @@ mod tests {
         let requests = Recording::parse(TRACE).unwrap().requests();
         let shape = |r: &Request| (r.arrival.as_secs(), r.prompt_tokens(), r.output_tokens, r.tenant);
         let shapes: Vec<_> = requests.iter().map(shape).collect();
-        assert_eq!(shapes, [(0, 650, 7, 0), (2, 1300, 7, 0), (3, 650, 7, 1), (7, 650, 7, 0)]);
+        assert_eq!(shapes, [(0, 650, 7, 0), (2, 1300, 7, 0), (3, 650, 9, 1), (7, 650, 7, 0)]);
         assert_eq!([1, 2, 3].map(|other| shared(&requests[0], &requests[other])), [640, 256, 0]);
     }
 

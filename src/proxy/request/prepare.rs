@@ -95,7 +95,12 @@ impl PreparedRequest {
         };
         let scope = tenant.prefix_scope(scan.get(Field::CacheSalt).map(|salt| salt.0));
         let served = fleet::model_key(&gateway.fleet.names_of(&destination.model)[0]);
-        let (prompt, size) = prompt::read(&scan, xxh3_64_with_seed(&scope, served));
+        let prompt_scope = xxh3_64_with_seed(&scope, served);
+        let (prompt, size) = prompt::read(&scan, prompt_scope);
+        if let Some(recorded) = gateway.observer.recorder.read_prompt(arrived, &scan, prompt_scope) {
+            // A resumed stream or a fallback comes here again, with a body that the client did not send.
+            record.lock().recorded_prompt.get_or_insert(recorded);
+        }
 
         let edits = guards::edits(&scan, &tenant, &config, &mut options.removed)?;
         let cap = tenant.config.max_output_tokens.map(u32::from);

@@ -6,6 +6,7 @@ pub mod capacity;
 pub mod pace;
 pub mod prefill;
 pub mod prefix_index;
+pub mod profiler;
 pub mod recency;
 pub mod sequence_cap;
 pub mod slowness;

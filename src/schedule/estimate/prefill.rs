@@ -119,7 +119,8 @@ pub(in crate::schedule) struct PrefillModel {
 }
 
 /// Output, latency, length, area and reload.
-const TERMS: usize = 5;
+pub(super) const TERMS: usize = 5;
+pub(super) type Equations = [[f64; TERMS + 1]; TERMS];
 /// Output tokens that weigh as much in a sample as one unit of prompt.
 const OUTPUT_UNIT: f64 = 8.0;
 
@@ -212,8 +213,12 @@ impl PrefillModel {
 
 /// Solves for factors that are not negative. Where the samples cannot tell latency from work, a
 /// small penalty on the work picks the optimistic reading.
-fn solve(mut equations: [[f64; TERMS + 1]; TERMS]) -> [f64; TERMS] {
-    for (at, penalty) in [1e-6, 1e-5, 2e-3, 2e-2, 2e-2].into_iter().enumerate() {
+fn solve(equations: Equations) -> [f64; TERMS] {
+    solve_with(equations, [1e-6, 1e-5, 2e-3, 2e-2, 2e-2])
+}
+
+pub(super) fn solve_with(mut equations: Equations, penalties: [f64; TERMS]) -> [f64; TERMS] {
+    for (at, penalty) in penalties.into_iter().enumerate() {
         equations[at][at] += penalty;
     }
     loop {

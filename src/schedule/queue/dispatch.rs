@@ -140,6 +140,7 @@ impl Scheduler {
             mark,
             watched,
             timed_hit: None,
+            lone_prefill: None,
             charged,
             stream: None,
         };

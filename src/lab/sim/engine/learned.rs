@@ -69,6 +69,7 @@ pub(super) fn spec(profile: &HardwareProfile) -> Spec {
         cost,
         chunk_tokens: prefill.chunk_tokens,
         cache_tokens: profile.cache_tokens.unwrap_or(usual.cache_tokens.max(seen_tokens)),
+        host_tokens: profile.host_tokens.unwrap_or(0),
         max_sequences: sequences.unwrap_or(usual.max_sequences.max(decode.largest_batch as usize)),
         ..usual
     }

@@ -1,0 +1,51 @@
+//! Checks that a profile learned at half load behaves like the engine that it was learned from.
+
+use clap::ValueEnum;
+
+use super::score::Score;
+use super::traffic::Traffic;
+use super::{Setup, world};
+use crate::lab::sim::engine::{Profile, Spec};
+use crate::lab::workload::{Arrivals, Builtin, Yardstick};
+
+fn traffic(rate: f64, seed: u64) -> Traffic {
+    let mut requests = Builtin::Chat.requests(400, seed);
+    Arrivals::Poisson.apply(&mut requests, rate, seed);
+    Traffic { requests, ..Traffic::default() }
+}
+
+fn setup(engine: Profile, judged_as: Profile) -> Setup {
+    let engines = vec![Spec { block_tokens: 64, ..engine.spec() }];
+    Setup { engines, yardstick: Yardstick::for_engine(judged_as.spec()), ..Setup::default() }
+}
+
+/// The highest rate at which nine requests in ten are on time, to within 3%.
+fn capacity(setup: &Setup, mut low: f64, mut high: f64) -> f64 {
+    while high > 1.03 * low {
+        let rate = (low * high).sqrt();
+        let score = Score::new(&setup.yardstick, &world::play(setup, &traffic(rate, 1)), 0);
+        if score.on_time >= 0.9 { low = rate } else { high = rate }
+    }
+    low
+}
+
+fn check(profile: Profile) -> bool {
+    let real = setup(profile, profile);
+    let expected = capacity(&real, 0.5, 128.0);
+    let learned = world::learn_profile(&real, &traffic(expected / 2.0, 2));
+    let predicted = capacity(&setup(Profile::Learned(learned), profile), expected / 1.5, expected * 1.5);
+    println!("{profile:?}: {expected:.2} a second, and {predicted:.2} from {learned:?}");
+    (predicted / expected - 1.0).abs() < 0.15
+}
+
+#[test]
+fn a_profile_learned_at_half_load_has_its_engines_capacity() {
+    assert!(check(Profile::Reference));
+}
+
+#[test]
+#[ignore = "takes a minute in a debug build"]
+fn every_built_in_profile_is_learned_at_half_load() {
+    let missed: Vec<_> = Profile::value_variants().iter().filter(|profile| !check(**profile)).collect();
+    assert!(missed.is_empty(), "{missed:?}");
+}

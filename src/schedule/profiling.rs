@@ -1,0 +1,78 @@
+//! Feeds the [profiler](super::estimate::profiler), and makes a hardware profile of what a pool knows.
+
+use super::estimate::prefill::Span;
+use super::estimate::profiler::Batch;
+use super::tuning::FIRST_BYTES_PER_TOKEN;
+use super::worker::Worker;
+use super::{HardwareProfile, PrefillProfile, Scheduler};
+
+/// With fewer lone prefills than this, placement's own curve is the better guess.
+const FEW_PREFILLS: u64 = 8;
+/// Hits this many times deeper than an engine's stated cache show a tier behind it.
+const HOST_TIER: f64 = 1.5;
+
+impl Scheduler {
+    pub fn hardware_profile(&self) -> HardwareProfile {
+        let tokens = |bytes: f64| (bytes / self.averages.bytes_per_token) as u32;
+        let stated =
+            |worker: &Worker| worker.facts.cache_tokens.map(|tokens| tokens.min(u32::MAX.into()) as u32);
+        let in_slots = |worker: &Worker| worker.facts.slots?.checked_mul(worker.facts.context_tokens?);
+        let cache = |worker: &Worker| {
+            let size = stated(worker).or(in_slots(worker)).or(worker.index.capacity().bound().map(tokens));
+            size.filter(|tokens| *tokens > 0)
+        };
+        let host = |worker: &Worker| {
+            let (stated, found) = (stated(worker)?, tokens(worker.index.capacity().bytes()));
+            (f64::from(found) > HOST_TIER * f64::from(stated)).then(|| found - stated)
+        };
+        let cap =
+            |worker: &Worker| worker.facts.slots.filter(|slots| *slots > 0).or(worker.sequence_cap.known());
+        HardwareProfile {
+            replicas: self.workers.iter().filter(|worker| worker.rank == 0).count() as u32,
+            ranks: self.median(|worker| Some(worker.facts.ranks.max(1))).unwrap_or(1),
+            prefill: self.prefill_profile(),
+            decode: self.profiler.decode(),
+            cache_tokens: self.median(cache),
+            host_tokens: self.median(host),
+            sequence_cap: self.median(cap),
+        }
+    }
+
+    /// What a worker is running, whoever sent it. Others' sequences are taken to be as long as this gateway's.
+    pub(super) fn batch(&self, now: f64, at: usize) -> Batch {
+        let worker = &self.workers[at];
+        let prompts = worker.context_bytes as f64 / self.averages.bytes_per_token;
+        let own_tokens = prompts + worker.streamed_events as f64 * self.averages.tokens_per_event;
+        // A scrape is older than the gateway's own count, so alone it would add sequences that have ended.
+        let sequences = f64::from(worker.sequences) + worker.peers.in_flight(now);
+        Batch { sequences, context_tokens: own_tokens * sequences / f64::from(worker.sequences.max(1)) }
+    }
+
+    fn prefill_profile(&self) -> PrefillProfile {
+        let (fitted, model) = (self.profiler.prefill(), &self.averages.model);
+        if fitted.samples >= FEW_PREFILLS || !model.calibrated() {
+            return fitted;
+        }
+        let token_at = |position: f64| {
+            model
+                .curve
+                .work(Span::new(position * FIRST_BYTES_PER_TOKEN, (position + 1.0) * FIRST_BYTES_PER_TOKEN))
+        };
+        PrefillProfile {
+            step: model.curve.latency,
+            token: token_at(0.0),
+            position: (token_at(1.0) - token_at(0.0)).max(0.0),
+            // The curve has the cost of later steps in its slope.
+            chunk_tokens: 8192,
+            // These samples are rough, and must not pass for a good fit.
+            samples: FEW_PREFILLS,
+            ..fitted
+        }
+    }
+
+    fn median(&self, value: impl Fn(&Worker) -> Option<u32>) -> Option<u32> {
+        let mut known: Vec<_> = self.workers.iter().filter_map(value).collect();
+        known.sort_unstable();
+        known.get(known.len() / 2).copied()
+    }
+}
