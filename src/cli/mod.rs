@@ -6,6 +6,7 @@ mod demo;
 mod instance;
 mod keygen;
 mod logging;
+mod plan;
 mod record;
 mod resources;
 mod serve;
@@ -51,7 +52,7 @@ enum Command {
     /// Run a workload against the scheduler and simulated replicas, on a virtual clock
     Replay(Box<lab::replay::Args>),
     /// Say how many replicas a traffic needs, what limits them, and what a request costs
-    Plan(Box<lab::plan::Args>),
+    Plan(Box<plan::Args>),
     /// Run simulated replicas, to try a config or a load test with no GPU
     Sim(Box<lab::sim::Args>),
 }
@@ -70,7 +71,7 @@ pub fn main() -> ExitCode {
         Command::Probe(args) => lab::probe::run(&args),
         Command::Bench(args) => lab::bench::run(*args),
         Command::Replay(args) => lab::replay::run(*args),
-        Command::Plan(args) => lab::plan::run(&args),
+        Command::Plan(args) => plan::run(*args),
         Command::Sim(args) => lab::sim::run(*args),
     };
     result.unwrap_or_else(|error| {

@@ -21,30 +21,31 @@ use crate::upstream::{HttpClient, trust};
 pub struct Args {
     /// The gateway's admin URL
     #[arg(default_value = "http://127.0.0.1:8701")]
-    url: String,
+    pub(super) url: String,
     /// How long to record for. Ctrl-C stops sooner, and still saves
     #[arg(long, value_name = "TIME", default_value = "10m")]
-    duration: String,
+    pub(super) duration: String,
     /// Stop once the recording takes this much of the gateway's memory
-    #[arg(long, value_name = "SIZE", default_value = "64MiB")]
-    max_size: String,
+    #[arg(long, value_name = "SIZE", default_value = USUAL_SIZE)]
+    pub(super) max_size: String,
     /// The pool to record, if the gateway has several
     #[arg(long, value_name = "NAME")]
-    pool: Option<String>,
+    pub(super) pool: Option<String>,
     /// Where to save the trace. A name that ends in .gz is compressed
     #[arg(long, value_name = "FILE", default_value = "trace.jsonl")]
-    trace: PathBuf,
+    pub(super) trace: PathBuf,
     /// Where to save the hardware profile
     #[arg(long, value_name = "FILE", default_value = "profile.json")]
-    profile: PathBuf,
+    pub(super) profile: PathBuf,
     /// The gateway's server.admin_token
     #[arg(long, env = "HOPWISE_ADMIN_TOKEN", hide_env_values = true, value_name = "TOKEN")]
-    admin_token: Option<String>,
+    pub(super) admin_token: Option<String>,
     /// The authority to trust for an https URL [default: the system's]
     #[arg(long, value_name = "FILE")]
-    ca_file: Option<PathBuf>,
+    pub(super) ca_file: Option<PathBuf>,
 }
 
+pub(super) const USUAL_SIZE: &str = "64MiB";
 const POLL: Duration = Duration::from_millis(500);
 /// For one answer, for a gateway that has stopped answering, and for the requests that are running at the end.
 const PATIENCE: Duration = Duration::from_secs(120);

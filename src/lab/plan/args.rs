@@ -1,12 +1,15 @@
 //! The flags of `hopwise plan`.
 
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::demand::Growth;
-use crate::lab::sim::engine::EngineArgs;
+use crate::lab::bench::check_writable;
+use crate::lab::sim::engine::{EngineArgs, Profile};
 use crate::lab::workload::Builtin;
+
+const USUAL_DURATION: Duration = Duration::from_secs(900);
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("traffic").required(true).args(["trace", "rate", "users"]))]
@@ -16,7 +19,7 @@ pub struct Args {
     pub(super) trace: Option<PathBuf>,
     /// The pool to plan for, where a recording has several
     #[arg(long, help_heading = "Traffic", value_name = "NAME", conflicts_with_all = ["rate", "users"])]
-    pub(super) pool: Option<String>,
+    pub pool: Option<String>,
     /// How to play a recording [default: closed if its users mostly wait for answers, as agents do]
     #[arg(long = "loop", help_heading = "Traffic", value_enum, conflicts_with_all = ["rate", "users"])]
     pub(super) play: Option<Loop>,
@@ -97,6 +100,25 @@ pub(super) enum Loop {
     Open,
     /// Each turn is sent after the answer to the last one, and its recorded pause
     Closed,
+}
+
+impl Args {
+    /// Finds a bad path before the work instead of after it.
+    pub fn check_outputs(&self) -> anyhow::Result<()> {
+        [&self.json, &self.html].into_iter().flatten().try_for_each(|path| check_writable(path))
+    }
+
+    /// For a trace or for agents.
+    pub fn run_length(&self) -> Duration {
+        self.duration.unwrap_or(USUAL_DURATION)
+    }
+
+    /// Stands for `--trace` and `--profile`.
+    pub fn use_recording(&mut self, trace: PathBuf, profile: &Path) -> anyhow::Result<()> {
+        self.trace = Some(trace);
+        self.engine.profile = Profile::read(profile)?;
+        Ok(())
+    }
 }
 
 fn number(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + Clone {

@@ -33,9 +33,6 @@ use super::sim::engine::{EngineArgs, Profile};
 use super::workload::Yardstick;
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    for path in [&args.json, &args.html].into_iter().flatten() {
-        bench::check_writable(path)?;
-    }
     let report = plan(args)?;
     bench::text::print(&text::render(&report));
     let write = |path: &Path, text: String| {

@@ -22,7 +22,6 @@ const FEWEST_REQUESTS: usize = 200;
 const ENOUGH_REQUESTS: usize = 1000;
 /// A queue needs several answers' time to show.
 const FEWEST_ANSWER_TIMES: f64 = 5.0;
-const USUAL_DURATION: Duration = Duration::from_secs(900);
 /// A made-up workload is steady, so it needs less.
 const WORKLOAD_SECONDS: f64 = 120.0;
 /// A recording is a closed loop if this share of its requests follow an answer, and its users spend this
@@ -69,7 +68,7 @@ impl Source {
 
     fn agents(args: &Args, users: u16) -> anyhow::Result<Self> {
         let usual = Rules { scale: args.length_scale, ..Rules::default() };
-        let rules = usual.lasting(args.duration.unwrap_or(USUAL_DURATION));
+        let rules = usual.lasting(args.run_length());
         let (sessions, name) = match &args.sessions {
             Some(path) => (sessions::read(path)?, format!("the sessions of {}", file_name(path))),
             None => (sessions::builtin(1), "the built-in sessions".into()),
@@ -89,17 +88,12 @@ impl Source {
             "a trace in Mooncake's format has no pools or sessions; leave out --pool and --loop"
         );
         let requests = without_targets(trace::parse(&text, trace::BLOCK_TOKENS).with_context(failed)?);
-        Self::open_loop(
-            args,
-            busiest(requests, args.duration.unwrap_or(USUAL_DURATION)),
-            file_name(path),
-            true,
-        )
+        Self::open_loop(args, busiest(requests, args.run_length()), file_name(path), true)
     }
 
-    pub fn recording(args: &Args, mut recording: Recording, name: String) -> anyhow::Result<Self> {
+    fn recording(args: &Args, mut recording: Recording, name: String) -> anyhow::Result<Self> {
         keep_one_pool(&mut recording, args.pool.as_deref())?;
-        let length = args.duration.unwrap_or(USUAL_DURATION);
+        let length = args.run_length();
         let all = recording.demand().into_iter().map(|demand| (demand.request, demand.line)).collect();
         let peak = busiest(all, length);
         let rate = rate_of(&peak)?;

@@ -27,8 +27,7 @@ pub(super) struct Study {
 
 impl Study {
     pub fn run(self) -> anyhow::Result<Report> {
-        let replicas = self.replicas()?;
-        let needed = Trial { replicas: replicas.value as u32, ..self.base };
+        let (replicas, needed) = self.replicas()?;
         let asked = self.fleet.unwrap_or(needed.replicas);
         let (study, planner) = (&self, &self.planner);
 
@@ -88,7 +87,8 @@ impl Study {
         })
     }
 
-    fn replicas(&self) -> anyhow::Result<Estimate> {
+    /// With the fleet and the seed that gave the median.
+    fn replicas(&self) -> anyhow::Result<(Estimate, Trial)> {
         let variations = self.variations();
         let mut found = vec![None; variations.len()];
         let mut tasks: Vec<Task> = Vec::new();
@@ -97,13 +97,18 @@ impl Study {
         }
         self.run_stage("Finding the fewest replicas", tasks);
         let (seeds, doubted) = found.split_at(self.settings.seeds as usize);
-        Estimate::of(seeds, doubted, true).with_context(|| {
+        let estimate = Estimate::of(seeds, doubted, true).with_context(|| {
             self.planner.progress.finish_and_clear();
             format!(
                 "even {} replicas miss the objective; raise --max-replicas, or loosen --ttft, --tpot or --objective",
                 self.planner.max_replicas
             )
-        })
+        })?;
+        let median = seeds.iter().position(|found| *found == Some(estimate.value)).unwrap_or(0);
+        Ok((
+            estimate,
+            Trial { replicas: estimate.value as u32, seed: self.base.seed + median as u64, ..self.base },
+        ))
     }
 
     /// One for each seed, then the fastest and the slowest that the profile may stand for.

@@ -97,7 +97,7 @@ pub(super) fn notes(report: &Report) -> Vec<String> {
             Unit::Millis.show(settings.ttft_ms),
             Unit::Millis.show(settings.tpot_ms)
         ),
-        format!("Ranges cover {seeds}, {doubt}. The table is of the first seed."),
+        format!("Ranges cover {seeds}, {doubt}. The table is of one seed."),
     ]
 }
 
