@@ -227,5 +227,6 @@ fn an_emptied_file_is_left_alone_and_a_new_one_keeps_the_ledgers_id() {
     assert!(ledger.health().error.is_some() && path.metadata().unwrap().len() == 0);
     fs::remove_file(&path).unwrap();
     ledger.flush();
-    assert_eq!((open(&folder).id(), requests_on_disk(&folder)), (id, 1));
+    let on_disk = read(folder.path(), &Query::parse("", "", "", "").unwrap()).unwrap().1;
+    assert_eq!((Some(on_disk), requests_on_disk(&folder)), (id, 1));
 }
