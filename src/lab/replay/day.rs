@@ -121,3 +121,42 @@ impl Row {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lab::sim::engine::{Profile, Spec};
+    use crate::lab::workload::Builtin;
+
+    #[test]
+    fn following_the_gauge_is_on_time_for_less_than_a_fixed_fleet() {
+        let spec = Spec { block_tokens: 512, ..Profile::Qwen32bRtx6000.spec() };
+        let (yardstick, startup) = (Yardstick::for_engine(spec), Duration::from_secs(60));
+        let setup =
+            Setup { engines: vec![spec; 8], yardstick, startup, tokens_per_event: 4, ..Setup::default() };
+        let times = arrivals(4.0, 20 * startup, 1);
+        let traffic = traffic(Builtin::Unique.requests(times.len(), 1), times);
+        let [wanted, fixed] = [Rule::Wanted, Rule::Fixed(3)].map(|rule| play(&setup, &traffic, rule, 4.0));
+        assert!(wanted.requests.on_time >= 0.95, "{wanted:?}");
+        // Three are too few at noon, so a fixed fleet needs four.
+        assert!(fixed.requests.on_time < 0.95, "{fixed:?}");
+        assert!(wanted.bill.replica_hours < fixed.bill.replica_hours * 4.0 / 3.0, "{wanted:?}");
+        assert!(wanted.bill.starts <= wanted.bill.most_replicas, "it flaps: {wanted:?}");
+    }
+
+    #[test]
+    fn noon_is_busier_than_night() {
+        let times = arrivals(10.0, Duration::from_secs(2400), 1);
+        let within =
+            |from: u64| times.iter().filter(|time| (from..from + 100).contains(&time.as_secs())).count();
+        assert!((120..200).contains(&within(0)) && (900..1100).contains(&within(1150)));
+    }
+
+    #[test]
+    fn rules_are_read_or_refused() {
+        assert_eq!("queue:0.5:10m".parse(), Ok(Rule::Queue(0.5, Duration::from_secs(600))));
+        for bad in ["", "fixed", "fixed:0", "queue:0", "queue:nan", "queue:1:soon", "wanted:1"] {
+            assert!(bad.parse::<Rule>().is_err(), "{bad}");
+        }
+    }
+}
