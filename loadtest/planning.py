@@ -10,6 +10,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,9 @@ OBJECTIVE = 0.9
 STRIDE = 1.15
 MOST_RUNS = 8
 PATIENCE = 3600
+# Simulated replicas run faster than the clock, up to this many requests a real second, or this much for agents.
+MOST_RATE = 20
+AGENTS_SPEED = 10
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -31,6 +35,11 @@ class Case:
     profile: str | None
     workload: str
     folder: Path
+    speed: float = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.workload} on {self.profile or 'the given replicas'}"
 
     @property
     def is_agents(self) -> bool:
@@ -62,7 +71,7 @@ class Case:
             replicas = list(self.args.replica)
             for _ in range(self.args.replicas if self.profile else 0):
                 port = free_port()
-                flags = ("--profile", self.profile, "--speed", self.args.speed)
+                flags = ("--profile", self.profile, "--speed", self.speed)
                 stack.enter_context(self.process("sim", "--replicas", 1, "--port", port, *flags))
                 replicas.append(f"http://127.0.0.1:{port}")
                 wait_for(f"{replicas[-1]}/health")
@@ -76,7 +85,7 @@ class Case:
         """The share on time."""
         flags: list[object] = [
             "--speed",
-            self.args.speed,
+            self.speed,
             "--seed",
             seed,
             *shlex.split(self.args.bench_flags),
@@ -114,7 +123,7 @@ class Case:
                 if recorder.wait(PATIENCE) != 0:
                     raise RuntimeError("the recording failed")
         # The recording is in real time. `bench` sends its deadlines, except for agents.
-        speed = self.args.speed
+        speed = self.speed
         flags = ["--loop", "open", "--grow-by", "pace", "--duration", f"{PATIENCE}s"]
         if self.is_agents:
             times = {
@@ -135,7 +144,7 @@ class Case:
     def on_time(self, load: float) -> float:
         with self.gateway() as (url, _):
             share = self.bench(url, load, seed=2)
-        print(f"  {load:.3g}: {share:.1%} on time", flush=True)
+        print(f"  {self.name} at {load:.3g}: {share:.1%} on time", flush=True)
         return share
 
 
@@ -180,9 +189,12 @@ def wait_for(url: str) -> None:
 
 def report(case: Case) -> bool:
     """Prints a case's result, and says whether it has one."""
-    name = f"{case.workload} on {case.profile or 'the given replicas'}"
+    name = case.name
     try:
+        case.folder.mkdir()
         half = case.guess() / 2
+        fastest = AGENTS_SPEED if case.is_agents else max(1, round(MOST_RATE / (2 * half)))
+        case.speed = case.args.speed or (fastest if case.profile else 1)
         predicted, low, high = case.predict(half)
         print(
             f"{name}: recorded at {half:.3g}, predicted {predicted:.3g} ({low:.3g} to {high:.3g})", flush=True
@@ -209,7 +221,8 @@ def main() -> int:
     add("--replicas", type=int, default=2, help="how many to simulate")
     add("--replica", nargs="+", default=[], metavar="URL", help="engines that are already running, instead")
     add("--guess", type=float, help="a rough capacity, at half of which to record; --replica needs it")
-    add("--speed", type=float, default=1, help="of the simulator and of `bench`")
+    add("--speed", type=float, help="of the simulator and of `bench`; default: by the load")
+    add("--jobs", type=int, default=1, help="cases to run at once")
     add("--requests", type=int, default=1500, help="in each run of an open loop")
     add("--seconds", type=int, default=900, help="the simulated length of each run of agents")
     add("--ttft-ms", type=int, default=2000)
@@ -218,12 +231,14 @@ def main() -> int:
     args = parser.parse_args()
     if args.replica and not args.guess:
         parser.error("--replica needs --guess")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as threads:
         profiles = [None] if args.replica else args.profiles
         cases = [
-            Case(args, profile, workload, Path(folder)) for profile in profiles for workload in args.workloads
+            Case(args, profile, workload, Path(folder, f"{workload}-{profile}"))
+            for workload in args.workloads
+            for profile in profiles
         ]
-        results = [report(case) for case in cases]
+        results = list(threads.map(report, cases))
     return 0 if all(results) else 1
 
 

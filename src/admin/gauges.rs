@@ -12,7 +12,7 @@ use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use super::replicas::{self, PoolView};
 use super::spending::aside;
 use super::{Admin, Problem, Shared};
-use crate::fleet::{Pool, Replica, Role};
+use crate::fleet::{Pool, Replica};
 use crate::observe::Throttle;
 use crate::process::Resource;
 
@@ -247,23 +247,18 @@ fn pool(PoolView { pool, queue, space, replicas }: &PoolView, sheet: &mut Sheet)
 
 fn replicas_wanted(pool: &Pool, sheet: &mut Sheet) -> Written {
     let name = ("pool", &*pool.name);
-    let mut wanted = pool.scheduler(Role::Main).replicas_wanted();
-    if pool.settings().is_disaggregated() {
-        let prefill = pool.scheduler(Role::Prefill).replicas_wanted();
-        // A request needs one of each, and waits for only one at a time.
-        let least = u32::from(prefill > 0 || wanted > 0);
-        let stages = [("prefill", prefill.max(least)), ("decode", wanted.max(least))];
-        for (stage, count) in stages {
+    let (decode, prefill) = pool.replicas_wanted();
+    if let Some(prefill) = prefill {
+        for (stage, count) in [("prefill", prefill), ("decode", decode)] {
             let help = "The replicas that one stage of a disaggregated pool should have.";
             sheet.put("stage_replicas_wanted", help, &[name, ("stage", stage)], f64::from(count))?;
         }
-        wanted = stages.iter().map(|(_, count)| count).sum();
     }
     sheet.put(
         "replicas_wanted",
         "The replicas that it should have. Scale on this.",
         &[name],
-        f64::from(wanted),
+        f64::from(decode + prefill.unwrap_or(0)),
     )
 }
 

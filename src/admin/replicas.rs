@@ -53,12 +53,14 @@ pub(super) fn view(admin: &Admin) -> Vec<PoolView> {
 
 pub(super) async fn list(State(admin): Shared) -> Json<Value> {
     let pools = view(&admin).into_iter().map(|PoolView { pool, queue, space, replicas }| {
+        let (main, prefill) = pool.replicas_wanted();
         json!({
             "name": pool.name,
             "queued": queue.queued,
             "queued_bytes": queue.queued_bytes,
             "oldest_wait_ms": millis(queue.oldest_wait),
             "held": queue.held,
+            "replicas_wanted": main + prefill.unwrap_or(0),
             "services": Value::from_iter(pool.services().into_iter().map(|(name, error)| json!({"name": name, "error": error}))),
             "working_set_tokens": space.working_set_tokens,
             "capacity_tokens": space.capacity_tokens,

@@ -56,7 +56,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     ensure!(args.trace != args.profile, "--trace and --profile must be different files");
     // A bad path should not cost a whole recording.
     for path in [&args.trace, &args.profile] {
-        check_writable(path).with_context(|| format!("cannot write {}", path.display()))?;
+        crate::lab::bench::check_writable(path)?;
     }
     let gateway = AdminPort::new(args)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -131,12 +131,6 @@ async fn follow(gateway: &AdminPort, args: &Args) -> anyhow::Result<Value> {
     }
     spinner.finish_and_clear();
     Ok(progress)
-}
-
-fn check_writable(path: &Path) -> std::io::Result<()> {
-    let existed = path.symlink_metadata().is_ok();
-    std::fs::OpenOptions::new().append(true).create(true).open(path)?;
-    if existed { Ok(()) } else { std::fs::remove_file(path) }
 }
 
 fn save(path: &Path, bytes: &[u8]) -> anyhow::Result<()> {

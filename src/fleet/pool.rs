@@ -117,6 +117,18 @@ impl Pool {
         self.members.lock().replicas.values().cloned().collect()
     }
 
+    /// How many replicas it should have that answer, and, if it is disaggregated, that prefill.
+    pub fn replicas_wanted(&self) -> (u32, Option<u32>) {
+        let main = self.scheduler(Role::Main).replicas_wanted();
+        if !self.settings().is_disaggregated() {
+            return (main, None);
+        }
+        let prefill = self.scheduler(Role::Prefill).replicas_wanted();
+        // A request needs one of each, and waits for only one at a time.
+        let least = u32::from(prefill > 0 || main > 0);
+        (main.max(least), Some(prefill.max(least)))
+    }
+
     /// Whether replicas are about to join. Meanwhile a request that none serves waits in the queue.
     pub fn is_changing(&self) -> bool {
         self.catalog().is_changing()

@@ -45,6 +45,9 @@ struct Kind {
     slots: Option<u32>,
     context_tokens: Option<u32>,
     ranks: u32,
+    /// The uid of its pod.
+    #[serde(default)]
+    pod: Option<String>,
 }
 
 /// What was saved of the replicas that have not been up in this process yet.
@@ -208,6 +211,7 @@ impl Kind {
             slots: facts.slots,
             context_tokens: facts.context_tokens,
             ranks: facts.ranks,
+            pod: replica.member.pod.as_ref().map(|pod| pod.uid.clone()),
         }
     }
 }

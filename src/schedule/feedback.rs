@@ -6,7 +6,7 @@ use super::estimate::averages::charge;
 use super::estimate::capacity::Counts;
 use super::estimate::pace::PaceSample;
 use super::estimate::prefill::{PrefillSample, Span};
-use super::estimate::profiler::{Batch, LonePrefill};
+use super::estimate::profiler::{Batch, Interruption, LonePrefill, ONE_STEP_TOKENS};
 use super::residency::MoveIn;
 use super::tuning::*;
 use super::worker::{ROUTES, WorkerId};
@@ -86,7 +86,6 @@ impl Scheduler {
         }
         let (id, before) = (*worker, std::mem::replace(last, Progress { at: now, events, counted: events }));
         let Some(at) = self.position(id) else { return };
-        let batch = self.batch(now, at);
         let worker = &mut self.workers[at];
         worker.streamed_events =
             (worker.streamed_events + u64::from(events)).saturating_sub(before.counted.into());
@@ -97,12 +96,13 @@ impl Scheduler {
             tokens_per_event: self.averages.tokens_per_event,
             quiet: worker.backlog.quiet_since(before.at, now, &worker.curve),
         };
-        if sample.quiet && worker.stream_ended_at <= before.at {
-            self.profiler.decoded(batch, sample.seconds, sample.events * sample.tokens_per_event);
-        }
         worker.pace.observe(now, sample, worker.streams, worker.curve.unit());
         if worker.pace.debts() < debts {
             self.review_at = Duration::ZERO;
+        }
+        // Not all of a stream's first events are tokens.
+        if before.counted > 0 {
+            self.profile_stream(now, at, sample);
         }
     }
 
@@ -275,9 +275,12 @@ impl Scheduler {
             let rate = elapsed / (bytes - trial.end);
             worker.best_rate = Some(worker.best_rate.map_or(rate, |best| rate.min(best * BEST_RATE_CREEP)));
         }
+        let quiet_from = worker.backlog.freed_at();
         let Some(mut sample) = worker.backlog.first_token(now, running.id.0, &curve) else { return };
         if sample.alone && !sample.is_opaque && worker.backlog.len() == 0 && running.job.sequences() == 1 {
             running.lone_prefill = Some((sample.seconds, beside));
+            let prefill = Interruption { quiet_from, sent_at: running.sent_at, ended_at: now };
+            worker.interruption = (running.fresh_tokens <= ONE_STEP_TOKENS).then_some(prefill);
         }
 
         // Where a hit and a miss would take very different times, the time says which it was.

@@ -1,13 +1,16 @@
 //! Feeds the [profiler](super::estimate::profiler), and makes a hardware profile of what a pool knows.
 
+use super::estimate::pace::PaceSample;
 use super::estimate::prefill::Span;
-use super::estimate::profiler::Batch;
+use super::estimate::profiler::{Batch, Interruption};
 use super::tuning::FIRST_BYTES_PER_TOKEN;
 use super::worker::Worker;
 use super::{HardwareProfile, PrefillProfile, Scheduler};
 
 /// With fewer lone prefills than this, placement's own curve is the better guess.
 const FEW_PREFILLS: u64 = 8;
+/// A batch of so many takes about as long when one of them ends.
+const LARGE_BATCH: u32 = 16;
 /// Hits this many times deeper than an engine's stated cache show a tier behind it.
 const HOST_TIER: f64 = 1.5;
 
@@ -35,6 +38,24 @@ impl Scheduler {
             cache_tokens: self.median(cache),
             host_tokens: self.median(host),
             sequence_cap: self.median(cap),
+        }
+    }
+
+    /// Takes in a stretch of one stream, which has just ended, on the worker at `at`.
+    pub(super) fn profile_stream(&mut self, now: f64, at: usize, sample: PaceSample) {
+        let (batch, worker) = (self.batch(now, at), &mut self.workers[at]);
+        let (since, tokens) = (now - sample.seconds, sample.events * sample.tokens_per_event);
+        if worker.stream_ended_at > since && worker.streams < LARGE_BATCH {
+            return;
+        }
+        if sample.quiet {
+            self.profiler.decoded(batch, sample.seconds, tokens);
+        }
+        let is_spanned = |prefill: &mut Interruption| (prefill.quiet_from..=prefill.sent_at).contains(&since);
+        if let Some(prefill) = worker.interruption.take_if(is_spanned)
+            && worker.backlog.quiet_since(prefill.ended_at, now, &worker.curve)
+        {
+            self.profiler.interrupted(prefill, batch, sample.seconds, tokens);
         }
     }
 

@@ -12,6 +12,7 @@ use super::estimate::capacity::{Capacity, Counts};
 use super::estimate::pace::{Pace, Strain};
 use super::estimate::prefill::{Curve, PrefillModel, PrefillSample, Span};
 use super::estimate::prefix_index::PrefixIndex;
+use super::estimate::profiler::Interruption;
 use super::estimate::sequence_cap::SequenceCap;
 use super::estimate::slowness::RecentWork;
 use super::estimate::tenants::Teachers;
@@ -55,6 +56,7 @@ pub(super) struct Worker {
     /// Seconds of prefill that all gateways have sent it since the load was last sampled.
     pub prefill_sent: f64,
     pub pace: Pace,
+    pub interruption: Option<Interruption>,
     pub peers: PeerLoads,
     pub in_flight: u32,
     pub sequences: u32,
@@ -138,6 +140,11 @@ impl Worker {
 
     pub fn addressed_rank(&self) -> Option<u32> {
         (self.facts.ranks > 1).then_some(self.rank)
+    }
+
+    /// Whether it is available, and not about to leave.
+    pub fn is_staying(&self) -> bool {
+        self.available && self.handover.is_none()
     }
 
     pub fn serves(&self, job: &Job) -> bool {

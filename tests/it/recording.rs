@@ -94,3 +94,33 @@ async fn the_command_saves_a_trace_that_replay_plays() {
     let (ok, replay) = Process::run(&["replay", "--trace", trace, "--rate", "1"]).await;
     assert!(ok && replay.stdout().contains("3 requests"), "{}", replay.stderr());
 }
+
+#[tokio::test]
+async fn plan_records_a_gateway_and_plans_from_that_alone() {
+    let ([replica], folder) = (Mock::several(), tempfile::TempDir::new().unwrap());
+    let gateway = Gateway::ready(&pool("main", &[&replica])).await;
+    let (url, json) = (format!("http://{}", gateway.admin_address), folder.path().join("plan.json"));
+    let mut command = hopwise(&["plan", "--gateway", &url, "--quick", "--seeds", "1", "--tpot", "10s"]);
+    command.args(["--grow-by", "pace", "--growth", "0.01", "--json"]).arg(&json).env("TMPDIR", folder.path());
+    let mut plan = Process::spawn(&mut command);
+    eventually("a recording", async || gateway.admin(&Request::get("/api/recording")).await.status == 200)
+        .await;
+
+    // Streams report their pace ten times a second.
+    replica.answer(|_| (0..8).fold(Script::stream(), |script, _| script.token("a").pause(110)).finish());
+    let mut slow = Vec::new();
+    for seed in 0..12 {
+        slow.push(gateway.begin(&Request::stream(&prose(seed, 400))).await);
+    }
+    all_ok(&mut slow).await;
+    replica.answer(|seen| seen.answer("Hello", 100, 2));
+    for seed in 12..200 {
+        gateway.send(&Request::stream(&prose(seed, 400))).await.ok();
+    }
+    await_requests(&gateway, 200).await;
+    plan.signal("INT");
+
+    assert!(plan.exit().await.success(), "{}", plan.stderr());
+    let plan: Value = serde_json::from_slice(&std::fs::read(json).unwrap()).unwrap();
+    assert_eq!(plan["replicas"]["value"], 1.0, "{plan}");
+}

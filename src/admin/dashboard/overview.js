@@ -24,7 +24,7 @@ export function drawTiles({ minute, classes }, pools, status) {
     tile("Requests a second", count(minute.per_second), `${count(status.requests)} in flight, ${count(minute.failed)} failed`),
     tile("Queue", count(queued), queued ? `the oldest for ${time(oldest)}` : "nothing waits"),
     tile("Held for cache space", count(held), `working set ${count(needed)} of ${count(capacity || null)} tokens`, held ? "warn" : ""),
-    tile("Replicas", `${available} of ${replicas.length}`, "available", available < replicas.length ? "warn" : ""),
+    tile("Replicas", `${available} of ${replicas.length}`, `available, ${sum(pools, (pool) => pool.replicas_wanted)} wanted`, available < replicas.length ? "warn" : ""),
   );
 }
 

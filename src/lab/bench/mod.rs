@@ -180,7 +180,7 @@ async fn repeat(
 }
 
 /// Finds a bad path before the run instead of after it, and leaves the path as it was.
-pub(super) fn check_writable(path: &Path) -> anyhow::Result<()> {
+pub(crate) fn check_writable(path: &Path) -> anyhow::Result<()> {
     let existed = path.symlink_metadata().is_ok();
     let opened = std::fs::File::options().append(true).create(true).open(path);
     opened.with_context(|| format!("cannot write {}", path.display()))?;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::demand::Growth;
 use crate::lab::bench::check_writable;
+use crate::lab::replay::time;
 use crate::lab::sim::engine::{EngineArgs, Profile};
 use crate::lab::workload::Builtin;
 
@@ -126,10 +127,4 @@ fn number(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + 
         let number = text.trim().parse().ok().filter(|number| range.contains(number));
         number.ok_or_else(|| format!("expected a number from {} to {}", range.start(), range.end()))
     }
-}
-
-fn time(text: &str) -> Result<Duration, &'static str> {
-    let time =
-        humantime::parse_duration(text).ok().filter(|time| !time.is_zero() && time.as_secs() <= 86_400);
-    time.ok_or("expected a time of up to a day, such as 500ms or 15m")
 }

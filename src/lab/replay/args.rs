@@ -186,8 +186,8 @@ fn scale(text: &str) -> Result<f64, &'static str> {
     number.ok_or("expected a number from 0.001 to 10")
 }
 
-pub(super) fn time(text: &str) -> Result<Duration, &'static str> {
+pub(in crate::lab) fn time(text: &str) -> Result<Duration, &'static str> {
     let time =
         humantime::parse_duration(text).ok().filter(|time| !time.is_zero() && time.as_secs() <= 86_400);
-    time.ok_or("expected a time of up to a day, such as 15m")
+    time.ok_or("expected a time of up to a day, such as 500ms or 15m")
 }

@@ -1,5 +1,7 @@
 //! Checks that a profile learned at half load behaves like the engine that it was learned from.
 
+use std::time::Duration;
+
 use clap::ValueEnum;
 
 use super::score::Score;
@@ -41,6 +43,16 @@ fn check(profile: Profile) -> bool {
 #[test]
 fn a_profile_learned_at_half_load_has_its_engines_capacity() {
     assert!(check(Profile::Reference));
+}
+
+#[test]
+fn time_on_the_network_is_not_taken_for_the_engines() {
+    for (profile, rate) in [(Profile::Reference, 10.0), (Profile::Moe, 3.0)] {
+        let far = Setup { jitter: Duration::from_millis(10), ..setup(profile, profile) };
+        let learned = world::learn_profile(&far, &traffic(rate, 2)).prefill.step;
+        let error = learned - profile.spec().cost.prefill_step;
+        assert!(error.abs() < 0.004, "{profile:?} has a step of {learned} s");
+    }
 }
 
 #[test]

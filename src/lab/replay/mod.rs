@@ -22,6 +22,7 @@ mod world;
 use std::time::Duration;
 
 pub use args::Args;
+pub(super) use args::time;
 pub use command::run;
 pub use traffic::{Agents, Targets, Traffic};
 pub use trial::{Trial, TrialScore};

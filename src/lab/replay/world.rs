@@ -16,10 +16,7 @@ use crate::schedule::{Finish, Job, JobId, Outcome, Prompt, Stage};
 
 /// Runs the traffic until every request has ended and the agents' time is up.
 pub(super) fn play(setup: &Setup, traffic: &Traffic) -> Vec<RequestResult> {
-    let mut world = World::new(setup, traffic);
-    let end = traffic.agents.as_ref().map_or(Duration::ZERO, Agents::end);
-    while (world.unfinished > 0 || world.now < end) && world.step() {}
-    world.flights.into_iter().map(|flight| flight.outcome).collect()
+    World::played(setup, traffic).flights.into_iter().map(|flight| flight.outcome).collect()
 }
 
 /// Runs requests on a fleet whose replicas `autoscaler` starts and stops.
@@ -39,10 +36,7 @@ pub(super) fn play_scaled(
 /// What the first gateway has learned of its engines once it has served the requests.
 #[cfg(test)]
 pub(super) fn learn_profile(setup: &Setup, traffic: &Traffic) -> crate::schedule::HardwareProfile {
-    let mut world = World::new(setup, traffic);
-    let end = traffic.agents.as_ref().map_or(Duration::ZERO, Agents::end);
-    while (world.unfinished > 0 || world.now < end) && world.step() {}
-    world.routers[0].scheduler.hardware_profile()
+    World::played(setup, traffic).routers[0].scheduler.hardware_profile()
 }
 
 // As often as the gateway does each of these.
@@ -149,6 +143,13 @@ impl<'a> World<'a> {
         if setup.gateways > 1 {
             world.plan(GOSSIP, Event::Gossip);
         }
+        world
+    }
+
+    fn played(setup: &'a Setup, traffic: &'a Traffic) -> Self {
+        let mut world = Self::new(setup, traffic);
+        let end = traffic.agents.as_ref().map_or(Duration::ZERO, Agents::end);
+        while (world.unfinished > 0 || world.now < end) && world.step() {}
         world
     }
 

@@ -58,6 +58,10 @@ impl Backlog {
         self.seen_at
     }
 
+    pub fn freed_at(&self) -> f64 {
+        self.freed_at
+    }
+
     /// A mark for [`Backlog::since`], which then counts the work that is left now as well.
     pub fn mark(&self, now: f64, curve: &Curve) -> Span {
         let left = self.entries.iter().fold(Span::default(), |sum, entry| sum.plus(entry.span));

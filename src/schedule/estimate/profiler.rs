@@ -17,6 +17,8 @@ pub(in crate::schedule) struct Profiler {
     largest: Batch,
     /// The latest [`KEPT_PREFILLS`].
     prefills: VecDeque<LonePrefill>,
+    /// As many samples of the part of a first token's time that takes nothing from the engine.
+    latencies: VecDeque<f64>,
 }
 
 /// What a worker is decoding.
@@ -35,8 +37,19 @@ pub(in crate::schedule) struct LonePrefill {
     pub fresh_tokens: f64,
 }
 
-/// 40 KiB.
+/// A lone prefill of one step that has just ended, until a stream beside it says how long it was held up.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::schedule) struct Interruption {
+    /// When the prefill before it ended.
+    pub quiet_from: f64,
+    pub sent_at: f64,
+    pub ended_at: f64,
+}
+
+/// 48 KiB.
 const KEPT_PREFILLS: usize = 1024;
+/// The median of fewer latencies is mostly noise.
+const FEWEST_LATENCIES: usize = 5;
 /// In samples, of which a busy worker gives up to ten a second for each stream.
 const DECODE_MEMORY: f64 = 200_000.0;
 const REFIT_EVERY: u64 = 64;
@@ -44,6 +57,8 @@ const REFIT_EVERY: u64 = 64;
 const CLIP: f64 = 3.0;
 /// Engines do not state their step's budget. These are tried in turn, and a later one must fit clearly better.
 const CHUNKS: [u32; 6] = [2048, 8192, 4096, 16_384, 1024, 512];
+/// Few engines take more than one step over so many tokens.
+pub(in crate::schedule) const ONE_STEP_TOKENS: f64 = 2048.0;
 const CLEARLY_BETTER: f64 = 0.85;
 /// These units keep the terms of an equation near one.
 const BATCH_UNIT: f64 = 32.0;
@@ -89,6 +104,23 @@ impl Profiler {
         self.prefills.push_back(sample);
     }
 
+    /// Takes in a stretch of one stream that spans `prefill` and no other.
+    ///
+    /// A first token's time includes the network and the engine's front end, which serve any number of requests
+    /// at once. Only the part by which the streams beside it were held up is the engine's own.
+    pub fn interrupted(&mut self, prefill: Interruption, batch: Batch, seconds: f64, tokens: f64) {
+        if self.decode_samples < REFIT_EVERY {
+            return;
+        }
+        if self.latencies.len() == KEPT_PREFILLS {
+            self.latencies.pop_front();
+        }
+        let step = dot(self.fitted, batch.terms());
+        let stall = seconds - tokens * step;
+        // It waited out half a step on average, and its own took as long as any other plus the stall.
+        self.latencies.push_back(prefill.ended_at - prefill.sent_at - 1.5 * step - stall);
+    }
+
     pub fn decode(&self) -> DecodeProfile {
         let [step, context, sequence, doubling, _] = self.fit_decode();
         DecodeProfile {
@@ -103,10 +135,11 @@ impl Profiler {
     }
 
     pub fn prefill(&self) -> PrefillProfile {
-        let decode = self.fit_decode();
+        let (decode, latency) = (self.fit_decode(), self.latency());
         let mut best = (f64::MAX, CHUNKS[0], [0.0; TERMS]);
         for chunk in CHUNKS {
-            let rows: Vec<_> = self.prefills.iter().map(|sample| sample.row(chunk, decode)).collect();
+            let rows: Vec<_> =
+                self.prefills.iter().map(|sample| sample.row(chunk, decode, latency)).collect();
             let (factors, error) = fit_robustly(&rows);
             if error < CLEARLY_BETTER * best.0 {
                 best = (error, chunk, factors);
@@ -124,6 +157,15 @@ impl Profiler {
         }
     }
 
+    fn latency(&self) -> f64 {
+        if self.latencies.len() < FEWEST_LATENCIES {
+            return 0.0;
+        }
+        let mut sorted = Vec::from(self.latencies.clone());
+        sorted.sort_by(f64::total_cmp);
+        sorted[sorted.len() / 2].max(0.0)
+    }
+
     /// Where the samples cannot tell the terms apart, the penalties put the time in the earlier ones.
     fn fit_decode(&self) -> [f64; TERMS] {
         let weight = self.equations[0][0].max(1e-9);
@@ -132,12 +174,12 @@ impl Profiler {
 }
 
 impl LonePrefill {
-    /// Its terms, and its time less what it spent on other sequences.
-    fn row(&self, chunk: u32, decode: [f64; TERMS]) -> ([f64; TERMS], f64) {
+    /// Its terms, and its time less what it spent outside the engine and on other sequences.
+    fn row(&self, chunk: u32, decode: [f64; TERMS], latency: f64) -> ([f64; TERMS], f64) {
         let steps = (self.fresh_tokens / f64::from(chunk)).ceil().max(1.0);
         let length = self.fresh_tokens / PROMPT_UNIT;
         let position = (self.prompt_tokens - self.fresh_tokens / 2.0) / POSITION_UNIT;
-        let mut seconds = self.seconds;
+        let mut seconds = self.seconds - latency;
         if self.beside.sequences > 0.0 {
             // It waited out half a step on average, and then shared each of its own.
             let terms = self.beside.terms();

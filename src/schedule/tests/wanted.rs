@@ -90,3 +90,10 @@ fn deadlines_that_no_fleet_could_meet_ask_for_nothing() {
     }
     assert_eq!(wanted(&mut rig), 1);
 }
+
+#[test]
+fn a_new_gateway_does_not_ask_back_a_replica_that_is_handing_over() {
+    let mut rig = Rig::new(3);
+    rig.scheduler.set_handover(rig.now, rig.replicas[0], Some(rig.now..rig.now + STARTUP));
+    assert_eq!(wanted(&mut rig), 2);
+}

@@ -77,7 +77,7 @@ impl Scheduler {
 
     /// The workers whose caches would hold the sessions that keep coming back, and the turns that are held.
     fn caches_needed(&self, now: f64) -> f64 {
-        let available = || self.workers.iter().filter(|worker| worker.available);
+        let available = || self.workers.iter().filter(|worker| worker.is_staying());
         let known = || available().map(|worker| worker.index.capacity()).filter(|size| size.is_known());
         let size = known().map(|size| size.bytes()).sum::<f64>() / known().count().max(1) as f64;
         if size <= 0.0 {

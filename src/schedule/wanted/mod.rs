@@ -104,6 +104,6 @@ impl Scheduler {
     }
 
     fn available_replicas(&self) -> u32 {
-        self.workers.iter().filter(|worker| worker.available && worker.rank == 0).count() as u32
+        self.workers.iter().filter(|worker| worker.is_staying() && worker.rank == 0).count() as u32
     }
 }

@@ -74,6 +74,40 @@ async fn ready_endpoints_join_and_terminating_ones_drain() {
 }
 
 #[tokio::test]
+async fn a_terminating_pod_hands_its_conversations_over() {
+    let ([api, old, new], step) = (Mock::several(), Gate::new());
+    let events = (Script::new().wait(&step).send(change("ADDED", slice("b", &new, "2"))))
+        .send(change("MODIFIED", terminating(slice("a", &old, "1"))));
+    serve(&api, 1, json!([slice("a", &old, "1")]), events);
+    let gateway = Gateway::from_toml(&(config(&api) + "pools.main.handover = '300d'")).await;
+    await_replicas(&gateway, [old.name()]).await;
+    let turn = |conversation, turn: usize| Request::chat(&prose(conversation, 40_000 + turn * 100));
+    gateway.send(&turn(1, 0)).await.ok();
+
+    step.open();
+    eventually("the handover", async || gateway.replica(&old).await["handing_over"] == true).await;
+    gateway.await_available(&new, true).await;
+    assert_eq!(gateway.send(&turn(1, 1)).await.ok().header("x-hopwise-replica"), old.name());
+    assert_eq!(gateway.send(&turn(2, 0)).await.ok().header("x-hopwise-replica"), new.name());
+}
+
+#[tokio::test]
+async fn saved_prefixes_are_kept_for_the_same_pod_only() {
+    let [api, replica] = Mock::several();
+    let site = super::upgrade::Site::with(&(config(&api) + "server.state_dir = 'state'"));
+    let gateway = site.endpoints();
+    for (uid, is_known) in [("1", false), ("1", true), ("2", false)] {
+        serve(&api, 1, json!([slice("a", &replica, uid)]), Script::new());
+        let mut process = site.serve(&[]).await;
+        await_replicas(&gateway, [replica.name()]).await;
+        let response = gateway.send(&Request::stream(&prose(1, 8000))).await.ok();
+        assert_eq!(response.header("x-hopwise-route").starts_with("prefix"), is_known, "pod {uid}");
+        process.signal("TERM");
+        assert!(process.exit().await.success());
+    }
+}
+
+#[tokio::test]
 async fn a_reused_address_is_a_new_replica_and_a_service_can_empty() {
     let ([api, replica], step) = (Mock::several(), Gate::new());
     let events = (Script::new().wait(&step).send(change("MODIFIED", slice("a", &replica, "2"))))
