@@ -7,6 +7,7 @@ use super::estimate::prefix_index::Match;
 use super::queue::shares::Claimant;
 use super::residency::Applicant;
 use super::tuning::*;
+use super::worker::Worker;
 use super::{Estimate, Job, Mechanism, Placement, Reason, Scheduler, Stage, duration};
 
 /// The workers that may serve one job. Never empty.
@@ -255,6 +256,13 @@ impl Scheduler {
         Space::Somewhere
     }
 
+    /// The prefill that may be sent after a job and share its last step. No more can than there are slots for.
+    fn shared_step(&self, worker: &Worker) -> f64 {
+        let others = worker.cap(&self.limits).map(|cap| f64::from(cap.saturating_sub(1)));
+        let most = others.map_or(f64::MAX, |others| others * worker.curve.work(self.averages.span));
+        most.min(SLACK * worker.curve.unit())
+    }
+
     fn candidate(&self, now: f64, asking: &Asking, at: usize, held: Match) -> Candidate {
         let Asking { job, claimant, own, cautious } = *asking;
         let worker = &self.workers[at];
@@ -285,7 +293,7 @@ impl Scheduler {
             }
         }
 
-        let (caution, slack) = if cautious { (CAUTION, SLACK * curve.unit()) } else { (1.0, 0.0) };
+        let (caution, slack) = if cautious { (CAUTION, self.shared_step(worker)) } else { (1.0, 0.0) };
         let least = if trusted { caution * (queued + least_prefill) + slack } else { 0.0 };
 
         let mut backlog = queued + worker.unknown_waiting(now) * curve.work(self.averages.span);

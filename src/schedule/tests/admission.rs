@@ -212,3 +212,21 @@ fn jobs_wait_for_expected_replicas_in_order_and_within_a_bound() {
     assert_eq!(rig.refused.keys().collect::<Vec<_>>(), [&unserved]);
     assert_eq!(rig.offer(job).unwrap_err().kind, RefusalKind::NoReplica);
 }
+
+#[test]
+fn a_slow_engine_with_few_slots_is_not_feared_to_share_a_step_with_thousands_of_tokens() {
+    let mut rig = Rig::with(1, Limits::default(), ReplicaFacts { slots: Some(1), ..ReplicaFacts::default() });
+    // Five seconds for a thousand tokens, as on a CPU.
+    for bytes in [100, 400, 200, 800].repeat(10) {
+        let job = rig.fresh(bytes);
+        rig.serve(job, ms(10) + ms(5000) * bytes as u32 / K as u32, DONE);
+    }
+    let running = rig.submit_fresh(200);
+    let waiters = [(); 3].map(|()| {
+        let job = rig.fresh_within(ms(4000), 200);
+        rig.submit(job)
+    });
+    rig.pass(ms(300));
+    rig.finish(running, DONE);
+    assert!(rig.placement(waiters[0]).is_some() && rig.refused.is_empty(), "{:?}", rig.refused);
+}
