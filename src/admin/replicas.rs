@@ -216,12 +216,15 @@ pub(super) async fn drain(
     }
     let deadline = deadline.and_then(|time| Instant::now().checked_add(time.0));
     let handover = handover.map(|time| time.0);
-    let answer = act(&admin, &name, |pool, replica| pool.drain(replica, handover, deadline))?;
-    let Some(wait) = wait else { return Ok(answer) };
+    let mut answer = act(&admin, &name, |pool, replica| pool.drain(replica, handover, deadline))?;
     let replicas = admin.fleet.pools().into_iter().flat_map(|pool| pool.replicas());
     let replicas: Vec<_> = replicas.filter(|replica| *replica.name == *name).collect();
-    await_drained(&replicas, wait).await?;
-    Ok(Json(json!({"name": name, "in_flight": 0})))
+    if let Some(wait) = wait {
+        await_drained(&replicas, wait).await?;
+        answer["in_flight"] = json!(0);
+    }
+    answer["handing_over"] = json!(replicas.iter().any(|replica| replica.is_handing_over()));
+    Ok(answer)
 }
 
 /// Fails unless they are empty and still draining, so that a script may stop them on success.
@@ -238,7 +241,8 @@ async fn await_drained(replicas: &[Arc<Replica>], wait: Time) -> Result<(), Prob
             return Ok(());
         }
         if began.elapsed() >= wait.0 {
-            let message = format!("After {wait}, the replica is still draining, with {in_flight} in flight.");
+            let stage = if gets_work { "handing its conversations over" } else { "draining" };
+            let message = format!("After {wait}, the replica is still {stage}, with {in_flight} in flight.");
             return Err(Problem(StatusCode::GATEWAY_TIMEOUT, message));
         }
         tokio::time::sleep(WAIT_INTERVAL).await;

@@ -53,11 +53,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const MAX_ANSWER: usize = 320 << 20;
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    ensure!(args.trace != args.profile, "--trace and --profile must be different files");
-    // A bad path should not cost a whole recording.
-    for path in [&args.trace, &args.profile] {
-        crate::lab::bench::check_writable(path)?;
-    }
+    crate::lab::outputs::check([&args.trace, &args.profile], [])?;
     let gateway = AdminPort::new(args)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(record(&gateway, args)).with_context(|| format!("cannot record {}", args.url))?;
@@ -71,6 +67,7 @@ async fn record(gateway: &AdminPort, args: &Args) -> anyhow::Result<()> {
     // This finds out now whether a pool has to be named.
     gateway.call(Method::GET, &profile_route, None).await?;
     let progress = follow(gateway, args).await?;
+    ensure!(progress["requests"] != 0, "no request came while it was recording, so no file was written");
 
     save(&args.trace, &gateway.call(Method::GET, "recording/trace", None).await?)?;
     let seconds = progress["duration_ms"].as_f64().unwrap_or_default() / 1e3;
@@ -186,15 +183,19 @@ impl AdminPort {
         request.headers_mut().extend(self.token.clone().map(|token| (AUTHORIZATION, token)));
         let ask = async {
             let (head, body) = self.client.send(&request).await?.into_parts();
-            anyhow::Ok((head.status, body.collect(MAX_ANSWER).await.context("its answer was cut short")?))
+            anyhow::Ok((head, body.collect(MAX_ANSWER).await.context("its answer was cut short")?))
         };
-        let (status, body) =
+        let (http::response::Parts { status, headers, .. }, body) =
             tokio::time::timeout(PATIENCE, ask).await.context("it did not answer in time")??;
         if status == 401 {
             bail!(
                 "it wants the admin token, in --admin-token or HOPWISE_ADMIN_TOKEN. Is this the admin port?"
             );
         }
+        ensure!(
+            !headers.contains_key("server-timing") || status != 404,
+            "this is the port for clients; give the admin port, which is 8701 by default"
+        );
         ensure!(status.is_success(), Refusal(status, printable_error(&body)));
         Ok(body)
     }

@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod client;
+pub mod outputs;
 pub mod plan;
 pub mod probe;
 pub mod replay;

@@ -133,6 +133,8 @@ pub struct Job {
     pub body_bytes: u64,
     /// It has nowhere else to go, so [`Limits::wait_for_replica`] applies.
     pub waits_for_replica: bool,
+    /// No replica that is started would serve its model, so it asks for none.
+    pub is_model_unknown: bool,
     /// The one replica that will do.
     pub only: Option<ReplicaId>,
     /// Replicas that are used only if no other can serve the job.

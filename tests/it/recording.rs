@@ -108,16 +108,20 @@ async fn plan_records_a_gateway_and_plans_from_that_alone() {
 
     // Streams report their pace ten times a second.
     replica.answer(|_| (0..8).fold(Script::stream(), |script, _| script.token("a").pause(110)).finish());
-    let mut slow = Vec::new();
-    for seed in 0..12 {
-        slow.push(gateway.begin(&Request::stream(&prose(seed, 400))).await);
+    let mut sent = 0;
+    while gateway.api("/api/profile").await["decode"]["samples"].as_u64() < Some(30) {
+        let mut slow = Vec::new();
+        for _ in 0..12 {
+            sent += 1;
+            slow.push(gateway.begin(&Request::stream(&prose(sent, 400))).await);
+        }
+        all_ok(&mut slow).await;
     }
-    all_ok(&mut slow).await;
     replica.answer(|seen| seen.answer("Hello", 100, 2));
-    for seed in 12..200 {
+    for seed in sent + 1..=sent + 200 {
         gateway.send(&Request::stream(&prose(seed, 400))).await.ok();
     }
-    await_requests(&gateway, 200).await;
+    await_requests(&gateway, sent as u32 + 200).await;
     plan.signal("INT");
 
     assert!(plan.exit().await.success(), "{}", plan.stderr());

@@ -28,6 +28,7 @@ async fn an_empty_pool_is_ready_lists_its_models_and_keeps_requests_until_a_repl
     gateway.send(&Request::get("/health")).await.ok();
     assert_eq!(listed(&gateway).await, [MODEL]);
     gateway.send(&Request::chat("Hi").set("model", "misspelt")).await.error(503, "no_replica");
+    assert_eq!(gateway.metric("replicas_wanted", &[]).await, 0.0, "a typo must not start a GPU");
 
     let mut whole = gateway.enqueue(&Request::chat("Hi"), 1).await;
     let mut stream = gateway.enqueue(&Request::stream("Hi"), 2).await;
@@ -115,7 +116,7 @@ async fn a_replica_that_hands_over_keeps_only_its_conversations_and_then_drains(
     gateway.send(&turn(1, 0)).await.ok();
     add(&gateway, &other).await;
     gateway.await_available(&other, true).await;
-    gateway.admin(&drain(&leaver, "")).await.ok();
+    assert_eq!(gateway.admin(&drain(&leaver, "")).await.ok().json()["handing_over"], true);
     assert_eq!(gateway.replica(&leaver).await["handing_over"], true);
 
     assert_eq!(gateway.send(&turn(1, 1)).await.ok().header("x-hopwise-replica"), leaver.name());

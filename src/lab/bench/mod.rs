@@ -92,9 +92,8 @@ async fn sweep_users(args: &Args) -> anyhow::Result<BenchReport> {
 
 /// Checks what could spoil a run, and starts its report.
 async fn begin(args: &Args, settings: Settings) -> anyhow::Result<(Arc<Sender>, BenchReport)> {
-    for path in [&args.output.json, &args.output.html].into_iter().flatten() {
-        check_writable(path)?;
-    }
+    let inputs = [&args.load.trace, &args.agents.sessions].into_iter().flatten();
+    super::outputs::check([&args.output.json, &args.output.html].into_iter().flatten(), inputs)?;
     let sender = connect(args).await?;
     let report = BenchReport {
         url: sender.client.base().to_owned(),
@@ -177,17 +176,6 @@ async fn repeat(
         runs.push(run);
     }
     Ok(Point::new(level, runs))
-}
-
-/// Finds a bad path before the run instead of after it, and leaves the path as it was.
-pub(crate) fn check_writable(path: &Path) -> anyhow::Result<()> {
-    let existed = path.symlink_metadata().is_ok();
-    let opened = std::fs::File::options().append(true).create(true).open(path);
-    opened.with_context(|| format!("cannot write {}", path.display()))?;
-    if !existed {
-        std::fs::remove_file(path)?;
-    }
-    Ok(())
 }
 
 fn save(args: &Args, report: &BenchReport) -> anyhow::Result<()> {

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::demand::Growth;
-use crate::lab::bench::check_writable;
 use crate::lab::replay::time;
 use crate::lab::sim::engine::{EngineArgs, Profile};
 use crate::lab::workload::Builtin;
@@ -106,7 +105,8 @@ pub(super) enum Loop {
 impl Args {
     /// Finds a bad path before the work instead of after it.
     pub fn check_outputs(&self) -> anyhow::Result<()> {
-        [&self.json, &self.html].into_iter().flatten().try_for_each(|path| check_writable(path))
+        let inputs = [&self.trace, &self.sessions].into_iter().flatten();
+        crate::lab::outputs::check([&self.json, &self.html].into_iter().flatten(), inputs)
     }
 
     /// For a trace or for agents.

@@ -12,6 +12,7 @@ use super::demand::{Demand, Growth, MAX_REQUESTS, busiest};
 use crate::lab::bench::metric::number;
 use crate::lab::client::printable;
 use crate::lab::replay::Targets;
+use crate::lab::sim::engine::Profile;
 use crate::lab::workload::sessions::{self, Rules};
 use crate::lab::workload::{Arrivals, Recording, Request, file, trace};
 use crate::observe::recording::Line;
@@ -20,6 +21,8 @@ use crate::observe::recording::Line;
 const FEWEST_REQUESTS: usize = 200;
 /// With fewer, seeds disagree by a tenth or so.
 const ENOUGH_REQUESTS: usize = 1000;
+/// Agents' contexts differ by about their mean, so that of fewer users may be off by over a seventh.
+const ENOUGH_USERS: f64 = 50.0;
 /// A queue needs several answers' time to show.
 const FEWEST_ANSWER_TIMES: f64 = 5.0;
 /// A made-up workload is steady, so it needs less.
@@ -81,7 +84,20 @@ impl Source {
         let failed = || format!("cannot read {}", path.display());
         let text = file::read_text(path).with_context(failed)?;
         if Recording::has_header(&text) {
-            return Self::recording(args, Recording::parse(&text).with_context(failed)?, file_name(path));
+            let recording = Recording::parse(&text).with_context(failed)?;
+            let (stated, found) = (recording.header.requests, recording.lines.len() as u64);
+            let mut source = Self::recording(args, recording, file_name(path))?;
+            if found < stated {
+                source
+                    .warnings
+                    .push(format!("the recording had {stated} requests, and the file has only {found}"));
+            }
+            if args.engine.profile == Profile::Reference {
+                source
+                    .warnings
+                    .push("this is for the reference hardware; for your own, give --profile".into());
+            }
+            return Ok(source);
         }
         ensure!(
             args.pool.is_none() && args.play != Some(Loop::Closed),
@@ -133,6 +149,12 @@ impl Source {
             Demand::Agents { sessions: recording.sessions().into(), users, rules: uncut.lasting(length) };
         let mut source = Self::new(demand, format!("the sessions of {name}, in a closed loop"), told);
         source.warnings.extend(few(peak.len()));
+        if users < ENOUGH_USERS {
+            source.warnings.push(format!(
+                "the recording has only about {users:.0} users; another draw of sessions may need {:.0}% more or less, on top of the ranges",
+                100.0 / users.sqrt()
+            ));
+        }
         if stated > 0 {
             let warning = format!(
                 "a closed loop judges by --ttft and --tpot, though {stated} requests had targets of their own"

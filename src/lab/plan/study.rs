@@ -100,7 +100,7 @@ impl Study {
         let estimate = Estimate::of(seeds, doubted, true).with_context(|| {
             self.planner.progress.finish_and_clear();
             format!(
-                "even {} replicas miss the objective; raise --max-replicas, or loosen --ttft, --tpot or --objective",
+                "no fleet of up to {} keeps the objective; raise --max-replicas, or loosen --ttft, --tpot or --objective",
                 self.planner.max_replicas
             )
         })?;

@@ -141,3 +141,19 @@ fn a_long_trace_gives_its_busiest_stretch() {
     let times: Vec<_> = peak.iter().map(|(request, second)| (request.arrival.as_secs(), *second)).collect();
     assert_eq!(times, [(0, 40), (1, 41), (3, 43)]);
 }
+
+#[test]
+fn a_plan_warns_of_what_its_user_may_have_missed() {
+    let turn =
+        |index| json!({"session": index % 8, "total_ms": 500, "think_ms": (index >= 8).then_some(300)});
+    let (folder, trace) = recording(400, turn);
+    let path = folder.path().join("<b>.jsonl");
+    let text = std::fs::read_to_string(&path).unwrap().replacen('{', r#"{"requests":500,"#, 1);
+    std::fs::write(&path, text).unwrap();
+    let warnings = Source::read(&args(&trace)).unwrap().warnings.join("\n");
+    for words in ["about 8 users", "had 500 requests", "give --profile"] {
+        assert!(warnings.contains(words), "{warnings}");
+    }
+    std::fs::write(&path, "{\n  \"format\": \"hopwise-profile\"\n}").unwrap();
+    assert!(error(&trace).contains("it is a hopwise-profile file"));
+}

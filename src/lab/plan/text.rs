@@ -66,7 +66,7 @@ fn row(choice: &Choice) -> Vec<String> {
     let Some(fleet) = &choice.fleet else { return vec![label, "none found".into()] };
     let replicas = match fleet.prefill_replicas {
         0 => fleet.replicas.to_string(),
-        prefill => format!("({prefill} prefill) {}", fleet.replicas),
+        prefill => format!("{prefill} prefill + {}", fleet.replicas - prefill),
     };
     vec![
         label,

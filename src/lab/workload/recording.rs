@@ -34,6 +34,11 @@ pub struct Demand<'a> {
     pub line: &'a Line,
 }
 
+#[derive(serde::Deserialize)]
+struct Named {
+    format: String,
+}
+
 impl Recording {
     /// Reads a file, however it was saved. An error names the file.
     pub fn read(path: &Path) -> anyhow::Result<Self> {
@@ -43,8 +48,8 @@ impl Recording {
 
     /// Whether a text claims to be in one of hopwise's own formats.
     pub fn has_header(text: &str) -> bool {
-        let first = text.trim_start().lines().next().unwrap_or_default();
-        first.contains("\"format\"") && first.contains("\"hopwise-")
+        let first = serde_json::Deserializer::from_str(text).into_iter::<Named>().next();
+        first.is_some_and(|first| first.is_ok_and(|first| first.format.starts_with("hopwise-")))
     }
 
     pub fn parse(text: &str) -> anyhow::Result<Self> {
@@ -127,7 +132,10 @@ impl Recording {
 
 fn read_line(row: &str, header: &Header) -> anyhow::Result<Line> {
     ensure!(row.trim_start().starts_with('{'), "expected one JSON object on each line");
-    ensure!(!Recording::has_header(row), "a second recording starts here, and recordings cannot be joined");
+    ensure!(
+        !row.contains("\"format\"") || !Recording::has_header(row),
+        "a second recording starts here, and recordings cannot be joined"
+    );
     let line: Line = serde_json::from_str(row).map_err(|error| {
         if error.is_eof() {
             anyhow::anyhow!("it is cut short")

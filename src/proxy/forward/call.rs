@@ -117,6 +117,7 @@ impl Call {
             streamed: request.streamed,
             max_output: request.quota.max_output,
             body_bytes: request.scan.size() as u64,
+            is_model_unknown: self.is_model_unknown(),
             waits_for_replica: self.waits_for_replica(),
             only: self
                 .destination
@@ -226,14 +227,18 @@ impl Call {
 
     /// Whether it would wait for a replica to be started. An answer that has begun is not kept silent for minutes.
     fn waits_for_replica(&self) -> bool {
-        let Destination { pool, model, .. } = &self.destination;
-        if !pool.settings().config.scales_to_zero() || self.earlier.is_some() {
+        if !self.destination.pool.settings().config.scales_to_zero() || self.earlier.is_some() {
             return false;
         }
         let is_served = |step: Step| step.destination.pool.catalog().replicas(&step.destination.model) > 0;
         let can_overflow =
             self.retries.may_overflow(true) && self.itinerary().overflow().is_some_and(is_served);
-        !can_overflow && self.next_fallback().is_none() && pool.catalog().may_come_to_serve(model)
+        !can_overflow && self.next_fallback().is_none() && !self.is_model_unknown()
+    }
+
+    fn is_model_unknown(&self) -> bool {
+        let Destination { pool, model, .. } = &self.destination;
+        pool.settings().config.scales_to_zero() && !pool.catalog().may_come_to_serve(model)
     }
 
     /// One of those that is in no doubt itself, for a request that could also stay where it is.

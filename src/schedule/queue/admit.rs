@@ -59,9 +59,11 @@ impl Waiter {
 impl Scheduler {
     /// An immediate dispatch comes out of the next [`Scheduler::poll`].
     pub fn submit(&mut self, now: Duration, job: Job) -> Result<JobId, Refusal> {
-        let demand = self.demand_of(&job);
+        let (demand, is_model_unknown) = (self.demand_of(&job), job.is_model_unknown);
         let answer = self.admit(now, job);
-        self.note_offered(demand, answer.err());
+        if !is_model_unknown {
+            self.note_offered(demand, answer.err());
+        }
         answer
     }
 
