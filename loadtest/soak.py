@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Checks that hopwise survives faults and floods: every request ends clearly, and memory stays bounded.
 
-Everything listens on loopback and stops when this does. docs/operations.md describes the cases.
+Everything listens on loopback and stops when this does. docs/guarantees.md describes the cases.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-//! The guarantees of docs/operations.md, each under the name that it has there.
+//! The guarantees of docs/guarantees.md, each under the name that it has there.
 
 mod admin;
 mod budgets;
