@@ -48,8 +48,7 @@ def test_a_guide_works_as_written(guide: Path, tmp_path: Path) -> None:
         for program in ("llama/bin/llama-server", "ollama/bin/ollama"):
             env["PATH"] += f":{Path(require(ROOT / '.cache' / program)).parent}"
         (folder / "model.gguf").symlink_to(ROOT / ".cache/smol.gguf")
-        # On busy cores, an engine's threads spend their time waiting for each other.
-        env |= {"LLAMA_ARG_THREADS": "1", "OLLAMA_NO_CLOUD": "1"}
+        env["OLLAMA_NO_CLOUD"] = "1"
 
     outputs = follow(steps, folder, env)
     for step, output in zip(steps, outputs, strict=True):
@@ -92,13 +91,13 @@ def follow(steps: list[Step], folder: Path, env: dict[str, str]) -> list[str]:
         subprocess.Popen(
             command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True
         ) as shell,
+        suppress(subprocess.TimeoutExpired),
     ):
-        with suppress(subprocess.TimeoutExpired):
-            try:
-                shell.wait(PATIENCE_SECONDS)
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(shell.pid, signal.SIGKILL)
+        try:
+            shell.wait(PATIENCE_SECONDS)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
 
     for file in [*sorted(folder.glob("*.log")), transcript]:
         print(f"==> {file.name}\n{file.read_text(errors='replace')[-6000:]}")
