@@ -12,7 +12,7 @@ use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use super::replicas::{self, PoolView};
 use super::spending::aside;
 use super::{Admin, Problem, Shared};
-use crate::fleet::{Pool, Replica};
+use crate::fleet::{Pool, Replica, Role};
 use crate::observe::Throttle;
 use crate::process::Resource;
 
@@ -25,6 +25,7 @@ pub(super) async fn metrics(
         for view in replicas::view(&admin) {
             pool(&view, &mut sheet)?;
             replicas_wanted(&view.pool, &mut sheet)?;
+            lock_times(&view.pool, &mut sheet)?;
         }
         tenants(&admin, &mut sheet)?;
         identity(&admin, &mut sheet)?;
@@ -243,6 +244,16 @@ fn pool(PoolView { pool, queue, space, replicas }: &PoolView, sheet: &mut Sheet)
         )?;
     }
     Ok(())
+}
+
+fn lock_times(pool: &Pool, sheet: &mut Sheet) -> Written {
+    let [main, prefill] = [Role::Main, Role::Prefill].map(|role| pool.scheduler(role).lock_times());
+    let (labels, held) = ([("pool", &*pool.name)], (main.held + prefill.held).as_secs_f64());
+    let [holds, long] =
+        [main.holds + prefill.holds, main.long_holds + prefill.long_holds].map(|count| count as f64);
+    sheet.put("pool_lock_holds_total", "Times that its scheduler's lock was taken.", &labels, holds)?;
+    sheet.put("pool_lock_seconds_total", "Time for which that lock was held.", &labels, held)?;
+    sheet.put("pool_lock_long_holds_total", "Holds of over 100 microseconds.", &labels, long)
 }
 
 fn replicas_wanted(pool: &Pool, sheet: &mut Sheet) -> Written {

@@ -74,9 +74,10 @@ impl Scan {
         if let Some(stored) = self.get(Field::PreviousResponse).or(self.get(Field::Conversation)) {
             sink.media(stored.0);
         }
-        for whole in [Field::TemplateArguments, Field::Tools].into_iter().filter_map(|field| self.get(field))
+        for mut whole in
+            [Field::TemplateArguments, Field::Tools].into_iter().filter_map(|field| self.read(field))
         {
-            let _ = everything(&mut Reader::new(whole.0), sink);
+            let _ = everything(&mut whole, sink);
         }
         if let Some(images) = self.get(ollama::IMAGES) {
             images.items(|image| sink.media(image.0));
@@ -87,8 +88,8 @@ impl Scan {
         if let Some(system) = self.get(Field::System) {
             system_prompt(system, sink);
         }
-        for part in PARTS.into_iter().filter_map(|field| self.get(field)) {
-            let _ = content(&mut Reader::new(part.0), sink);
+        for mut part in PARTS.into_iter().filter_map(|field| self.read(field)) {
+            let _ = content(&mut part, sink);
         }
         if !self.endpoint.generates() {
             for operand in OPERANDS.into_iter().filter_map(|name| self.get(Field::Operand(name))) {

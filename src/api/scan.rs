@@ -20,6 +20,7 @@ pub struct Scan {
     pub(super) members: Vec<Member>,
     /// What lies between the outer braces.
     pub(super) inner: Range<usize>,
+    runs: Vec<json::Run>,
 }
 
 const MAX_MEMBERS: usize = 128;
@@ -148,10 +149,10 @@ impl Field {
 
 impl Scan {
     pub fn new(endpoint: Endpoint, body: Bytes) -> Result<Self, ApiError> {
-        let (members, inner) = find_members(&body, endpoint).map_err(|error| {
+        let (members, inner, runs) = find_members(&body, endpoint).map_err(|error| {
             Code::InvalidRequest.because(format!("The request body is not a valid JSON object: {error}."))
         })?;
-        Ok(Self { endpoint, form: None, body, members, inner })
+        Ok(Self { endpoint, form: None, body, members, inner, runs })
     }
 
     pub fn of_form(endpoint: Endpoint, form: Form) -> Result<Self, ApiError> {
@@ -177,6 +178,13 @@ impl Scan {
     pub fn get(&self, field: Field) -> Option<Json<'_>> {
         let member = self.members.iter().find(|member| member.field == field)?;
         Json(&self.body[member.value.clone()]).present()
+    }
+
+    /// A reader at that value.
+    pub(super) fn read(&self, field: Field) -> Option<Reader<'_>> {
+        let value = &self.members.iter().find(|member| member.field == field)?.value;
+        Json(&self.body[value.clone()]).present()?;
+        Some(Reader::knowing(&self.body[..value.end], value.start, &self.runs))
     }
 
     /// The engine-control fields that the request has.
@@ -325,7 +333,10 @@ fn fold(key: &[u8]) -> Option<String> {
     foldable.then(|| String::from_utf8_lossy(key).to_uppercase().to_lowercase())
 }
 
-fn find_members(body: &[u8], endpoint: Endpoint) -> json::Result<(Vec<Member>, Range<usize>)> {
+fn find_members(
+    body: &[u8],
+    endpoint: Endpoint,
+) -> json::Result<(Vec<Member>, Range<usize>, Vec<json::Run>)> {
     let mut reader = Reader::strict(body)?;
     let mut members: Vec<Member> = Vec::with_capacity(8);
     reader.peek();
@@ -347,5 +358,5 @@ fn find_members(body: &[u8], endpoint: Endpoint) -> json::Result<(Vec<Member>, R
     if reader.peek().is_some() {
         return reader.error("text after the object");
     }
-    Ok((members, open..lead))
+    Ok((members, open..lead, reader.into_runs()))
 }

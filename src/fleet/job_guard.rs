@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::outlier::{Observation, Subject};
 use super::replica::InUse;
-use super::scheduler_driver::{Answer, LongWait, State, VANISHED};
+use super::scheduler_driver::{Answer, LongWait, Progress, State, VANISHED};
 use super::{Pool, Replica, Role, clock};
 use crate::observe::PlacementRecord;
 use crate::schedule::{Finish, Job, JobId, Outcome, Refusal};
@@ -141,13 +141,12 @@ impl JobGuard {
     }
 
     /// Reports a stream's events so far. The time since the last report teaches nothing if `was_held_up`.
-    pub fn progress(&self, events: u32, was_held_up: bool) {
-        self.pool.scheduler(self.role).with(|state, now| {
-            if was_held_up {
-                state.scheduler.skip_progress(now, self.job, events);
-            } else {
-                state.scheduler.progress(now, self.job, events);
-            }
+    pub fn progress(&self, now: Instant, events: u32, was_held_up: bool) {
+        self.pool.scheduler(self.role).report(Progress {
+            job: self.job,
+            at: clock(now),
+            events,
+            was_held_up,
         });
     }
 

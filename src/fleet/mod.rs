@@ -10,6 +10,7 @@ mod inspect;
 mod isolation_proof;
 mod job_guard;
 mod listings;
+mod lock_times;
 mod membership;
 mod model_list;
 mod monitor;

@@ -74,6 +74,7 @@ impl Pool {
         });
         for scheduler in &pool.schedulers {
             pool.spawn(scheduler.clone().keep_time());
+            pool.spawn(scheduler.clone().collect_progress());
         }
         pool.reconcile();
         pool.spawn(discovery::run(Arc::downgrade(&pool)));

@@ -126,6 +126,10 @@ impl Pool {
             let scheduler = self.scheduler(replica.role);
             let mut saved =
                 scheduler.with(|state, now| state.scheduler.save_worker(now, replica.id, rank))?;
+            for part in 0..SavedWorker::PARTS {
+                saved.reserve_part();
+                scheduler.with(|state, _| state.scheduler.save_part(replica.id, rank, part, &mut saved));
+            }
             saved.trim(blocks);
             Some(saved)
         });

@@ -1,13 +1,15 @@
 //! One scheduler, on the real clock: turns its decisions into wake-ups.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, oneshot};
 
+use super::lock_times::LockTimes;
 use super::outlier::{Observation, OutlierDetector, Standing, Subject};
 use super::replica::InUse;
 use super::{Replica, clock};
@@ -18,6 +20,18 @@ use crate::schedule::{Reason, Refusal, RefusalKind, ReplicaId, Scheduler, Shunne
 pub struct SchedulerDriver {
     state: Mutex<State>,
     rearm: Notify,
+    /// Streams leave their progress here, for whoever has the lock next. One that finds it full says more next time.
+    progress: SyncSender<Progress>,
+    has_progress: AtomicBool,
+    progressed: Notify,
+}
+
+/// A stream's events so far. The time since its last report teaches nothing if `was_held_up`.
+pub(super) struct Progress {
+    pub job: JobId,
+    pub at: Duration,
+    pub events: u32,
+    pub was_held_up: bool,
 }
 
 pub(super) struct State {
@@ -35,6 +49,8 @@ pub(super) struct State {
     /// What held jobs are told, and the time until which that is fresh enough.
     space: CacheSpace,
     space_until: Duration,
+    progress: Receiver<Progress>,
+    lock_times: LockTimes,
 }
 
 pub(super) enum Answer {
@@ -54,6 +70,13 @@ pub enum LongWait {
 /// A snapshot looks at every replica, so the holds of this long share one.
 const SPACE_LASTS: Duration = Duration::from_secs(1);
 
+/// 160 KiB, and the reports of 40,000 streams within [`PROGRESS_DELAY`].
+const MAX_PROGRESS: usize = 4096;
+/// The longest that a report waits, which is about one step of an engine.
+const PROGRESS_DELAY: Duration = Duration::from_millis(10);
+/// The reports that are taken in under one hold of the lock.
+const PROGRESS_BATCH: usize = 64;
+
 /// For a job whose replica went away between the decision and its delivery.
 pub(super) const VANISHED: Refusal = Refusal {
     kind: RefusalKind::NoReplica,
@@ -64,7 +87,10 @@ pub(super) const VANISHED: Refusal = Refusal {
 
 impl SchedulerDriver {
     pub(super) fn new(limits: Limits) -> Self {
+        let (sender, progress) = mpsc::sync_channel(MAX_PROGRESS);
         let state = State {
+            progress,
+            lock_times: LockTimes::default(),
             scheduler: Scheduler::new(limits),
             replicas: FxHashMap::default(),
             waiters: FxHashMap::default(),
@@ -75,27 +101,61 @@ impl SchedulerDriver {
             space: CacheSpace::default(),
             space_until: Duration::ZERO,
         };
-        Self { state: Mutex::new(state), rearm: Notify::new() }
+        Self {
+            state: Mutex::new(state),
+            rearm: Notify::new(),
+            progress: sender,
+            has_progress: AtomicBool::new(false),
+            progressed: Notify::new(),
+        }
     }
 
     /// Tells the scheduler something, then carries out what it decides.
     pub(super) fn with<T>(&self, tell: impl FnOnce(&mut State, Duration) -> T) -> T {
-        let mut state = self.state.lock();
-        // Read under the lock, so that the scheduler never sees time go back.
-        let now = clock(Instant::now());
+        // The clock is read under the lock, so that the scheduler never sees time go back.
+        let (mut state, now) = loop {
+            let (mut state, now) = (self.state.lock(), clock(Instant::now()));
+            if state.take_progress() < PROGRESS_BATCH {
+                break (state, now);
+            }
+            state.lock_times.add(clock(Instant::now()) - now);
+        };
         let result = tell(&mut state, now);
         state.apply_standings(now);
         while let Some(decision) = state.scheduler.poll(now) {
             state.deliver(decision, now);
             state.apply_standings(now);
         }
-        if let Some(wake) =
-            state.scheduler.next_wake().filter(|wake| state.armed.is_none_or(|armed| *wake < armed))
-        {
-            state.armed = Some(wake);
+        let sooner = state.scheduler.next_wake().filter(|wake| state.armed.is_none_or(|armed| *wake < armed));
+        state.armed = sooner.or(state.armed);
+        state.lock_times.add(clock(Instant::now()) - now);
+        drop(state);
+        if sooner.is_some() {
             self.rearm.notify_one();
         }
         result
+    }
+
+    /// Takes no lock.
+    pub(super) fn report(&self, progress: Progress) {
+        let _ = self.progress.try_send(progress);
+        if !self.has_progress.load(Relaxed) && !self.has_progress.swap(true, Relaxed) {
+            self.progressed.notify_one();
+        }
+    }
+
+    /// Sees that streams' reports are taken in when nothing else happens.
+    pub(super) async fn collect_progress(self: Arc<Self>) {
+        loop {
+            self.progressed.notified().await;
+            tokio::time::sleep(PROGRESS_DELAY).await;
+            self.has_progress.store(false, Relaxed);
+            self.with(|_, _| ());
+        }
+    }
+
+    pub fn lock_times(&self) -> LockTimes {
+        self.state.lock().lock_times
     }
 
     /// Calls on the scheduler whenever it asked to be.
@@ -119,7 +179,7 @@ impl SchedulerDriver {
     }
 
     pub fn hardware_profile(&self) -> crate::schedule::HardwareProfile {
-        self.with(|state, _| state.scheduler.hardware_profile())
+        self.with(|state, _| state.scheduler.profile_samples()).fit()
     }
 
     /// The working set of one of its snapshots, against the capacity of the replicas that may get work.
@@ -176,6 +236,20 @@ impl State {
                 before.get(&id).into_iter().chain(self.standings.get(&id)).any(is_ejected);
             self.shun(now, id);
         }
+    }
+
+    /// Tells the scheduler of up to [`PROGRESS_BATCH`] reports, each at its own time, and returns how many.
+    fn take_progress(&mut self) -> usize {
+        let mut taken = 0;
+        for Progress { job, at, events, was_held_up } in self.progress.try_iter().take(PROGRESS_BATCH) {
+            if was_held_up {
+                self.scheduler.skip_progress(at, job, events);
+            } else {
+                self.scheduler.progress(at, job, events);
+            }
+            taken += 1;
+        }
+        taken
     }
 
     fn shun(&mut self, now: Duration, id: ReplicaId) {
@@ -257,5 +331,26 @@ impl State {
             held: placement.held,
         };
         Some(Answer::Placed(InUse::new(self.replicas.get(&placement.chosen.replica)?.clone()), route))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn streams_report_while_the_lock_is_held_and_are_heard_in_batches() {
+        let driver = Arc::new(SchedulerDriver::new(Limits::default()));
+        tokio::spawn(driver.clone().collect_progress());
+        driver.with(|state, at| {
+            state.scheduler.expect_replicas(at, Some(at + Duration::from_secs(60)));
+            let job = state.scheduler.submit(at, Job { arrived: at, ..Job::default() }).unwrap();
+            for events in 0..2 * MAX_PROGRESS as u32 {
+                driver.report(Progress { job, at, events, was_held_up: false });
+            }
+        });
+        tokio::time::sleep(2 * PROGRESS_DELAY).await;
+        assert_eq!(driver.lock_times().holds as usize, 2 + MAX_PROGRESS / PROGRESS_BATCH);
+        assert_eq!(driver.state.lock().take_progress(), 0);
     }
 }

@@ -23,6 +23,7 @@ mod residency;
 mod saved;
 mod scheduler;
 mod session;
+mod sharded;
 mod snapshot;
 #[cfg(test)]
 mod tests;
@@ -41,6 +42,7 @@ pub use hardware::{DecodeProfile, HardwareProfile, PrefillProfile, ProfileFile};
 pub use mechanism::{Mechanism, Mechanisms};
 pub use models::Models;
 pub use peers::PeerEvent;
+pub use profiling::ProfileSamples;
 pub use prompt::{Prompt, PromptHasher};
 pub use saved::{SavedPool, SavedWorker};
 pub use scheduler::Scheduler;

@@ -1,8 +1,8 @@
 //! Feeds the [profiler](super::estimate::profiler), and makes a hardware profile of what a pool knows.
 
 use super::estimate::pace::PaceSample;
-use super::estimate::prefill::Span;
-use super::estimate::profiler::{Batch, Interruption};
+use super::estimate::prefill::{Curve, Span};
+use super::estimate::profiler::{Batch, Interruption, Profiler};
 use super::tuning::FIRST_BYTES_PER_TOKEN;
 use super::worker::Worker;
 use super::{HardwareProfile, PrefillProfile, Scheduler};
@@ -14,8 +14,40 @@ const LARGE_BATCH: u32 = 16;
 /// Hits this many times deeper than an engine's stated cache show a tier behind it.
 const HOST_TIER: f64 = 1.5;
 
+/// All that a hardware profile is made from. Fitting it takes milliseconds, so that is left to whoever asked.
+pub struct ProfileSamples {
+    profiler: Profiler,
+    /// Placement's own curve, if that is calibrated.
+    curve: Option<Curve>,
+    sizes: HardwareProfile,
+}
+
+impl ProfileSamples {
+    pub fn fit(&self) -> HardwareProfile {
+        HardwareProfile { prefill: self.prefill(), decode: self.profiler.decode(), ..self.sizes }
+    }
+
+    fn prefill(&self) -> PrefillProfile {
+        let fitted = self.profiler.prefill();
+        let Some(curve) = self.curve.filter(|_| fitted.samples < FEW_PREFILLS) else { return fitted };
+        let token_at = |position: f64| {
+            curve.work(Span::new(position * FIRST_BYTES_PER_TOKEN, (position + 1.0) * FIRST_BYTES_PER_TOKEN))
+        };
+        PrefillProfile {
+            step: curve.latency,
+            token: token_at(0.0),
+            position: (token_at(1.0) - token_at(0.0)).max(0.0),
+            // The curve has the cost of later steps in its slope.
+            chunk_tokens: 8192,
+            // These samples are rough, and must not pass for a good fit.
+            samples: FEW_PREFILLS,
+            ..fitted
+        }
+    }
+}
+
 impl Scheduler {
-    pub fn hardware_profile(&self) -> HardwareProfile {
+    pub fn profile_samples(&self) -> ProfileSamples {
         let tokens = |bytes: f64| (bytes / self.averages.bytes_per_token) as u32;
         let stated =
             |worker: &Worker| worker.facts.cache_tokens.map(|tokens| tokens.min(u32::MAX.into()) as u32);
@@ -30,14 +62,19 @@ impl Scheduler {
         };
         let cap =
             |worker: &Worker| worker.facts.slots.filter(|slots| *slots > 0).or(worker.sequence_cap.known());
-        HardwareProfile {
+        let sizes = HardwareProfile {
             replicas: self.workers.iter().filter(|worker| worker.rank == 0).count() as u32,
             ranks: self.median(|worker| Some(worker.facts.ranks.max(1))).unwrap_or(1),
-            prefill: self.prefill_profile(),
-            decode: self.profiler.decode(),
             cache_tokens: self.median(cache),
             host_tokens: self.median(host),
             sequence_cap: self.median(cap),
+            ..HardwareProfile::default()
+        };
+        let model = &self.averages.model;
+        ProfileSamples {
+            profiler: self.profiler.clone(),
+            curve: model.calibrated().then_some(model.curve),
+            sizes,
         }
     }
 
@@ -45,7 +82,8 @@ impl Scheduler {
     pub(super) fn profile_stream(&mut self, now: f64, at: usize, sample: PaceSample) {
         let (batch, worker) = (self.batch(now, at), &mut self.workers[at]);
         let (since, tokens) = (now - sample.seconds, sample.events * sample.tokens_per_event);
-        if worker.stream_ended_at > since && worker.streams < LARGE_BATCH {
+        // Only whole answers show how many tokens an event has.
+        if worker.answers == 0 || worker.stream_ended_at > since && worker.streams < LARGE_BATCH {
             return;
         }
         if sample.quiet {
@@ -67,28 +105,6 @@ impl Scheduler {
         // A scrape is older than the gateway's own count, so alone it would add sequences that have ended.
         let sequences = f64::from(worker.sequences) + worker.peers.in_flight(now);
         Batch { sequences, context_tokens: own_tokens * sequences / f64::from(worker.sequences.max(1)) }
-    }
-
-    fn prefill_profile(&self) -> PrefillProfile {
-        let (fitted, model) = (self.profiler.prefill(), &self.averages.model);
-        if fitted.samples >= FEW_PREFILLS || !model.calibrated() {
-            return fitted;
-        }
-        let token_at = |position: f64| {
-            model
-                .curve
-                .work(Span::new(position * FIRST_BYTES_PER_TOKEN, (position + 1.0) * FIRST_BYTES_PER_TOKEN))
-        };
-        PrefillProfile {
-            step: model.curve.latency,
-            token: token_at(0.0),
-            position: (token_at(1.0) - token_at(0.0)).max(0.0),
-            // The curve has the cost of later steps in its slope.
-            chunk_tokens: 8192,
-            // These samples are rough, and must not pass for a good fit.
-            samples: FEW_PREFILLS,
-            ..fitted
-        }
     }
 
     fn median(&self, value: impl Fn(&Worker) -> Option<u32>) -> Option<u32> {

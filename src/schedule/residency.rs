@@ -325,8 +325,7 @@ impl Scheduler {
             .filter(|session| session.idle(now) >= lately)
             .map(Session::own_bytes)
             .sum();
-        let active = self.sessions.iter().filter(|session| session.idle(now) < lately);
-        held + active.map(Session::own_bytes).sum::<f64>()
+        held + self.sessions.own_bytes(|session| session.idle(now) < lately)
     }
 }
 

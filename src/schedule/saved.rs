@@ -1,6 +1,6 @@
 //! What a scheduler has learned, as it passes to a later process: numbers and keyed hashes, and no jobs.
 //!
-//! It is taken one worker at a time, so that no request waits for all of it. The names of the fields
+//! It is taken a part of one worker at a time, so that no request waits for all of it. The names of the fields
 //! are a stored format. A field may be added with a default; any other change needs a new version
 //! in `cli/state.rs`.
 
@@ -12,10 +12,10 @@ use super::estimate::averages::PoolAverages;
 use super::estimate::capacity::Counts;
 use super::estimate::pace::SavedPace;
 use super::estimate::prefill::PrefillModel;
-use super::estimate::prefix_index::SavedIndex;
+use super::estimate::prefix_index::{self, SavedIndex};
 use super::estimate::sequence_cap::SequenceCap;
 use super::estimate::tenants::TenantEstimate;
-use super::session::{SavedReturns, SavedSession};
+use super::session::{self, SavedReturns, SavedSession};
 use super::worker::{Hits, ROUTES};
 use super::{ReplicaId, Scheduler};
 
@@ -54,6 +54,15 @@ struct SavedRun {
 }
 
 impl SavedWorker {
+    pub const PARTS: usize = prefix_index::SHARDS;
+
+    /// Allocates for the next part, which is best done before the pool's lock is taken.
+    pub fn reserve_part(&mut self) {
+        if let Some(run) = &mut self.run {
+            run.index.reserve_shard();
+        }
+    }
+
     /// Leaves only its speed.
     pub fn forget_cache(&mut self) {
         self.run = None;
@@ -77,6 +86,7 @@ impl Scheduler {
         }
     }
 
+    /// Its prefixes and sessions are added by [`Scheduler::save_part`].
     pub fn save_worker(&self, now: Duration, replica: ReplicaId, rank: u32) -> Option<SavedWorker> {
         let now = now.as_secs_f64();
         let worker = &self.workers[self.position_of_rank(replica, rank)?];
@@ -88,12 +98,27 @@ impl Scheduler {
             hold_time: worker.hold_time,
             run: Some(SavedRun {
                 index: worker.index.save(),
-                sessions: self.sessions.save(now, worker.id, worker.residents.ids()),
+                sessions: Vec::new(),
                 sequence_cap: worker.sequence_cap.clone(),
                 counts: worker.counts,
                 hits: worker.hits,
             }),
         })
+    }
+
+    /// Adds one of the [`SavedWorker::PARTS`].
+    pub fn save_part(&self, replica: ReplicaId, rank: u32, part: usize, saved: &mut SavedWorker) {
+        let (Some(at), Some(run)) = (self.position_of_rank(replica, rank), &mut saved.run) else { return };
+        let worker = &self.workers[at];
+        worker.index.save_shard(part, &mut run.index);
+        if part < session::SHARDS {
+            run.sessions.extend(self.sessions.save_shard(
+                saved.saved_at,
+                part,
+                worker.id,
+                worker.residents.ids(),
+            ));
+        }
     }
 
     /// Takes on what was saved `age` ago. It goes before the workers.

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::estimate::prefill::Span;
+use super::sharded::Sharded;
 use super::tuning::*;
 use super::worker::WorkerId;
 use super::{Job, Prompt};
@@ -15,9 +16,10 @@ pub(super) use saved::{SavedReturns, SavedSession};
 
 #[derive(Debug, Default)]
 pub(super) struct Sessions {
-    /// At most [`MAX_SESSIONS`]. When it fills, half go: the idlest of the tenants that have the most.
-    by_id: FxHashMap<SessionId, Session>,
-    by_block: FxHashMap<u64, SessionId>,
+    /// At most [`MAX_SESSIONS`]. When it fills, a quarter of one shard goes: the idlest of the tenants that have the most.
+    by_id: Sharded<SessionId, Session, SHARDS>,
+    by_block: Sharded<u64, SessionId, SHARDS>,
+    next_sweep: usize,
     last_id: u64,
     returns: ReturnsTable,
     /// Each tenant's own, which count once there are enough. Emptied at [`MAX_TENANTS`].
@@ -78,6 +80,9 @@ pub(super) struct Owner {
 
 /// About 2 MiB.
 const MAX_SESSIONS: usize = 8192;
+pub(super) const SHARDS: usize = 64;
+/// A sum over more sessions than this is estimated from this many, to within about 5%.
+const SAMPLE: usize = 1024;
 /// Under 1 MiB.
 const MAX_TENANTS: usize = 1024;
 /// A turn is taken not to make its context more than eight times as long.
@@ -130,13 +135,19 @@ impl Sessions {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Session> {
-        self.by_id.values()
+        self.by_id.iter().map(|(_, session)| session)
+    }
+
+    /// The own bytes of the sessions that `count`.
+    pub fn own_bytes(&self, counts: impl Fn(&Session) -> bool) -> f64 {
+        let sample = self.iter().take(SAMPLE).filter(|session| counts(session));
+        sample.map(Session::own_bytes).sum::<f64>() * (self.by_id.len() as f64 / SAMPLE as f64).max(1.0)
     }
 
     /// Begins a session that has no home yet, unless the prompt is too short to be known again.
     pub fn begin(&mut self, now: f64, prompt: &Prompt, owner: Owner) -> Option<SessionId> {
         let (key, tail) = late_blocks(prompt)?;
-        if self.by_id.len() >= MAX_SESSIONS {
+        while self.by_id.len() >= MAX_SESSIONS {
             self.forget_idlest(now);
         }
         self.last_id += 1;
@@ -273,16 +284,18 @@ impl Sessions {
     }
 
     fn forget_idlest(&mut self, now: f64) {
+        self.next_sweep = (self.next_sweep + 1) % SHARDS;
+        let shard = self.by_id.shard(self.next_sweep);
         let mut counts = FxHashMap::<u64, f64>::default();
-        for session in self.by_id.values() {
+        for session in shard.values() {
             *counts.entry(session.owner.tenant).or_default() += 1.0;
         }
         let age = |session: &Session| session.idle(now) * counts[&session.owner.tenant];
-        let mut ages: Vec<_> = self.by_id.iter().map(|(id, session)| (age(session), *id)).collect();
-        ages.select_nth_unstable_by(MAX_SESSIONS / 2, |(idle, id), (other_idle, other_id)| {
-            idle.total_cmp(other_idle).then(other_id.cmp(id))
+        let mut ages: Vec<_> = shard.iter().map(|(id, session)| (age(session), *id)).collect();
+        ages.sort_unstable_by(|(idle, id), (other_idle, other_id)| {
+            other_idle.total_cmp(idle).then(id.cmp(other_id))
         });
-        for (_, id) in &ages[MAX_SESSIONS / 2..] {
+        for (_, id) in &ages[..ages.len().div_ceil(4)] {
             if let Some(session) = self.by_id.remove(id) {
                 self.by_block.remove(&session.key);
             }

@@ -148,7 +148,7 @@ async fn pipelined_requests_are_answered_in_order_on_one_connection() {
     replica.answer(|seen| seen.answer(seen.json()["messages"][0]["content"].as_str().unwrap(), 1, 1));
     let gateway = Gateway::start(&[&replica], "").await;
     let mut client = gateway.connect().await;
-    let long = prose(1, 20_000);
+    let long = prose(1, 300_000);
     let requests =
         [Request::stream("a"), Request::chat(&long), Request::stream("c").chunked(), Request::chat("d")];
     client.write(requests.map(|request| request.bytes()).concat()).await;

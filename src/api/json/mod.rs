@@ -30,12 +30,18 @@ pub struct Reader<'a> {
     depth: usize,
     strict: bool,
     check_controls: bool,
+    /// The long runs that it has passed, if it is strict, and those that an earlier reader found ahead.
+    found: Vec<Run>,
+    known: &'a [Run],
 }
+
+/// Text in a string that has only the commonest escapes, and so is hashed as it is written.
+pub type Run = Range<usize>;
 
 impl<'a> Reader<'a> {
     /// A reader that checks the structure, but not the text in strings or the numbers in a flat list.
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, at: 0, depth: 0, strict: false, check_controls: false }
+        Self { bytes, at: 0, depth: 0, strict: false, check_controls: false, found: Vec::new(), known: &[] }
     }
 
     /// A reader that refuses all that is not JSON.
@@ -44,6 +50,15 @@ impl<'a> Reader<'a> {
             .map_err(|e| Error { problem: "invalid UTF-8", at: e.valid_up_to() })?;
         // Compact JSON has no control characters at all, and one sweep is cheaper than one per string.
         Ok(Self { strict: true, check_controls: has_controls(bytes), ..Self::new(bytes) })
+    }
+
+    /// As [`Reader::new`], from `at` in a text whose `runs` a strict reader has found. It need not search those again.
+    pub fn knowing(bytes: &'a [u8], at: usize, runs: &'a [Run]) -> Self {
+        Self { at, known: runs, ..Self::new(bytes) }
+    }
+
+    pub fn into_runs(self) -> Vec<Run> {
+        self.found
     }
 
     pub fn position(&self) -> usize {

@@ -4,19 +4,16 @@ use std::borrow::Cow;
 
 use super::{Reader, Result};
 
+/// A shorter run is not noted, so the notes take at most a sixteenth of a text's size.
+const LONG_RUN: usize = 512;
+
 impl<'a> Reader<'a> {
     /// Reads a string and hands it to `piece` in one spelling, however it was written: decoded, but
     /// for the escapes that every encoder writes alike. Leaving those in keeps the pieces long.
     pub fn string(&mut self, mut piece: impl FnMut(&[u8])) -> Result {
         self.expect(b'"', "expected a string")?;
-        let mut start = self.at;
         loop {
-            self.at += plain_length(self.rest());
-            if let [b'\\', b'n' | b't' | b'r' | b'"' | b'\\', rest @ ..] = self.rest() {
-                self.at += 2 + plain_blocks(rest);
-                continue;
-            }
-            let run = &self.bytes[start..self.at];
+            let run = self.run();
             if self.check_controls && has_controls(run) {
                 return self.error("a control character in the string");
             }
@@ -33,8 +30,30 @@ impl<'a> Reader<'a> {
                 escaped @ ('"' | '\\') => piece(&[b'\\', escaped as u8]),
                 other => piece(other.encode_utf8(&mut [0; 4]).as_bytes()),
             }
-            start = self.at;
         }
+    }
+
+    /// Reads up to a closing quote or a rare escape.
+    fn run(&mut self) -> &'a [u8] {
+        let start = self.at;
+        while let [passed, later @ ..] = self.known
+            && passed.start < start
+        {
+            self.known = later;
+        }
+        if let Some(run) = self.known.first().filter(|run| run.start == start) {
+            self.at = run.end;
+            return &self.bytes[run.clone()];
+        }
+        self.at += plain_length(self.rest());
+        while let [b'\\', b'n' | b't' | b'r' | b'"' | b'\\', rest @ ..] = self.rest() {
+            self.at += 2 + plain_blocks(rest);
+            self.at += plain_length(self.rest());
+        }
+        if self.strict && self.at - start >= LONG_RUN {
+            self.found.push(start..self.at);
+        }
+        &self.bytes[start..self.at]
     }
 
     /// Reads a string and decodes it, copying it only if it has escapes.

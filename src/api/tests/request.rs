@@ -342,3 +342,25 @@ fn codexs_conversations_open_with_their_question() {
     assert_ne!(opening(&["one"]), opening(&["two"]));
     assert_eq!(opening(&["one"]), opening(&["one", "more"]));
 }
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn long_texts_read_the_same_wherever_their_escapes_lie(
+        pieces in prop::collection::vec((0..700usize, r#"\\n|\\"|\\\\|\\/|\\u0041|"\},\{"content":""#), 0..12),
+    ) {
+        let written: String = pieces.iter().map(|(length, end)| "x".repeat(*length) + end).collect();
+        let body = format!(r#"{{"user":"{0}","messages":[{{"content":"{written}"}}]}}"#, "y".repeat(600));
+        let expected = pieces.iter().map(|(length, end)| {
+            let end = match end.as_str() {
+                r"\/" => "/",
+                r"\u0041" => "A",
+                common if common.len() == 2 => common,
+                _ => "",
+            };
+            "x".repeat(*length) + end
+        });
+        prop_assert_eq!(String::from_utf8(prompt(&scan(&body))).unwrap(), expected.collect::<String>());
+    }
+}

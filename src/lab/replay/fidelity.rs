@@ -56,6 +56,17 @@ fn time_on_the_network_is_not_taken_for_the_engines() {
 }
 
 #[test]
+fn several_tokens_in_an_event_are_not_taken_for_a_slow_step() {
+    let setup = Setup { tokens_per_event: 4, ..setup(Profile::Reference, Profile::Reference) };
+    let decode = world::learn_profile(&setup, &traffic(10.0, 2)).decode;
+    let learned = Profile::Learned(crate::schedule::HardwareProfile { decode, ..Default::default() });
+    let [step, true_step] = [learned, Profile::Reference]
+        .map(|profile| profile.spec().cost)
+        .map(|cost| cost.whole_step(0, 64, 64.0 * cost.decode(2000)));
+    assert!((step / true_step - 1.0).abs() < 0.1, "{decode:?}");
+}
+
+#[test]
 #[ignore = "takes a minute in a debug build"]
 fn every_built_in_profile_is_learned_at_half_load() {
     let missed: Vec<_> = Profile::value_variants().iter().filter(|profile| !check(**profile)).collect();

@@ -36,7 +36,7 @@ pub(super) fn play_scaled(
 /// What the first gateway has learned of its engines once it has served the requests.
 #[cfg(test)]
 pub(super) fn learn_profile(setup: &Setup, traffic: &Traffic) -> crate::schedule::HardwareProfile {
-    World::played(setup, traffic).routers[0].scheduler.hardware_profile()
+    World::played(setup, traffic).routers[0].scheduler.profile_samples().fit()
 }
 
 // As often as the gateway does each of these.

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use bytes::{Bytes, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 use http::{Method, Version};
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::protocols::{SocketDigest, Stream, TimingDigest};
@@ -205,6 +205,35 @@ impl Downstream {
             self.detach().await;
         }
         Ok((piece.unwrap_or_default(), is_last))
+    }
+
+    /// Adds at most `most` bytes to the begun `body` of an HTTP/1 request, and says whether it has reached its stated
+    /// `length`. Pingora's session would copy each byte twice on the way.
+    pub async fn read_in_place(
+        &mut self,
+        body: &mut Vec<u8>,
+        length: usize,
+        most: usize,
+    ) -> Result<bool, Abort> {
+        self.wire = match std::mem::replace(&mut self.wire, Wire::Closed) {
+            Wire::Session(session) => match *session {
+                ServerSession::H1(session) => Wire::Stream(session.into_inner()),
+                _ => Wire::Session(session),
+            },
+            wire => wire,
+        };
+        let Wire::Stream(stream) = &mut self.wire else { return Err(Abort::ClientLeft) };
+        let wanted = most.min(length - body.len());
+        let mut room = BufMut::limit(&mut *body, wanted);
+        self.alarm.raise();
+        let read = tokio::select! {
+            biased;
+            read = stream.read_buf(&mut room) => read,
+            lacking = self.open.slot.evicted() => return Err(self.open.budget().eviction(lacking).into()),
+        };
+        read.ok().filter(|count| *count > 0).ok_or(Abort::ClientLeft)?;
+        self.unread = body.len() < length;
+        Ok(!self.unread)
     }
 
     /// Takes an HTTP/1 connection back from Pingora's session.

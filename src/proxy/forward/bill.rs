@@ -60,10 +60,12 @@ impl Drop for OpenBill {
     fn drop(&mut self) {
         let Some(permit) = self.permit.take() else { return };
         let permit = permit.into_inner();
-        self.record.lock().booked_as = Some(permit.booked_as());
+        let booked_as = permit.booked_as();
         let (TokenUsage { prompt, cached, output, .. }, cost) = permit.charge();
+        let mut record = self.record.lock();
+        record.booked_as = Some(booked_as);
         if prompt > 0 || output > 0 {
-            self.record.lock().charge = Some(Charge { prompt, cached, output, cost });
+            record.charge = Some(Charge { prompt, cached, output, cost });
         }
     }
 }

@@ -291,7 +291,11 @@ impl UpstreamStream {
         if now - self.reported >= PROGRESS_INTERVAL && matches!(self.form, Form::Events) {
             self.reported = now;
             self.attempt.bill.grow(self.watcher.events);
-            self.attempt.assignment.job.progress(self.watcher.events, std::mem::take(&mut self.was_held_up));
+            self.attempt.assignment.job.progress(
+                now,
+                self.watcher.events,
+                std::mem::take(&mut self.was_held_up),
+            );
         }
     }
 

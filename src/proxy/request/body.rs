@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::HeaderMap;
+use tokio::time::timeout_at;
 
 use super::encoding::Encoding;
 use crate::api::{ApiError, Code};
@@ -68,26 +69,33 @@ pub async fn read(
     let bytes = loop {
         let earned = Duration::from_secs_f64(body.len() as f64 / LEAST_BYTES_PER_SECOND);
         let limit = Instant::now().min(start + earned) + server.body_timeout.0;
-        let read = tokio::time::timeout_at(limit.into(), downstream.read_body()).await;
-        let (piece, is_last) = read.map_err(|_| too_slow(body.len(), server))??;
-        let length = body.len() + piece.len();
-        if length > body.capacity() {
-            let room = if length <= stated {
-                stated
-            } else {
-                (length + length / 2).min(server.max_body.0 as usize).max(length)
-            };
-            reserve(&mut memory, length, room, server).await?;
-            if is_last && body.is_empty() {
-                break piece;
+        let before = body.len();
+        let is_last = if (1..stated).contains(&before) && !downstream.is_http2() {
+            let read = timeout_at(limit.into(), downstream.read_in_place(&mut body, stated, TURN)).await;
+            read.map_err(|_| too_slow(before, server))??
+        } else {
+            let read = timeout_at(limit.into(), downstream.read_body()).await;
+            let (piece, is_last) = read.map_err(|_| too_slow(before, server))??;
+            let length = before + piece.len();
+            if length > body.capacity() {
+                let room = if length <= stated {
+                    stated
+                } else {
+                    (length + length / 2).min(server.max_body.0 as usize).max(length)
+                };
+                reserve(&mut memory, length, room, server).await?;
+                if is_last && body.is_empty() {
+                    break piece;
+                }
+                body.reserve_exact(room - before);
             }
-            body.reserve_exact(room - body.len());
-        }
-        body.extend_from_slice(&piece);
+            body.extend_from_slice(&piece);
+            is_last
+        };
         if is_last {
             break body.into();
         }
-        if length / TURN > (length - piece.len()) / TURN {
+        if body.len() / TURN > before / TURN {
             // A fast upload is always ready, and would keep this thread from its streams.
             tokio::task::yield_now().await;
         }

@@ -62,8 +62,8 @@ pub struct PreparedRequest {
     pub memory: Held,
 }
 
-/// A longer body is scanned on another thread, so that it holds up no stream.
-const INLINE_BYTES: usize = 256 << 10;
+/// A longer body is scanned on another thread, so that it holds up no stream. This much takes about half a millisecond.
+const INLINE_BYTES: usize = 1 << 20;
 
 const FINGERPRINT_BYTES: usize = 512;
 

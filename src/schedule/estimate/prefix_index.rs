@@ -5,20 +5,21 @@
 
 mod saved;
 
-use rustc_hash::FxHashMap;
-
 use super::capacity::{Capacity, Trial};
 use super::recency::{PINNED, Recency};
 use crate::schedule::prompt::{Prompt, covered};
+use crate::schedule::sharded::Sharded;
 use crate::schedule::tuning::*;
 pub(in crate::schedule) use saved::SavedIndex;
 
 #[derive(Debug, Default)]
 pub(in crate::schedule) struct PrefixIndex {
-    /// At most `max_blocks`. When it fills, the older half goes.
-    blocks: FxHashMap<u64, Block>,
+    /// At most `max_blocks`. The shards are swept in turn, and each then keeps its part of the newer half of that.
+    blocks: Sharded<u64, Block, SHARDS>,
     max_blocks: usize,
-    sweep_at: usize,
+    next_sweep: usize,
+    /// Blocks that have been pinned and not yet made up for by sweeping.
+    unswept: usize,
     recency: Recency,
     capacity: Capacity,
     /// The oldest stamps that are believed to be held at all, and in the fastest tier.
@@ -77,13 +78,16 @@ struct ReplacedBlock {
 
 /// A table entry, its control byte and the table's spare room just after it has doubled.
 const BLOCK_BYTES: u64 = 80;
-/// Keeps a sweep to a millisecond or two, whatever the budget.
 const MAX_BLOCKS: usize = 1 << 16;
+/// Of up to 512 blocks, which take about 10 µs to sweep or to move to a larger table.
+pub(in crate::schedule) const SHARDS: usize = 128;
+/// All shards are swept once in at least this many pinned blocks, if the budget has room for them.
+const SHORTEST_ROUND: usize = 8192;
 
 impl PrefixIndex {
     pub fn set_budget(&mut self, bytes: u64) {
         self.max_blocks = ((bytes / BLOCK_BYTES) as usize).min(MAX_BLOCKS);
-        if self.sweep_at > self.max_blocks {
+        while self.blocks.len() > self.max_blocks {
             self.sweep();
         }
     }
@@ -101,7 +105,7 @@ impl PrefixIndex {
     }
 
     pub fn clear(&mut self) {
-        self.blocks = FxHashMap::default();
+        self.blocks = Sharded::default();
         self.recency.clear();
         self.settle();
     }
@@ -142,9 +146,7 @@ impl PrefixIndex {
     /// Records a placement until [`PrefixIndex::release`] or [`PrefixIndex::unpin`], and returns what was believed before it.
     pub fn pin(&mut self, prompt: &Prompt, guess: usize) -> (PredictedHit, Replaced) {
         let hashes = &prompt.blocks()[..prompt.blocks().len().min(self.max_blocks / 2)];
-        if self.blocks.len() + hashes.len() > self.sweep_at {
-            self.sweep();
-        }
+        self.make_room(hashes.len());
         let mut predicted_hit = PredictedHit { held: self.find(prompt, guess), ..PredictedHit::default() };
         let continues = self.deepest(prompt, predicted_hit.held.blocks, 0).is_some_and(|(blocks, block)| {
             block.last && prompt.bytes() > covered(blocks) + u64::from(block.beyond)
@@ -279,22 +281,43 @@ impl PrefixIndex {
         Some((low, deepest?))
     }
 
-    fn sweep(&mut self) {
-        let oldest = self.recency.oldest_within(f64::INFINITY);
-        let mut kept: Vec<_> = self.blocks.drain().filter(|(_, block)| block.stamp >= oldest).collect();
-        let room = self.max_blocks / 2;
-        if kept.len() > room {
-            kept.select_nth_unstable_by(room, |(_, one), (_, other)| other.stamp.cmp(&one.stamp));
-            for (_, block) in kept.drain(room..).filter(|(_, block)| block.stamp == PINNED) {
-                self.recency.remove(PINNED, f64::from(block.bytes));
-            }
+    /// Sweeps in proportion to the `blocks` that are about to be pinned, so that no job pays for much of it.
+    fn make_room(&mut self, blocks: usize) {
+        let round = (2 * self.blocks.len()).max(SHORTEST_ROUND).min(self.max_blocks / 2);
+        let step = (round * self.shards_in_sweep() / SHARDS).max(1);
+        self.unswept += blocks;
+        while self.unswept >= step || self.blocks.len() + blocks > self.max_blocks {
+            self.unswept = self.unswept.saturating_sub(step);
+            self.sweep();
         }
-        self.sweep_at = (3 * kept.len()).max(1024).min(self.max_blocks);
-        // Drained, not filtered in place, because a table with deleted entries may double before it is
-        // full. Its memory is kept where the size still fits: faulting in a new table takes milliseconds.
-        self.blocks.shrink_to(self.sweep_at);
-        self.blocks.reserve(self.sweep_at);
-        self.blocks.extend(kept);
+    }
+
+    /// Under a small budget, one shard has too few blocks to show which of them are old.
+    fn shards_in_sweep(&self) -> usize {
+        (MAX_BLOCKS / self.max_blocks.max(1)).next_power_of_two().min(SHARDS)
+    }
+
+    fn sweep(&mut self) {
+        let shards = self.next_sweep..self.next_sweep + self.shards_in_sweep();
+        self.next_sweep = shards.end % SHARDS;
+        let room = self.max_blocks / 2 * shards.len() / SHARDS;
+        // Pinned blocks have one stamp, and their hashes tell them apart.
+        let mut oldest = (self.recency.oldest_within(f64::INFINITY), 0);
+        let blocks = shards.clone().flat_map(|shard| self.blocks.shard(shard));
+        if shards.clone().map(|shard| self.blocks.shard(shard).len()).sum::<usize>() > room {
+            let mut ages: Vec<_> = blocks.map(|(hash, block)| (block.stamp, *hash)).collect();
+            let (_, &mut (stamp, hash), _) = ages.select_nth_unstable_by(room, |one, other| other.cmp(one));
+            oldest = oldest.max((stamp, u128::from(hash) + 1));
+        }
+        for shard in shards {
+            self.blocks.retain_in(shard, |hash, block| {
+                let is_kept = (block.stamp, u128::from(*hash)) >= oldest;
+                if !is_kept && block.stamp == PINNED {
+                    self.recency.remove(PINNED, f64::from(block.bytes));
+                }
+                is_kept
+            });
+        }
     }
 }
 

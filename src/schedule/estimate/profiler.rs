@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use super::prefill::{Equations, TERMS, solve_with};
 use crate::schedule::{DecodeProfile, PrefillProfile};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(in crate::schedule) struct Profiler {
     /// The normal equations of a decode step, and their latest solution.
     equations: Equations,

@@ -30,8 +30,14 @@ pub(in crate::schedule) struct SavedReturns {
 
 impl Sessions {
     /// Those whose home is one worker. A running turn is saved as if it had just ended.
-    pub fn save(&self, now: f64, home: WorkerId, residents: &[SessionId]) -> Vec<SavedSession> {
-        let own = self.by_id.iter().filter(|(_, session)| session.home == Some(home));
+    pub fn save_shard(
+        &self,
+        now: f64,
+        shard: usize,
+        home: WorkerId,
+        residents: &[SessionId],
+    ) -> Vec<SavedSession> {
+        let own = self.by_id.shard(shard).iter().filter(|(_, session)| session.home == Some(home));
         let saved = own.map(|(id, session)| SavedSession {
             key: session.key,
             owner: session.owner,
@@ -50,7 +56,7 @@ impl Sessions {
 
     /// `shift` takes a saved time to this process's clock. A session that has had a turn here stays as it is.
     pub fn restore(&mut self, saved: &SavedSession, home: WorkerId, shift: f64) -> Option<SessionId> {
-        if self.by_id.len() >= MAX_SESSIONS || self.by_block.contains_key(&saved.key) {
+        if self.by_id.len() >= MAX_SESSIONS || self.by_block.get(&saved.key).is_some() {
             return None;
         }
         self.last_id += 1;

@@ -121,6 +121,24 @@ fn the_index_stays_within_its_bound_and_keeps_the_newest() {
 }
 
 #[test]
+fn a_large_index_is_swept_in_small_steps_and_keeps_the_newest() {
+    let mut rig = with_cache(1 << 30);
+    let (mut largest, mut largest_fall, mut before) = (0, 0, 0);
+    for name in 0..6000 {
+        cached(&mut rig, &[(name, K)]);
+        let blocks = rig.snapshot().index_bytes / 80;
+        (largest, largest_fall, before) =
+            (largest.max(blocks), largest_fall.max(before - blocks.min(before)), blocks);
+    }
+    assert!(
+        (32_768..=65_536).contains(&largest) && (1..512).contains(&largest_fall),
+        "{largest}, {largest_fall}"
+    );
+    assert!((5000..6000).all(|name| cached(&mut rig, &[(name, K)]) == 1000));
+    assert_eq!(cached(&mut rig, &[(0, K)]), 0);
+}
+
+#[test]
 fn a_rejection_keeps_the_prefix_that_another_job_was_served() {
     let mut rig = Rig::new(1);
     let first = rig.submit(rig.job(&[(1, 8 * K), (2, K)]));

@@ -18,11 +18,19 @@ impl Rig {
         next.texts = self.texts;
         next.scheduler.restore_pool(next.now, age, stored(self.scheduler.save_pool(self.now)));
         for (old, new) in self.replicas.iter().zip(&next.replicas) {
-            let mut saved = self.scheduler.save_worker(self.now, *old, 0).unwrap();
+            let mut saved = self.save(*old);
             change(&mut saved);
             next.scheduler.restore_worker(next.now, age, *new, 0, stored(saved));
         }
         next
+    }
+
+    fn save(&self, replica: ReplicaId) -> SavedWorker {
+        let mut saved = self.scheduler.save_worker(self.now, replica, 0).unwrap();
+        for part in 0..SavedWorker::PARTS {
+            self.scheduler.save_part(replica, 0, part, &mut saved);
+        }
+        saved
     }
 
     /// Where a text goes, and how many of its tokens are believed to be there.
@@ -79,7 +87,7 @@ fn a_job_that_runs_while_the_state_is_restored_ends_cleanly() {
     rig.home_of(2);
     let mut next = Rig::new(1);
     let running = next.leave_on(0, 1);
-    let saved = rig.scheduler.save_worker(rig.now, rig.replicas[0], 0).unwrap();
+    let saved = rig.save(rig.replicas[0]);
     next.scheduler.restore_worker(next.now, Duration::ZERO, next.replicas[0], 0, saved);
     next.finish(running, Finish::default());
     next.assert_clear();

@@ -85,9 +85,9 @@ impl Scheduler {
         }
         let held = self.waiters.values().filter(|waiter| waiter.is_held());
         let held: f64 = held.map(|waiter| waiter.job.prompt.bytes() as f64).sum();
-        let active = self.sessions.iter().filter(|session| session.idle(now) < SESSION_PAUSE);
-        let live: f64 =
-            active.filter(|session| self.sessions.is_live(session)).map(|session| session.own_bytes()).sum();
+        let live = self
+            .sessions
+            .own_bytes(|session| session.idle(now) < SESSION_PAUSE && self.sessions.is_live(session));
         // A hold shows that the caches are full, whatever the sessions add up to.
         let full = if held > 0.0 { available().count() as f64 + held / size } else { 0.0 };
         full.max(live / size / CACHE_FILL)

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Block, Capacity, MAX_BLOCKS, PINNED, PrefixIndex};
+use super::{Block, Capacity, MAX_BLOCKS, PINNED, PrefixIndex, SHARDS};
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -16,27 +16,36 @@ pub(in crate::schedule) struct SavedIndex {
 type SavedBlock = (u64, u64, f32, u32, u32, bool);
 
 impl SavedIndex {
+    /// Makes room for one more shard, so that saving it need not.
+    pub fn reserve_shard(&mut self) {
+        self.blocks.reserve(2 * MAX_BLOCKS / SHARDS);
+    }
+
     /// Keeps the newest blocks, and no more than a sweep would.
     pub fn trim(&mut self, most: usize) {
         let most = most.min(MAX_BLOCKS / 2);
         if self.blocks.len() > most {
             self.blocks.select_nth_unstable_by_key(most, |&(_, stamp, ..)| std::cmp::Reverse(stamp));
             self.blocks.truncate(most);
-            self.blocks.shrink_to_fit();
         }
+        self.blocks.shrink_to_fit();
     }
 }
 
 impl PrefixIndex {
-    /// Running jobs are saved as if they had just ended, since the later process will not hear of that.
+    /// All but its blocks, which [`PrefixIndex::save_shard`] adds.
     pub fn save(&self) -> SavedIndex {
-        let layers = self.recency.save();
+        SavedIndex { capacity: self.capacity.clone(), blocks: Vec::new(), layers: self.recency.save() }
+    }
+
+    /// Running jobs are saved as if they had just ended, since the later process will not hear of that.
+    pub fn save_shard(&self, shard: usize, saved: &mut SavedIndex) {
         let stamp_of = |layer: Option<&(u64, f64)>| layer.map_or(0, |&(stamp, _)| stamp);
-        let (oldest, newest) = (stamp_of(layers.first()), stamp_of(layers.last()));
-        let blocks = self.blocks.iter().filter(|(_, block)| block.stamp >= oldest).map(|(hash, block)| {
+        let (oldest, newest) = (stamp_of(saved.layers.first()), stamp_of(saved.layers.last()));
+        let blocks = self.blocks.shard(shard).iter().filter(|(_, block)| block.stamp >= oldest);
+        saved.blocks.extend(blocks.map(|(hash, block)| {
             (*hash, block.stamp.min(newest), block.uses, block.beyond, block.bytes, block.last)
-        });
-        SavedIndex { capacity: self.capacity.clone(), blocks: blocks.collect(), layers }
+        }));
     }
 
     pub fn restore(&mut self, mut saved: SavedIndex) {
@@ -53,6 +62,6 @@ impl PrefixIndex {
             }
         }
         self.settle();
-        self.sweep();
+        self.make_room(0);
     }
 }
