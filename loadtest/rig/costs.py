@@ -1,6 +1,7 @@
 """Measures what a gateway itself costs, in front of replicas that cost next to nothing."""
 
 import contextlib
+import http.client
 import itertools
 import json
 import os
@@ -8,18 +9,26 @@ import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from . import fleet, gateways, tools
-from .stage import Process, RigError, Stage, answers
+from .stage import Process, RigError, Stage, answers, free_ports
 
 Figures = dict[str, float]
 
 # The gateway has one core to itself. The replicas and the clients share another.
-GATEWAY_CPU, OTHER_CPU = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+CPUS = os.sched_getaffinity(0)
+GATEWAY_CPU, OTHER_CPU = min(CPUS), max(CPUS)
 ROOMY = ("--max-sequences", 20_000, "--cache-tokens", 30_000_000, "--block-tokens", 1024)
 EVENTS_PER_SECOND = 10_000
+EVERYTHING = f"""resume = true
+[classes.chat]
+ttft = "60s"
+tpot = "1s"
+[models.{fleet.MODEL}]
+price = {{ prompt = 1, output = 2 }}
+"""
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,10 @@ class Case:
     clients: int = 32
     replicas: int = 4
     tenants: int = 0
-    cached: bool = False
+    # As requests.lua takes it.
+    prompts: str = "new"
+    # With a class, a budget, prices, the ledger, the response cache and resume, beside its tenants.
+    everything: bool = False
     # With this set, the gateway is not held to one core.
     threads: int | None = None
     only_hopwise: bool = False
@@ -44,14 +56,20 @@ class Trial:
     hopwise: Path
     seconds: int
     stage: Stage
+    admin_port: int = field(default_factory=free_ports)
 
     def start(self, *sim_flags: object, config: str = "") -> tuple[Process, int, list[int]]:
         """The gateway's process and port, and the replicas' ports."""
         case = self.case
         flags = [*ROOMY, "--context-tokens", 1_000_000, *sim_flags]
-        replicas = fleet.start(self.stage, self.hopwise, case.replicas, flags, self.other_cpu)
+        # A simulator has one thread, so several cores need several simulators.
+        groups = [1] * case.replicas if case.threads else [case.replicas]
+        replicas = [port for size in groups for port in fleet.start(self.stage, self.hopwise, size, flags, self.other_cpu)]
         # Limits that are checked on every request and never reached.
         limits = "requests_per_minute = 100000000\ntokens_per_minute = 4000000000\nmax_concurrent = 10000"
+        if case.everything:
+            limits += '\ndefault_class = "chat"\nbudget = { cost = 1e9, per = "month" }'
+            config += EVERYTHING
         tenants = [
             f'[tenants.t{n}]\nkeys = ["sk-load-test-{n}"]\n{limits}\n' for n in range(1, case.tenants + 1)
         ]
@@ -60,7 +78,9 @@ class Trial:
             replicas,
             cpu=None if case.threads else GATEWAY_CPU,
             threads=case.threads or 1,
-            config=config + "".join(tenants) + ("[cache]\n" if case.cached else ""),
+            config=config + "".join(tenants) + ("[cache]\n" if case.prompts == "same" or case.everything else ""),
+            server='state_dir = "state"' if case.everything else "",
+            admin_port=self.admin_port,
             key="sk-load-test-1" if tenants else None,
         )
         return *gateways.start(self.gateway, self.stage, setup), replicas
@@ -72,13 +92,29 @@ class Trial:
     def wrk(self, port: int, seconds: int) -> Figures:
         case = self.case
         script = ["-s", Path(__file__).with_name("requests.lua"), f"http://127.0.0.1:{port}", "--"]
-        arguments = [fleet.MODEL, case.prompt_bytes, case.tenants, "same" if case.cached else "new"]
-        command = [tools.program("wrk"), "-t1", f"-c{case.clients}", f"-d{seconds}s", "--timeout", "30s"]
+        arguments = [fleet.MODEL, case.prompt_bytes, case.tenants, case.prompts]
+        threads = max(1, len(CPUS) // 4) if case.threads else 1
+        command = [tools.program("wrk"), f"-t{threads}", f"-c{case.clients}", f"-d{seconds}s", "--timeout", "30s"]
         output = self.stage.start([*command, *script, *arguments], self.other_cpu).wait()
         result: Figures = json.loads(output.splitlines()[-1])
         if result["failed"] or not result["requests"]:
             raise RigError(f"not every request succeeded:\n{output}")
         return result
+
+    def lock_counts(self) -> list[float]:
+        """The holds of the pool's lock so far, their seconds, and the long ones. A peer has none."""
+        if self.gateway != "hopwise":
+            return [0, 0, 0]
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.admin_port, timeout=10)) as admin:
+            admin.request("GET", "/metrics")
+            lines = admin.getresponse().read().decode().splitlines()
+        names = [f"hopwise_pool_lock_{name}_total" for name in ("holds", "seconds", "long_holds")]
+        return [sum(float(line.split()[-1]) for line in lines if line.startswith(name)) for name in names]
+
+    def lock_figures(self, before: list[float], count: float) -> Figures:
+        """For each of `count` requests or events since `before`."""
+        holds, seconds, long = (now - then for now, then in zip(self.lock_counts(), before, strict=True))
+        return {"holds": holds / count, "held_us": seconds / count * 1e6, "long": long / max(holds, 1) * 1e6}
 
     def warm_up(self, port: int) -> None:
         with contextlib.ExitStack() as sockets:
@@ -113,10 +149,11 @@ def per_request(trial: Trial) -> Figures:
     """Clients that each send their next request as soon as the last is answered."""
     gateway, port, _ = trial.start("--pace", "0s")
     trial.warm_up(port)
-    before = gateway.cpu_seconds()
+    locks, before = trial.lock_counts(), gateway.cpu_seconds()
     result = trial.wrk(port, trial.seconds)
-    used = gateway.cpu_seconds() - before
-    return {"cpu_us": used / result["requests"] * 1e6, "rate": result["requests"] / result["seconds"]}
+    used, requests = gateway.cpu_seconds() - before, result["requests"]
+    figures = {"cpu_us": used / requests * 1e6, "rate": requests / result["seconds"]}
+    return figures | trial.lock_figures(locks, requests)
 
 
 def added_latency(trial: Trial) -> Figures:
@@ -145,14 +182,15 @@ def per_event(trial: Trial) -> Figures:
     )
     bench.wait_until(lambda: "Sending" in bench.log.read_text())
     time.sleep(opening)
-    before, start = gateway.cpu_seconds(), time.monotonic()
+    locks, before, start = trial.lock_counts(), gateway.cpu_seconds(), time.monotonic()
     time.sleep(trial.seconds)
     used, elapsed = gateway.cpu_seconds() - before, time.monotonic() - start
+    figures = trial.lock_figures(locks, elapsed * EVENTS_PER_SECOND)
     bench.wait()
     metrics = json.loads(out.read_text())["points"][0]["runs"][0]["metrics"]
     if metrics["failed"] or metrics["ttft_p99"] / 1e3 > opening - 0.5:
         bench.fail("did not have every stream open in time")
-    return {"cpu_us": used / (elapsed * streams * 1e3 / metrics["tpot_p50"]) * 1e6}
+    return figures | {"cpu_us": used / (elapsed * streams * 1e3 / metrics["tpot_p50"]) * 1e6}
 
 
 def per_stream(trial: Trial) -> Figures:

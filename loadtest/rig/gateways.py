@@ -28,6 +28,9 @@ class Setup:
     # For hopwise: more of its config file, and a key that the file accepts.
     config: str = ""
     key: str | None = None
+    # For hopwise: more of its `[server]` table, and its admin port if that must be known.
+    server: str = ""
+    admin_port: int | None = None
 
     @property
     def urls(self) -> list[str]:
@@ -46,8 +49,9 @@ def _hopwise(stage: Stage, setup: Setup, port: int) -> list[object]:
     config = f"""
 [server]
 listen = "127.0.0.1:{port}"
-admin_listen = "127.0.0.1:{free_ports()}"
+admin_listen = "127.0.0.1:{setup.admin_port or free_ports()}"
 secret = "only-for-this-load-test"
+{setup.server}
 
 [pools.main]
 replicas = {json.dumps(setup.urls)}

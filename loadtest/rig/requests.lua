@@ -1,6 +1,8 @@
 -- For wrk: streamed chats of one output token.
--- Arguments: model, prompt bytes, tenants, and "same" to repeat one cacheable request.
--- Otherwise each prompt is one of 16 shared openings, then as much text again that is new.
+-- Arguments: model, prompt bytes, tenants, and the kind of prompt.
+--   new    One of 16 shared openings, then as much text again that is new.
+--   same   One cacheable request, over and over.
+--   agent  One of 16 coding sessions with its tools, tool calls and results, and then a new result of 4 KB.
 
 local openings, keys, ending, sent, same = {}, {}, nil, 0, false
 local run = os.time() .. "-" .. tostring({})
@@ -13,14 +15,40 @@ local function words(bytes)
   return table.concat(all)
 end
 
+-- Source code, escaped as JSON.
+local function code(bytes)
+  local lines = {}
+  for i = 1, bytes / 48 do
+    lines[i] = "   " .. words(12) .. (i % 4 == 0 and ' = \\"' .. words(20) .. '\\";' or "(" .. words(28) .. ")") .. "\\n"
+  end
+  return table.concat(lines)
+end
+
+local function session(bytes)
+  local tools, turns, length = {}, {}, 0
+  for i = 1, 20 do
+    tools[i] = '{"type":"function","function":{"name":"tool' .. i .. '","description":"' .. words(1000)
+      .. '","parameters":{"type":"object","properties":{"path":{"type":"string"}},"required":["path"]}}}'
+  end
+  local start = '"tools":[' .. table.concat(tools, ",") .. '],"messages":[{"role":"system","content":"' .. words(8000) .. '"},'
+  while #start + length < bytes do
+    local id = '"call_' .. #turns .. '"'
+    turns[#turns + 1] = '{"role":"assistant","content":"' .. words(200) .. '","tool_calls":[{"id":' .. id
+      .. ',"type":"function","function":{"name":"tool1","arguments":"{\\"path\\":\\"' .. words(40) .. '\\"}"}}]},'
+      .. '{"role":"tool","tool_call_id":' .. id .. ',"content":"' .. code(math.random(200, 6000)) .. '"},'
+    length = length + #turns[#turns]
+  end
+  return start .. table.concat(turns) .. '{"role":"user","content":"'
+end
+
 function init(args)
-  local half = tonumber(args[2]) / 2
+  local bytes, agent = tonumber(args[2]), args[4] == "agent"
   same = args[4] == "same"
   local fields = '{"model":"' .. args[1] .. '","stream":true,"max_tokens":1,' .. (same and '"temperature":0,' or "")
   for i = 1, same and 1 or 16 do
-    openings[i] = fields .. '"messages":[{"role":"user","content":"' .. words(half)
+    openings[i] = fields .. (agent and session(bytes - 4096) or '"messages":[{"role":"user","content":"' .. words(bytes / 2))
   end
-  ending = words(half - 32) .. '"}]}'
+  ending = (agent and code(4096) or words(bytes / 2 - 32)) .. '"}]}'
   for i = 1, tonumber(args[3]) do
     keys[i] = "authorization: Bearer sk-load-test-" .. i .. "\r\n"
   end

@@ -41,8 +41,8 @@ class Process:
 
     def cpu_seconds(self) -> float:
         """User and system time of all its threads."""
-        fields = Path(f"/proc/{self.child.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        # Linux's id for the clock of another process, as clock_getcpuclockid gives it.
+        return time.clock_gettime(~self.child.pid << 3 | 2)
 
     def resident_kb(self) -> float:
         return (
