@@ -36,6 +36,7 @@ mod prefixes;
 mod queue;
 mod ranks;
 mod recording;
+mod released;
 mod replicas_wanted;
 mod resume;
 mod rollouts;

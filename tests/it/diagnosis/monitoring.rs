@@ -15,17 +15,8 @@ fn read(path: &str) -> String {
     std::fs::read_to_string(format!("{ROOT}/{path}")).unwrap()
 }
 
-/// The metrics in the manual's tables, with their types and labels.
-fn documented() -> BTreeSet<(String, String, Vec<String>)> {
-    let row = |line: &str| {
-        let cells: Vec<_> =
-            line.strip_prefix("| `hopwise_")?.split('|').map(|cell| cell.trim_matches([' ', '`'])).collect();
-        let mut labels: Vec<_> =
-            cells[2].split("`, `").filter(|label| !label.is_empty()).map(str::to_owned).collect();
-        labels.sort();
-        Some((cells[0].to_owned(), cells[1].to_owned(), labels))
-    };
-    read("docs/metrics.md").lines().filter_map(row).collect()
+fn documented() -> Vec<Family> {
+    Family::listed(&read("docs/metrics.md"))
 }
 
 /// A series exists only once it has a value, so this reads the names where they are declared: each is the
@@ -37,7 +28,7 @@ fn the_manual_lists_every_metric_and_no_other() {
     let calls = ["counter(\"", "histogram(\"", "plain(\"", "Opts::new(\"", "put(\""];
     let declared = calls.into_iter().flat_map(|call| source.split(call).skip(1));
     let declared = declared.map(|rest| rest.split('"').next().unwrap().to_owned());
-    let listed: BTreeSet<_> = documented().into_iter().map(|(name, ..)| name).collect();
+    let listed: BTreeSet<_> = documented().into_iter().map(|family| family.name).collect();
     assert_eq!(declared.collect::<BTreeSet<_>>(), listed);
 
     for mention in (read(ALERTS) + &read(GRAFANA) + &read("docs/diagnosis.md")).split("hopwise_").skip(1) {
@@ -53,16 +44,9 @@ async fn what_is_scraped_has_the_manuals_types_and_labels() {
     let gateway =
         Gateway::start(&[&replica], "cache = {}\nclasses.default = { ttft = '1m', objective = 0.9 }").await;
     gateway.send(&Request::stream("Hi")).await.ok();
-    let (text, documented) = (gateway.metrics().await.0, documented());
-    let families: Vec<_> = text.split("# TYPE hopwise_").skip(1).collect();
+    let (families, documented) = (gateway.metrics().await.families(), documented());
     assert!(families.len() > 25);
-    for family in families {
-        let [kind, series] = [0, 1].map(|line| family.lines().nth(line).unwrap());
-        let (name, kind) = kind.split_once(' ').unwrap();
-        let labels = series.split(['{', ',']).filter_map(|pair| Some(pair.split_once("=\"")?.0.to_owned()));
-        let mut labels: Vec<_> = labels.filter(|label| label != "le").collect();
-        labels.sort();
-        let scraped = (name.to_owned(), kind.to_owned(), labels);
+    for scraped in families {
         assert!(documented.contains(&scraped), "docs/metrics.md lacks {scraped:?}");
     }
 }

@@ -1,5 +1,7 @@
 //! A scrape of `/metrics`.
 
+use std::collections::BTreeSet;
+
 /// Series are named without their `hopwise_` prefix.
 #[derive(Debug)]
 pub struct Metrics(pub String);
@@ -36,10 +38,47 @@ impl Metrics {
         self.values(name, labels).iter().sum::<f64>() + 0.0
     }
 
+    pub fn families(&self) -> Vec<Family> {
+        let family = |text: &str| {
+            let [kind, series] = [0, 1].map(|line| text.lines().nth(line).unwrap());
+            let (name, kind) = kind.split_once(' ').unwrap();
+            let labels = series.split(['{', ',']).filter_map(|pair| Some(pair.split_once("=\"")?.0));
+            Family::new(name, kind, labels.filter(|label| *label != "le"))
+        };
+        self.0.split("# TYPE hopwise_").skip(1).map(family).collect()
+    }
+
     /// The gauges that show a request still holding something.
     pub fn held(&self) -> Vec<(&'static str, f64)> {
         assert_eq!(self.values(HELD[0], &[]).len(), 1, "not the gateway's metrics: {}", self.0);
         let gauges = HELD.iter().map(|name| (*name, self.sum(name, &[])));
         gauges.filter(|(_, value)| *value != 0.0).collect()
+    }
+}
+
+/// What a query relies on in a metric.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Family {
+    pub name: String,
+    kind: String,
+    labels: BTreeSet<String>,
+}
+
+impl Family {
+    fn new<'a>(name: &str, kind: &str, labels: impl Iterator<Item = &'a str>) -> Self {
+        Self { name: name.into(), kind: kind.into(), labels: labels.map(str::to_owned).collect() }
+    }
+
+    /// The metrics in a manual's tables.
+    pub fn listed(manual: &str) -> Vec<Self> {
+        let row = |line: &str| {
+            let cells: Vec<_> = line
+                .strip_prefix("| `hopwise_")?
+                .split('|')
+                .map(|cell| cell.trim_matches([' ', '`']))
+                .collect();
+            Some(Self::new(cells[0], cells[1], cells[2].split("`, `").filter(|label| !label.is_empty())))
+        };
+        manual.lines().filter_map(row).collect()
     }
 }

@@ -18,7 +18,7 @@ use socket2::{Domain, Socket, Type};
 
 pub use client::{Connection, all_ok};
 pub use gateway::{Endpoints, Gateway, Served, pool, tenant};
-pub use metrics::Metrics;
+pub use metrics::{Family, Metrics};
 pub use mock::{Mock, Seen, first_gets, in_turn};
 pub use process::{Process, hopwise};
 pub use request::Request;
