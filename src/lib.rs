@@ -13,7 +13,10 @@
 //! | 3 | `observe`, `store` |
 //! | 2 | `upstream`, `process`, `ledger` |
 //! | 1 | `schedule`, `api`, `config` |
-//! | 0 | `engine` |
+//! | 0 | `engine`, `input` |
+
+// These panic when the reader of a pipe has gone. The macros of `anstream` do not.
+#![warn(clippy::print_stdout, clippy::print_stderr)]
 
 mod admin;
 pub mod api;
@@ -22,6 +25,7 @@ pub mod cli;
 pub mod config;
 pub mod engine;
 mod fleet;
+mod input;
 pub mod lab;
 pub mod ledger;
 pub mod observe;

@@ -37,6 +37,7 @@ use tokio::sync::oneshot;
 use crate::cache::Cache;
 use crate::config::Config;
 use crate::fleet::Fleet;
+use crate::input;
 use crate::observe::Observer;
 use crate::store::Store;
 use crate::tenant::Tenants;
@@ -168,8 +169,9 @@ impl IntoResponse for Problem {
 
 /// Reads a JSON body whatever its content type, so that `curl -d` is enough.
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
-    serde_json::from_slice(if body.is_empty() { b"{}" } else { body })
-        .map_err(|error| Problem(StatusCode::BAD_REQUEST, format!("The body is not as expected: {error}.")))
+    let bad = |why: String| Problem(StatusCode::BAD_REQUEST, format!("The body is not as expected: {why}"));
+    let text = str::from_utf8(body).map_err(|_| bad("it is not UTF-8 text".into()))?;
+    input::json::object(if text.is_empty() { "{}" } else { text }).map_err(|error| bad(error.to_string()))
 }
 
 fn millis(time: Duration) -> f64 {

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::spending::aside;
 use super::{Admin, Answer, Problem, Shared, millis, trouble};
+use crate::input;
 use crate::observe::{Account, Alternative, Part, Record, spoken};
 
 #[derive(Deserialize)]
@@ -106,7 +107,9 @@ pub(super) async fn phases(State(admin): Shared, selection: Selected) -> Answer 
 }
 
 fn read(selection: Selected) -> Result<Selection, Problem> {
-    selection.map(|query| query.0).map_err(|error| Problem(StatusCode::BAD_REQUEST, error.body_text()))
+    selection
+        .map(|query| query.0)
+        .map_err(|error| Problem(StatusCode::BAD_REQUEST, input::plain(&error.body_text())))
 }
 
 impl Selection {

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::spending::aside;
 use super::{Problem, Shared};
+use crate::input;
 use crate::ledger::{Ledger, Query, Report, TooManyRows};
 
 /// A misspelt name is refused, because ignoring it would report all time as if it were a week.
@@ -35,7 +36,7 @@ pub(super) async fn usage(
     let bad_request =
         |message| Problem(StatusCode::BAD_REQUEST, format!("The query is not valid: {message}."));
     let Parameters { since, until, by, tenant } =
-        parameters.map_err(|error| bad_request(error.body_text()))?.0;
+        parameters.map_err(|error| bad_request(input::plain(&error.body_text())))?.0;
     let query = Query::parse(&since, &until, &by, &tenant).map_err(|error| bad_request(error.to_string()))?;
     let Some(ledger) = admin.observer.ledger.clone() else {
         let message = "This gateway keeps no usage ledger. Set server.state_dir to give it one.";

@@ -4,6 +4,8 @@ use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use anstream::println;
+
 use super::serve::{Source, runtime};
 use crate::config::Config;
 use crate::fleet::{self, Experiments, Finding, Plan, Proof};

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anstream::println;
 use http::{HeaderMap, HeaderValue};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};

@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use anstream::{print, println};
 use anyhow::{anyhow, ensure};
 use jiff::Timestamp;
 use serde_json::json;

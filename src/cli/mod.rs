@@ -17,6 +17,7 @@ mod usage;
 
 use std::process::ExitCode;
 
+use anstream::eprintln;
 use clap::{Parser, Subcommand};
 
 use crate::lab;
@@ -70,7 +71,7 @@ pub fn main() -> ExitCode {
         Command::Certs(args) => certs::run(&args),
         Command::Probe(args) => lab::probe::run(&args),
         Command::Bench(args) => lab::bench::run(*args),
-        Command::Replay(args) => lab::replay::run(*args),
+        Command::Replay(args) => lab::replay::run(*args).or_else(unless_reader_left),
         Command::Plan(args) => plan::run(*args),
         Command::Sim(args) => lab::sim::run(*args),
     };
@@ -78,4 +79,12 @@ pub fn main() -> ExitCode {
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })
+}
+
+/// For a command that writes only to stdout, and has no more to do once a reader such as `head` has seen enough.
+fn unless_reader_left(error: anyhow::Error) -> anyhow::Result<ExitCode> {
+    match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
+        Some(std::io::ErrorKind::BrokenPipe) => Ok(ExitCode::SUCCESS),
+        _ => Err(error),
+    }
 }

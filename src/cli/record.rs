@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use anstream::{eprintln, println};
 use anyhow::{Context, bail, ensure};
 use http::header::AUTHORIZATION;
 use http::{HeaderValue, Method, Request, Uri};

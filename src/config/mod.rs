@@ -21,6 +21,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+pub use crate::input::closest;
 pub use budget::{Budget, BudgetUnit, Period};
 pub use dcgm::Dcgm;
 pub use identity::Identity;
@@ -146,13 +147,6 @@ fn read(path: &Path) -> Result<String, ConfigError> {
     let bytes = std::fs::read(path)
         .map_err(|error| ConfigError::in_file(path, format!("cannot be read: {error}")))?;
     String::from_utf8(bytes).map_err(|_| ConfigError::in_file(path, "is not UTF-8 text".into()))
-}
-
-/// The known name that `name` was most likely meant to be.
-pub fn closest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let name = name.to_lowercase();
-    let scored = known.into_iter().map(|known| (strsim::jaro_winkler(&name, &known.to_lowercase()), known));
-    scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::{Dcgm, Provider, Secret, Service, Size, Time};
 use crate::engine::{Engine, Protocol};
+use crate::input;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -132,7 +133,11 @@ impl ReplicaUrl {
             .lines()
             .map(|line| line.split('#').next().unwrap_or("").trim());
         let lines = lines.zip(1..).filter(|(line, _)| !line.is_empty());
-        lines.map(|(line, number)| line.parse().map_err(|error| format!("line {number}: {error}"))).collect()
+        lines
+            .map(|(line, number)| {
+                line.parse().map_err(|error| format!("line {number}: {error}{}", input::hint(line)))
+            })
+            .collect()
     }
 }
 

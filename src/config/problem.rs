@@ -1,9 +1,12 @@
 //! Config errors that name the file, the line and the key, and never repeat a secret.
 
 use std::fmt;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use toml::de::{DeTable, DeValue};
+
+use crate::input;
 
 #[derive(Debug)]
 pub struct ConfigError {
@@ -34,44 +37,22 @@ impl fmt::Display for ConfigError {
     }
 }
 
-/// Something wrong, at a dotted key or at a byte of the text. `locate` finds the other.
+/// Something wrong, at a dotted key or at some bytes of the text. `locate` finds the other.
 pub(super) struct Problem {
     key: String,
-    offset: Option<usize>,
+    place: Option<Range<usize>>,
     message: String,
 }
 
-/// Keys whose values may be or hold a credential.
-const SENSITIVE: [&str; 9] =
-    ["keys", "secret", "api_key", "admin_token", "url", "replicas", "prefill", "headers", "tenants"];
-
 impl Problem {
     pub fn at(key: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { key: key.into(), offset: None, message: message.into() }
+        Self { key: key.into(), place: None, message: message.into() }
     }
 
     pub fn from_toml(error: &toml::de::Error, text: &str) -> Self {
-        let offset = error.span().map(|span| span.start);
-        let before = |(_, start): &(String, usize)| Some(*start) <= offset;
-        let nearest = keys(text).into_iter().filter(before).max_by_key(|(_, start)| *start);
-        let key = nearest.map(|(key, _)| key).unwrap_or_default();
-        let mut message =
-            error.message().replace("unknown field", "unknown key").replace("missing field", "missing key");
-        // serde words these as: unknown field `x`, expected one of `a`, `b`.
-        let mut quoted = error.message().split('`').skip(1).step_by(2);
-        if message.starts_with("unknown ")
-            && let Some(written) = quoted.next()
-            && let Some(meant) = super::closest(written, quoted)
-        {
-            let what = if message.starts_with("unknown key") { "key" } else { "value" };
-            message = format!("unknown {what} `{written}`; did you mean `{meant}`?");
-        } else if message.starts_with("invalid type")
-            && key.rsplit('.').take(2).any(|part| SENSITIVE.contains(&part))
-            && let Some((_, expected)) = message.rsplit_once(", expected ")
-        {
-            message = format!("expected {expected}");
-        }
-        Self { key, offset, message: message.replace("a sequence", "a list, in [brackets]") }
+        let place = error.span();
+        let key = place.as_ref().and_then(|place| key_at(text, place)).unwrap_or_default();
+        Self { key, place, message: input::plain(error.message()) }
     }
 
     /// Whether it is at `key`, or at a key inside it.
@@ -80,27 +61,42 @@ impl Problem {
     }
 
     pub fn locate(self, text: &str, file: &Path) -> ConfigError {
-        let offset = self.offset.or_else(|| {
-            keys(text)
-                .into_iter()
-                .filter(|(key, _)| self.is_under(key))
-                .max_by_key(|(key, _)| key.len())
-                .map(|(_, start)| start)
+        let place = self.place.clone().or_else(|| {
+            let around = keys(text).into_iter().filter(|(key, _)| self.is_under(key));
+            around.max_by_key(|(key, _)| key.len()).map(|(_, entry)| entry)
         });
-        let line = offset.map(|offset| text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1);
-        ConfigError { file: file.to_owned(), line, key: self.key, message: self.message }
+        let line = place.as_ref().map(|place| input::line_at(text, place.start));
+        let hint = place.map(|place| hint(text, place)).unwrap_or_default();
+        ConfigError { file: file.to_owned(), line, key: self.key, message: self.message + &hint }
     }
 }
 
-/// Every dotted key in `text` with the byte at which it is written, as far as the text can be parsed.
-fn keys(text: &str) -> Vec<(String, usize)> {
-    fn walk(value: &DeValue<'_>, path: &str, found: &mut Vec<(String, usize)>) {
+/// A parser may take a stray character for a value and stop only after it, so it lists that one as a later error.
+fn hint(text: &str, place: Range<usize>) -> String {
+    let errors = DeTable::parse_recoverable(text).1;
+    let earlier = errors.iter().filter_map(toml::de::Error::span).filter(|other| other.start < place.start);
+    let mut hints = [place.clone()].into_iter().chain(earlier).map(|place| input::hint_around(text, place));
+    hints.find(|hint| !hint.is_empty()).unwrap_or_default()
+}
+
+/// The key that `place` belongs to: the last one before it on its line or around it, or else the header that it is.
+fn key_at(text: &str, place: &Range<usize>) -> Option<String> {
+    let line_start = text.bytes().take(place.start).rposition(|byte| byte == b'\n').map_or(0, |at| at + 1);
+    let near = keys(text).into_iter().filter(|(_, entry)| entry.end > line_start && entry.start <= place.end);
+    let (before, within): (Vec<_>, Vec<_>) = near.partition(|(_, entry)| entry.start <= place.start);
+    let candidates = if before.is_empty() { within } else { before };
+    candidates.into_iter().max_by_key(|(_, entry)| entry.start).map(|(key, _)| key)
+}
+
+/// Every dotted key in `text` with the bytes from it to the end of its value, as far as the text can be parsed.
+fn keys(text: &str) -> Vec<(String, Range<usize>)> {
+    fn walk(value: &DeValue<'_>, path: &str, found: &mut Vec<(String, Range<usize>)>) {
         match value {
             DeValue::Array(items) => items.iter().for_each(|item| walk(item.get_ref(), path, found)),
             DeValue::Table(table) => {
                 for (key, value) in table {
                     let path = [path, key.get_ref()].join(".");
-                    found.push((path.trim_start_matches('.').to_owned(), key.span().start));
+                    found.push((path.trim_start_matches('.').to_owned(), key.span().start..value.span().end));
                     walk(value.get_ref(), &path, found);
                 }
             }

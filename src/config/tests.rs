@@ -28,15 +28,17 @@ fn an_error_names_the_file_line_and_key_and_what_was_meant() {
         "a.toml:4: classes.a.overflow.pool: `mian` is not defined; did you mean `main`?"
     );
     assert!(
-        error("[classes.a]\nttft = 2").starts_with(
-            "a.toml:4: classes.a.ttft: invalid type: integer `2`, expected a duration with a unit"
-        )
+        error("[classes.a]\nttft = 2")
+            .starts_with("a.toml:4: classes.a.ttft: expected a duration with a unit")
     );
     assert!(error("[tenants.a]\nweight = 2").starts_with("a.toml:3: tenants.a.keys: a tenant needs a key"));
     assert!(
         error("api_key = 'env:HOPWISE_NOT_SET'")
             .ends_with("the environment variable HOPWISE_NOT_SET is not set")
     );
+    assert_eq!(error("[models.a.canary]"), "a.toml:3: models.a.canary: missing key `weight`");
+    assert_eq!(error("stray"), "a.toml:3: key with no value, expected `=`");
+    assert!(error("prefill = [\n1]").starts_with("a.toml:4: pools.main.prefill: "));
     assert!(error("max_queue = ").starts_with("a.toml:3: "));
     assert!(parse(&format!("version = 2\n{POOL}")).unwrap_err().contains("reads version 1"));
     assert!(error("[classes.a]\nttft = '0s'").ends_with("classes.a.ttft: must be above zero"));
@@ -53,6 +55,10 @@ fn errors_and_debug_output_never_repeat_a_secret() {
         "[tenants.a]\nkeys = ['hunter2']\n[tenants.b]\nkeys = ['hunter2']",
         "api_key = ['hunter2']",
         "api_key = hunter2",
+        "max_queue = 'hunter2'",
+        "max_wait = 'hunter2'",
+        "provider = 'hunter2'",
+        "hunter2",
         "prefill = ['ftp://me:hunter2@host']",
         "prefill = 'http://me:hunter2@host'",
         "[store]\nurl = 'http://me:hunter2@host'",
@@ -63,6 +69,56 @@ fn errors_and_debug_output_never_repeat_a_secret() {
         "{POOL}api_key = 'hunter2'\nprefill = ['http://me:hunter2@host']\n[tenants.a]\nkeys = ['hunter2']"
     ));
     assert!(!format!("{:?}", config.unwrap()).contains("hunter2"));
+}
+
+#[test]
+fn an_error_says_what_is_wanted_with_its_range() {
+    for (more, expected) in [
+        ("bootstrap_port = 70000", "bootstrap_port: expected a whole number from 0 to 65535"),
+        ("max_in_flight = 0", "max_in_flight: expected a whole number from 1 to 4294967295"),
+        ("max_queue = '5'", "max_queue: expected a whole number from 0 up, not text in quotes"),
+        ("models = 'a'", "models: expected a list, in [brackets], not text in quotes"),
+        ("engine = 1", "engine: expected a name in quotes"),
+    ] {
+        assert_eq!(error(more), format!("a.toml:3: pools.main.{expected}"));
+    }
+}
+
+/// The manual has every key, so this gives each of them a value of every kind.
+#[test]
+fn no_error_names_a_rust_type() {
+    let values =
+        "-1|0|1.5|99999999999|99999999999999999999|true|'x'|2027-01-01|[]|[1]|[[1]]|['x']|{}|{ a = 1 }|[{}]";
+    let rust = "u8 u16 u32 u64 usize i32 i64 i128 u128 f64 struct enum variant sequence map nonzero tuple field element elements";
+    let mut header = "";
+    for line in include_str!("../../docs/configuration.md").lines() {
+        if line.starts_with('#') {
+            header = line.split('`').nth(1).unwrap_or_default();
+        }
+        let Some((key, _)) = line.strip_prefix("| `").and_then(|row| row.split_once('`')) else { continue };
+        for value in values.split('|') {
+            let Err(error) = parse(&format!("{header}\n{key} = {value}")) else { continue };
+            let mut words = error.split([' ', ',', ':']);
+            assert!(!words.any(|word| rust.split(' ').any(|name| name == word)), "{value}: {error}");
+        }
+    }
+}
+
+#[test]
+fn a_character_that_does_not_show_is_named_wherever_it_breaks_the_file() {
+    let text = format!(
+        "{POOL}max_queue = 50 # a comment\nmodels = [\n  'a',\n]\nengine = 'vllm'\n\n[classes.a]\nttft = '2s'\noverflow = {{ pool = 'main' }}\n"
+    );
+    for (character, name) in
+        [('\u{a0}', "non-breaking space"), ('\u{200b}', "zero-width space"), ('”', "curly quote")]
+    {
+        let broken = |at| parse(&format!("{}{character}{}", &text[..at], &text[at..])).err();
+        let unnamed: Vec<_> =
+            (0..=text.len()).filter_map(broken).filter(|error| !error.contains(name)).collect();
+        assert!(unnamed.is_empty(), "{unnamed:#?}");
+    }
+    assert!(!error("max_queue = -1 # the team’s").contains("curly"));
+    assert!(ReplicaUrl::parse_list("\u{200b}http://a").unwrap_err().contains("zero-width space"));
 }
 
 #[test]

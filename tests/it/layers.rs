@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 const LAYERS: [&[&str]; 7] = [
-    &["engine"],
+    &["engine", "input"],
     &["schedule", "api", "config"],
     &["upstream", "process", "ledger"],
     &["observe", "store"],

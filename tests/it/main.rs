@@ -10,6 +10,7 @@ mod bad_input;
 mod billing;
 mod cache;
 mod clients;
+mod closed_pipes;
 mod commands;
 mod diagnosis;
 mod dialects;

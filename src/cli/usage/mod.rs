@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anstream::eprintln;
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use http::header::AUTHORIZATION;

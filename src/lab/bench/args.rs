@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 use super::compare;
 use super::report::Settings;
 use super::runner::MAX_OPEN;
+use crate::input::json;
 use crate::lab::client::parse_header;
 use crate::lab::sim::engine::{NameOrFile, Profile};
 use crate::lab::workload::{Arrivals, Builtin, Yardstick, trace};
@@ -277,5 +278,5 @@ fn share(text: &str) -> Result<f64, &'static str> {
 }
 
 fn object(text: &str) -> Result<Map<String, Value>, String> {
-    serde_json::from_str(text).map_err(|error| format!("expected a JSON object: {error}"))
+    json::object(text).map_err(|error| error.problem)
 }

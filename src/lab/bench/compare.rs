@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anstream::eprintln;
 use anyhow::{bail, ensure};
 
 use super::metric::{Better, CAPACITY, METRICS, Metric};

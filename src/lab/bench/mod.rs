@@ -24,6 +24,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anstream::eprintln;
 use anyhow::{Context, bail, ensure};
 
 pub use args::Args;

@@ -49,12 +49,7 @@ impl<'a> Plan<'a> {
                 let by_time = load.duration.map(|end| trace.partition_point(|request| request.arrival < end));
                 let count = load.requests.map(|count| count as usize).or(by_time).unwrap_or(usize::MAX);
                 let count = count.max(2).min(trace.len());
-                let span = trace[count - 1].arrival.as_secs_f64();
-                ensure!(
-                    span > 0.0,
-                    "the trace has only one timestamp, and so no pace of its own; give --rate"
-                );
-                Ok(vec![count as f64 / span])
+                Ok(vec![trace::pace(&trace[..count])?])
             }
         }
     }

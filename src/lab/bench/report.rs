@@ -11,6 +11,8 @@ use serde_json::Value;
 
 use super::figures::sorted;
 use super::metric::number;
+use crate::input::json;
+use crate::lab::workload::file::read_text;
 
 pub(super) const FORMAT: &str = "hopwise-bench";
 /// Rises when a field goes or changes its meaning, not when one is added.
@@ -133,11 +135,11 @@ impl BenchReport {
 
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let read = || {
-            let text = std::fs::read_to_string(path)?;
-            let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+            let text = read_text(path)?;
+            let json: Value = json::object(&text)?;
             ensure!(json["format"] == FORMAT, "it was not written by `hopwise bench --json`");
             ensure!(json["version"] == VERSION, "it has format version {}, not {VERSION}", json["version"]);
-            Ok(serde_json::from_value(json)?)
+            Ok(json::object(&text)?)
         };
         read().with_context(|| format!("cannot read {}", path.display()))
     }
@@ -226,6 +228,18 @@ mod tests {
         let today = crate::lab::bench::tests::args("url --requests 2 --max-output-tokens 2");
         let today = crate::lab::bench::plan::Plan::new(&today).unwrap().settings();
         assert_eq!(serde_json::to_value(report.settings).unwrap(), serde_json::to_value(today).unwrap());
+    }
+
+    #[test]
+    fn a_damaged_result_is_an_error_that_names_the_key() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = include_str!("version-1.json").replace(r#""events":"#, r#""events":-"#);
+        std::fs::write(&file, text).unwrap();
+        let error = format!("{:#}", BenchReport::read(file.path()).err().unwrap());
+        assert!(
+            error.ends_with("line 1: points[0].runs[0].events: expected a whole number from 0 up"),
+            "{error}"
+        );
     }
 
     #[test]

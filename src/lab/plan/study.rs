@@ -1,5 +1,6 @@
 //! The searches that make up a plan, run side by side.
 
+use anstream::eprintln;
 use anyhow::Context;
 
 use super::change::{Change, Resource};

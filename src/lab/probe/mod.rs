@@ -9,12 +9,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anstream::eprintln;
 use anyhow::{Context, bail, ensure};
 use http::{HeaderName, HeaderValue};
 use serde_json::{Value, json};
 
 use super::client::{Client, Tls, parse_header};
 use super::workload::{Request, Segment};
+use crate::input;
+use crate::lab::workload::file::read_text;
 use report::ProbeReport;
 use trial::Target;
 
@@ -116,7 +119,7 @@ async fn probe(args: &Args) -> anyhow::Result<ProbeReport> {
 }
 
 fn read_body(path: &Path) -> anyhow::Result<Value> {
-    let body: Value = serde_json::from_slice(&std::fs::read(path)?)?;
+    let body: Value = input::json::object(&read_text(path)?)?;
     ensure!(body["messages"].is_array(), "it has no `messages`");
     Ok(body)
 }

@@ -20,10 +20,10 @@ pub struct Args {
     #[arg(long, value_enum, default_value = "chat", conflicts_with = "trace")]
     pub(super) workload: Builtin,
     /// A trace from `hopwise record` or in Mooncake's format instead
-    #[arg(long, value_name = "FILE", requires = "rate")]
+    #[arg(long, value_name = "FILE")]
     pub(super) trace: Option<PathBuf>,
-    /// Requests a second; several, separated by commas, make a sweep
-    #[arg(long, required_unless_present = "users", value_delimiter = ',', value_parser = positive)]
+    /// Requests a second; several, separated by commas, make a sweep [default: a trace's own pace]
+    #[arg(long, required_unless_present_any = ["users", "trace"], value_delimiter = ',', value_parser = positive)]
     pub(super) rate: Vec<f64>,
     /// Requests in each run. Beside --users, there are as many as fill the run
     #[arg(long, default_value_t = 3000, value_parser = clap::value_parser!(u32).range(1..=MAX_REQUESTS))]
@@ -58,7 +58,7 @@ pub struct Args {
     /// Play a day that peaks at --rate, on up to --replicas, under each of these rules: wanted, fixed:REPLICAS,
     /// or queue:LENGTH[:TIME] for one replica to that many waiting requests, scaling down after that time
     #[arg(long, help_heading = "Autoscaling", value_name = "RULE", value_delimiter = ',')]
-    #[arg(conflicts_with_all = ["users", "flood", "arrivals", "requests", "policy", "prefill"])]
+    #[arg(requires = "rate", conflicts_with_all = ["users", "flood", "arrivals", "requests", "policy", "prefill"])]
     pub(super) autoscale: Vec<Rule>,
     /// The time into which the day's curve is squeezed
     #[arg(long, help_heading = "Autoscaling", value_name = "TIME", default_value = "2h", value_parser = time)]

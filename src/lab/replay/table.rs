@@ -48,6 +48,8 @@ impl fmt::Display for Row {
             )?;
         }
         if let Some((rate, score)) = self.rate.zip(self.requests) {
+            // A trace's own rate has many digits.
+            let rate = (rate * 1e3).round() / 1e3;
             write!(
                 out,
                 " {rate:>6} {:>8} {:>10} {:>10} {:>8} {:>9} {:>7.0} ms {:>5.0} ms {:>10}",

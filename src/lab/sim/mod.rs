@@ -25,6 +25,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anstream::{eprintln, println};
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};

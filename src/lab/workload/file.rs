@@ -7,6 +7,8 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use flate2::bufread::MultiGzDecoder;
 
+use crate::input::{hint, json};
+
 /// A file is held in memory while it is parsed. One that unpacks to more than this is refused.
 const MAX_BYTES: u64 = 512 << 20;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
@@ -29,10 +31,10 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
 
 /// Checks that a text opens with a JSON object which names this format, in a version that can be read.
 pub fn check_format(text: &str, format: &str, newest: u32) -> anyhow::Result<()> {
-    let first = serde_json::Deserializer::from_str(text).into_iter::<serde_json::Value>().next();
-    let first = first.context("it is empty")?.context("it is not valid JSON")?;
+    ensure!(!text.trim().is_empty(), "it is empty");
+    let first: serde_json::Value = json::first_object(text)?;
     let named = first["format"].as_str().with_context(|| format!("it is not a {format} file"))?;
-    ensure!(named == format, "it is a {named:.40} file, not a {format} file");
+    ensure!(named == format, "it is a {named:.40} file, not a {format} file{}", hint(named));
     let version = first["version"].as_u64().context("it has no version")?;
     ensure!(
         version <= newest.into(),

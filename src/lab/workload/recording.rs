@@ -11,6 +11,7 @@ use super::file::{check_format, read_text};
 use super::sessions::Session;
 use super::trace::MAX_TOKENS;
 use super::{Request, Segment};
+use crate::input::json;
 use crate::observe::recording::{Header, Line};
 
 /// The length of an answer in a recording that has no whole one.
@@ -55,7 +56,8 @@ impl Recording {
     pub fn parse(text: &str) -> anyhow::Result<Self> {
         check_format(text, Header::FORMAT, Header::VERSION)?;
         let mut rows = (1..).zip(text.lines()).filter(|(_, row)| !row.trim().is_empty());
-        let header: Header = serde_json::from_str(rows.next().unwrap_or_default().1).context("its header")?;
+        let (line, first) = rows.next().unwrap_or_default();
+        let header: Header = json::object(first).map_err(|error| json::Error { line, ..error })?;
         ensure!(header.block_bytes > 0, "its header has no block_bytes");
         let read =
             |(number, row): (usize, &str)| read_line(row, &header).with_context(|| format!("line {number}"));
@@ -131,23 +133,18 @@ impl Recording {
 }
 
 fn read_line(row: &str, header: &Header) -> anyhow::Result<Line> {
-    ensure!(row.trim_start().starts_with('{'), "expected one JSON object on each line");
     ensure!(
         !row.contains("\"format\"") || !Recording::has_header(row),
         "a second recording starts here, and recordings cannot be joined"
     );
-    let line: Line = serde_json::from_str(row).map_err(|error| {
-        if error.is_eof() {
-            anyhow::anyhow!("it is cut short")
-        } else {
-            anyhow::anyhow!(error.to_string().replace("at line 1 column", "at column"))
-        }
-    })?;
-    for time in [Some(line.timestamp), line.think_ms].into_iter().flatten() {
-        ensure!((0.0..LONGEST_MS).contains(&time), "times must be milliseconds from 0 up, not {time}");
+    let line: Line = json::object(row).map_err(|error| anyhow::anyhow!(error.problem))?;
+    for (name, time) in [("timestamp", line.timestamp), ("think_ms", line.think_ms.unwrap_or(0.0))] {
+        ensure!((0.0..LONGEST_MS).contains(&time), "{name} must be milliseconds from 0 up, not {time}");
     }
-    let longest = line.input_length.max(line.output_length).unwrap_or(0);
-    ensure!(f64::from(longest) <= MAX_TOKENS, "lengths may be up to {MAX_TOKENS} tokens, not {longest}");
+    for (name, length) in [("input_length", line.input_length), ("output_length", line.output_length)] {
+        let length = f64::from(length.unwrap_or(0));
+        ensure!(length <= MAX_TOKENS, "{name} may be up to {MAX_TOKENS} tokens, not {length}");
+    }
     let blocks: u64 = line.prefix.iter().map(|(_, blocks)| u64::from(*blocks)).sum();
     ensure!(
         blocks <= line.input_bytes / u64::from(header.block_bytes),
@@ -253,7 +250,9 @@ mod tests {
             (TRACE[..TRACE.len() - 5].into(), "line 8: it is cut short"),
             (format!("{TRACE}\n{TRACE}"), "line 9: a second recording"),
             (TRACE.replace(r#""a",20"#, r#""a",21"#), "line 2: its prefix of 21 blocks"),
-            (TRACE.replace("8000", "-1"), "line 8: times must be"),
+            (TRACE.replace("8000", "-1"), "line 8: timestamp must be"),
+            (TRACE.replace("400}", "-4}"), "line 7: status: expected a whole number from 0 to 65535"),
+            (TRACE.replace("256", "true"), "line 1: block_bytes: expected a whole number"),
         ] {
             let error = format!("{:#}", Recording::parse(&text).unwrap_err());
             assert!(error.contains(problem), "{error}");

@@ -8,19 +8,13 @@ use serde::Deserialize;
 use serde_json::Number;
 
 use super::{Recording, Request, Segment};
+use crate::input::json::{self, Error};
 
 /// The tokens that one of Mooncake's `hash_ids` stands for.
 pub const BLOCK_TOKENS: u32 = 512;
 
 /// The longest prompt or answer. A prompt is built in memory, so this holds one to 40 MB.
 pub(super) const MAX_TOKENS: f64 = 1e7;
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("line {line}: {problem}")]
-pub struct Error {
-    pub line: usize,
-    pub problem: String,
-}
 
 /// Reads a trace or a [`Recording`], gzipped or not, that has at least one request. An error names the file.
 pub fn read(path: &Path, block_tokens: u32) -> anyhow::Result<Vec<Request>> {
@@ -50,8 +44,14 @@ pub fn parse(text: &str, block_tokens: u32) -> Result<Vec<Request>, Error> {
     Ok(spread(&timed))
 }
 
+/// The rate, in requests a second, at which recorded arrivals keep the times that these requests have.
+pub fn pace(requests: &[Request]) -> anyhow::Result<f64> {
+    let span = requests.last().map_or(0.0, |last| last.arrival.as_secs_f64());
+    ensure!(span > 0.0, "the trace has only one timestamp, and so no pace of its own; give --rate");
+    Ok(requests.len() as f64 / span)
+}
+
 #[derive(Deserialize)]
-#[serde(expecting = "an object with timestamp, input_length and output_length")]
 struct Line {
     timestamp: f64,
     input_length: f64,
@@ -60,12 +60,7 @@ struct Line {
 }
 
 fn read_line(text: &str, number: usize, block_tokens: u32) -> Result<(f64, Request), String> {
-    // Serde would also fill a struct from an array, by position.
-    if !text.starts_with('{') {
-        return Err("expected one JSON object on each line".into());
-    }
-    let line: Line = serde_json::from_str(text)
-        .map_err(|error| error.to_string().replace("at line 1 column", "at column"))?;
+    let line: Line = json::object(text).map_err(|error| error.problem)?;
     if !(0.0..1e15).contains(&line.timestamp) {
         return Err(format!("timestamp must be milliseconds from 0 up, not {}", line.timestamp));
     }
@@ -163,9 +158,11 @@ mod tests {
     fn a_bad_line_is_an_error_with_its_number() {
         for (bad, problem) in [
             ("[0,1,1,[]]", "one JSON object"),
-            (r#"{"timestamp":0,"input_length":1}"#, "missing field `output_length`"),
+            (r#"{"timestamp":0,"input_length":1}"#, "missing key `output_length`"),
             (r#"{"timestamp":-1,"input_length":1,"output_length":1}"#, "timestamp"),
             (r#"{"timestamp":0,"input_length":1.5,"output_length":1}"#, "input_length"),
+            (&line(0, 1, r#"[1,"a"]"#), "hash_ids[1]: expected a number, not text in quotes"),
+            (&line(0, 1, "\u{a0}[]"), "a non-breaking space"),
             (&line(0, 100, "[1,2,3]"), "block size"),
         ] {
             let error = parse(&format!("{}\n\n{bad}\n", line(0, 1, "[]")), 512).unwrap_err();

@@ -104,3 +104,21 @@ async fn idle_connections_cannot_keep_a_health_check_out() {
     }
     assert_eq!(gateway.api("/api/status").await["ready"], true);
 }
+
+#[tokio::test]
+async fn a_bad_body_is_refused_with_its_key_and_what_is_wanted() {
+    let gateway = Gateway::start(&[&Mock::start()], "").await;
+    for (path, body, expected) in [
+        ("/api/canaries", r#"{"weight": "half"}"#, "line 1: weight: expected a number, not text in quotes"),
+        ("/api/replicas", r#""http://me:hunter2@host""#, "line 1: expected one JSON object"),
+        ("/api/recording", r#"{"duraton": "1m"}"#, "unknown key `duraton`; did you mean `duration`?"),
+        ("/api/cache/purge", "{“tenant”: “a”}", "a curly quote"),
+    ] {
+        let answer = gateway.admin(&Request::post(path, body)).await;
+        let message = answer.json()["error"]["message"].to_string();
+        assert!(
+            answer.status == 400 && message.contains(expected) && !message.contains("hunter2"),
+            "{message}"
+        );
+    }
+}

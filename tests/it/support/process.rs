@@ -22,9 +22,15 @@ pub fn hopwise(args: &[&str]) -> Command {
 
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
+        Self::spawn_with(command, |command| command)
+    }
+
+    /// `redirect` may send an output elsewhere.
+    pub fn spawn_with(command: &mut Command, redirect: impl FnOnce(&mut Command) -> &mut Command) -> Self {
         let output = TempDir::new().unwrap();
         let file = |name| std::fs::File::create(output.path().join(name)).unwrap();
-        let child = command.stdin(Stdio::null()).stdout(file("out")).stderr(file("err")).spawn().unwrap();
+        command.stdin(Stdio::null()).stdout(file("out")).stderr(file("err"));
+        let child = redirect(command).spawn().unwrap();
         Self { child, output }
     }
 

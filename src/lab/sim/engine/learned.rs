@@ -9,6 +9,7 @@ use clap::builder::{PossibleValue, TypedValueParser};
 use clap::error::ErrorKind;
 
 use super::{Cost, Profile, Spec};
+use crate::input::json;
 use crate::lab::workload::file::{check_format, read_text};
 use crate::schedule::{HardwareProfile, ProfileFile};
 
@@ -24,7 +25,8 @@ impl Profile {
 
     pub fn parse(text: &str) -> anyhow::Result<Self> {
         check_format(text, ProfileFile::FORMAT, ProfileFile::VERSION)?;
-        let ProfileFile { profile, .. } = serde_json::from_str(text)?;
+        // Not as a `ProfileFile`, whose flattening would lose the key and the line of an error.
+        let profile: HardwareProfile = json::object(text)?;
         let HardwareProfile { prefill, decode, .. } = profile;
         for (name, seconds) in [
             ("prefill.step", prefill.step),
@@ -130,7 +132,8 @@ mod tests {
             ("hopwise-profile", "hopwise-trace", "not a hopwise-profile"),
             ("1e-4", "-1", "prefill.token must be"),
             (r#""samples": 7"#, r#""samples": 0"#, "no decode samples"),
-            (r#""token": 1e-4,"#, "", "missing field `token`"),
+            (r#""token": 1e-4,"#, "", "line 2: prefill: missing key `token`"),
+            ("300", "-3", "line 3: decode.largest_batch: expected a whole number from 0 to 4294967295"),
         ] {
             let error = Profile::parse(&PROFILE.replace(from, to)).unwrap_err().to_string();
             assert!(error.contains(problem), "{error}");

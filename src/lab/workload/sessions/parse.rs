@@ -8,10 +8,11 @@ use serde_json::Number;
 use serde_json::value::RawValue;
 
 use super::{BlockRun, RecordedTurn, Session};
+use crate::input::{hint, json, line_at};
 use crate::lab::workload::trace::{MAX_TOKENS, block_id};
 
 const DEFAULT_BLOCK_TOKENS: u32 = 64;
-/// An error quotes this many characters of a bad value.
+/// An error quotes this many characters of an id or a bad number.
 const QUOTED: usize = 40;
 
 /// Parses every session in a text.
@@ -19,8 +20,8 @@ pub(super) fn sessions(text: &str) -> anyhow::Result<Vec<Session>> {
     let mut sessions = Vec::new();
     for value in serde_json::Deserializer::from_str(text).into_iter::<&RawValue>() {
         let value = value.map_err(|error| {
-            let problem = if error.is_eof() { "it is cut short" } else { "it is not valid JSON" };
-            anyhow::anyhow!("session {}: {problem}: {error}", sessions.len() + 1)
+            let json::Error { line, problem } = json::Error::new(&error, text);
+            anyhow::anyhow!("line {line}, session {}: {problem}", sessions.len() + 1)
         })?;
         for value in parse::<Vec<&RawValue>>(value).unwrap_or_else(|| vec![value]) {
             let place = format!("session {}", sessions.len() + 1);
@@ -98,6 +99,16 @@ fn quote(value: &RawValue) -> String {
     if characters.next().is_some() { start + "..." } else { start }
 }
 
+/// Text is not repeated, since it may be a prompt.
+fn describe(value: &RawValue) -> String {
+    match value.get().as_bytes() {
+        [b'"', ..] => "text in quotes".into(),
+        [b'[', ..] => "this list".into(),
+        [b'{', ..] => "keys with values".into(),
+        _ => quote(value),
+    }
+}
+
 /// A JSON object that knows where it stands in the file, so that its errors can say so.
 struct Object<'a> {
     text: &'a str,
@@ -111,7 +122,7 @@ impl<'a> Object<'a> {
     fn new(text: &'a str, whole: &'a RawValue, place: String) -> anyhow::Result<Self> {
         let mut object = Self { text, whole, place, fields: HashMap::new() };
         let Some(fields) = parse(whole) else {
-            return Err(object.error(whole, &format!("expected a JSON object, not {}", quote(whole))));
+            return Err(object.error(whole, &format!("expected a JSON object, not {}", describe(whole))));
         };
         object.fields = fields;
         Ok(object)
@@ -127,7 +138,7 @@ impl<'a> Object<'a> {
         let Some(&value) = self.fields.get(name).filter(|value| value.get() != "null") else {
             return Ok(None);
         };
-        let rejected = || self.error(value, &format!("`{name}` must be {expected}, not {}", quote(value)));
+        let rejected = || self.error(value, &format!("`{name}` must be {expected}, not {}", describe(value)));
         read(value).map(Some).ok_or_else(rejected)
     }
 
@@ -137,12 +148,15 @@ impl<'a> Object<'a> {
     }
 
     fn required<T>(&self, name: &str, value: Option<T>) -> anyhow::Result<T> {
-        value.ok_or_else(|| self.error(self.whole, &format!("`{name}` is missing")))
+        value.ok_or_else(|| {
+            let keys: Vec<_> = self.fields.keys().map(String::as_str).collect();
+            self.error(self.whole, &format!("`{name}` is missing{}", hint(&keys.join(" "))))
+        })
     }
 
     fn error(&self, at: &RawValue, problem: &str) -> anyhow::Error {
         let offset = at.get().as_ptr().addr().saturating_sub(self.text.as_ptr().addr());
-        let line = 1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
+        let line = line_at(self.text, offset);
         anyhow::anyhow!("line {line}, {}: {problem}", self.place)
     }
 }
@@ -198,7 +212,10 @@ mod tests {
             (r#"{"id": 4}"#, "line 2, session 1 (4): `requests` is missing"),
             (r#"{"timestamp": 0, "input_length": 9}"#, "line 2, session 1: this is a trace"),
             (r#"{"requests": [{"in""#, "cut short"),
-            ("<html>", "not valid JSON: expected value at line 2"),
+            ("<html>", "line 2, session 1: it is not valid JSON: expected value"),
+            ("{\"requests\":\u{a0}[]}", "a non-breaking space"),
+            ("{\"requests\u{200b}\": []}", "a zero-width space"),
+            (r#"{"requests": ["a prompt"]}"#, "expected a JSON object, not text in quotes"),
         ] {
             let error = sessions(&format!("\n{bad}")).unwrap_err().to_string();
             assert!(error.contains(problem), "{error}");
