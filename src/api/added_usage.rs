@@ -43,14 +43,15 @@ impl AddedUsage {
     pub fn hide(&mut self, data: Json<'_>, endpoint: Endpoint, out: &mut Vec<u8>) {
         let held = std::mem::take(&mut self.held);
         let last = Event::parse(&held).data.unwrap_or_default();
-        let mut merged = members(Json(&last));
-        let (envelope, mut others): (Members<'_>, _) =
-            members(data).into_iter().partition(|(key, _)| ENVELOPE.contains(&&key[..]));
-        others.retain(|(key, value)| {
-            !matches!(&key[..], b"usage" | b"choices")
-                && value.present().is_some()
-                && !merged.iter().any(|(known, same)| known == key && same.0 == value.0)
+        let mut others = members(data, |key, value| {
+            !ENVELOPE.contains(&key) && !matches!(key, b"usage" | b"choices") && value.present().is_some()
         });
+        // Most chunks do not even have the names, and need not be parsed.
+        let is_new = |(key, _): &(Vec<u8>, _)| memchr::memmem::find(&last, key).is_none();
+        let can_append = last.ends_with(b"}") && others.iter().all(is_new);
+        let mut merged = if can_append { Vec::new() } else { members(Json(&last), |_, _| true) };
+        others.retain(|(key, value)| !merged.iter().any(|(known, same)| known == key && same.0 == value.0));
+        let end = held.trim_ascii_end().len();
         if others.is_empty() {
             out.extend_from_slice(&held);
         } else if held.is_empty() {
@@ -59,15 +60,19 @@ impl AddedUsage {
                 Endpoint::Completions => br#"[{"index":0,"text":"","finish_reason":null}]"#,
                 _ => br#"[{"index":0,"delta":{},"finish_reason":null}]"#,
             };
+            let envelope = members(data, |key, _| ENVELOPE.contains(&key));
             out.extend_from_slice(b"data: ");
-            write_object(&[envelope, vec![(b"choices".into(), Json(choices))], others].concat(), out);
+            end_object(b'{', &[envelope, vec![(b"choices".into(), Json(choices))], others].concat(), out);
             out.extend_from_slice(b"\n\n");
+        } else if can_append {
+            out.extend_from_slice(&held[..end - 1]);
+            end_object(b',', &others, out);
+            out.extend_from_slice(&held[end..]);
         } else {
             merged.retain(|(key, _)| others.iter().all(|(other, _)| other != key));
             merged.extend(others);
-            let end = held.trim_ascii_end().len();
             out.extend_from_slice(&held[..end.saturating_sub(last.len())]);
-            write_object(&merged, out);
+            end_object(b'{', &merged, out);
             out.extend_from_slice(&held[end..]);
         }
     }
@@ -76,23 +81,26 @@ impl AddedUsage {
 /// No engine's chunk has nearly this many, and they are compared pair by pair.
 const MAX_MEMBERS: usize = 256;
 
-fn members(object: Json<'_>) -> Members<'_> {
+fn members<'a>(object: Json<'a>, is_wanted: impl Fn(&[u8], Json<'a>) -> bool) -> Members<'a> {
     let mut members = Vec::new();
     object.members(|key, value| {
-        if members.len() < MAX_MEMBERS {
+        if members.len() < MAX_MEMBERS && is_wanted(key, value) {
             members.push((key.to_vec(), value));
         }
     });
     members
 }
 
-/// On one line.
-fn write_object(members: &[(Vec<u8>, Json<'_>)], out: &mut Vec<u8>) {
-    out.push(b'{');
+/// Writes an object's last members on one line. `lead` is its opening brace, or a comma if it has begun.
+fn end_object(lead: u8, members: &[(Vec<u8>, Json<'_>)], out: &mut Vec<u8>) {
     for (place, (key, value)) in members.iter().enumerate() {
-        let comma = if place == 0 { "" } else { "," };
-        out.extend(format!("{comma}{}:", serde_json::Value::from(String::from_utf8_lossy(key))).bytes());
-        out.extend(value.0.iter().filter(|byte| **byte != b'\n'));
+        out.push(if place == 0 { lead } else { b',' });
+        // Writing to memory cannot fail.
+        let _ = serde_json::to_writer(&mut *out, &String::from_utf8_lossy(key));
+        out.push(b':');
+        for line in value.0.split(|byte| *byte == b'\n') {
+            out.extend_from_slice(line);
+        }
     }
     out.push(b'}');
 }

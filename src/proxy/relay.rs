@@ -15,6 +15,8 @@ use crate::observe::EndedBy;
 /// A stream gives back a buffer that has grown past this.
 pub const KEPT_BUFFER: usize = 4 << 10;
 
+const USUAL_TIMING: usize = 512;
+
 /// A body this long may keep a slow client busy, so its time is waited for and recorded.
 const LONG_BODY: usize = 64 << 10;
 
@@ -130,6 +132,7 @@ async fn finish(
         out.extend_from_slice(responder.endpoint.event_end());
     }
     if end.takes_comment && !responder.hide_timing {
+        out.reserve(USUAL_TIMING + end.terminator.len());
         out.extend_from_slice(b": server-timing ");
         responder.record.lock().write_timing(&mut out);
         // It joins the last event. A blank line would make it an event with no data, which some decoders fail on.

@@ -65,6 +65,7 @@ impl<'a> Reader<'a> {
         self.at
     }
 
+    #[cold]
     pub fn error<T>(&self, problem: &'static str) -> Result<T> {
         Err(Error {
             problem: if self.at < self.bytes.len() { problem } else { "unexpected end" },
@@ -73,11 +74,15 @@ impl<'a> Reader<'a> {
     }
 
     /// The first byte of the next token.
+    #[inline]
     pub fn peek(&mut self) -> Option<u8> {
-        while let Some(b' ' | b'\t' | b'\n' | b'\r') = self.bytes.get(self.at) {
+        loop {
+            let byte = *self.bytes.get(self.at)?;
+            if byte > b' ' || !matches!(byte, b' ' | b'\t' | b'\n' | b'\r') {
+                return Some(byte);
+            }
             self.at += 1;
         }
-        self.bytes.get(self.at).copied()
     }
 
     /// Passes over one value and returns where it lies.
@@ -85,6 +90,7 @@ impl<'a> Reader<'a> {
         let first = self.peek();
         let start = self.at;
         match first {
+            Some(b'"') if self.short_string().is_some() => (),
             Some(b'"') => self.string(|_| ())?,
             Some(b'{') => self.object(|reader, _| reader.span().map(drop))?,
             Some(b'[') if !self.strict && self.skip_flat_list() => (),
@@ -93,9 +99,10 @@ impl<'a> Reader<'a> {
                 reader.span().map(drop)
             })?,
             Some(b'-' | b'0'..=b'9') => self.number()?,
-            _ => match [&b"null"[..], b"true", b"false"].iter().find(|word| self.rest().starts_with(word)) {
-                Some(word) => self.at += word.len(),
-                None => return self.error("expected a value"),
+            _ => match self.rest() {
+                [b'n', b'u', b'l', b'l', ..] | [b't', b'r', b'u', b'e', ..] => self.at += 4,
+                [b'f', b'a', b'l', b's', b'e', ..] => self.at += 5,
+                _ => return self.error("expected a value"),
             },
         }
         Ok(start..self.at)
@@ -109,9 +116,17 @@ impl<'a> Reader<'a> {
     /// Calls `member` with each decoded key. It must read that key's value.
     pub fn object(&mut self, mut member: impl FnMut(&mut Self, &[u8]) -> Result) -> Result {
         self.sequence(b'{', b'}', |reader| {
-            let key = reader.text()?;
+            reader.peek();
+            let decoded;
+            let key = match reader.short_string() {
+                Some(key) => key,
+                None => {
+                    decoded = reader.text()?;
+                    &decoded
+                }
+            };
             reader.expect(b':', "expected ':'")?;
-            member(reader, &key)
+            member(reader, key)
         })
     }
 
@@ -145,6 +160,7 @@ impl<'a> Reader<'a> {
         self.expect(close, "expected ',' or a closing bracket")
     }
 
+    #[inline]
     fn expect(&mut self, byte: u8, problem: &'static str) -> Result {
         if self.peek() != Some(byte) {
             return self.error(problem);
@@ -159,6 +175,7 @@ impl<'a> Reader<'a> {
         found
     }
 
+    #[inline]
     fn rest(&self) -> &'a [u8] {
         &self.bytes[self.at..]
     }

@@ -6,11 +6,18 @@ use super::{Reader, Result};
 
 /// A shorter run is not noted, so the notes take at most a sixteenth of a text's size.
 const LONG_RUN: usize = 512;
+const SHORT_STRING: usize = 32;
 
 impl<'a> Reader<'a> {
     /// Reads a string and hands it to `piece` in one spelling, however it was written: decoded, but
     /// for the escapes that every encoder writes alike. Leaving those in keeps the pieces long.
     pub fn string(&mut self, mut piece: impl FnMut(&[u8])) -> Result {
+        if let Some(text) = self.short_string() {
+            if !text.is_empty() {
+                piece(text);
+            }
+            return Ok(());
+        }
         self.expect(b'"', "expected a string")?;
         loop {
             let run = self.run();
@@ -31,6 +38,21 @@ impl<'a> Reader<'a> {
                 other => piece(other.encode_utf8(&mut [0; 4]).as_bytes()),
             }
         }
+    }
+
+    /// Reads a string that starts just here and ends within a few words, unless it has anything to check or decode.
+    /// Nearly all keys, ids and tokens are such, and end sooner than a vector search has started.
+    #[inline]
+    pub(super) fn short_string(&mut self) -> Option<&'a [u8]> {
+        let text = self.rest().strip_prefix(b"\"").filter(|_| !self.check_controls)?;
+        for (word, start) in text.as_chunks().0.iter().zip((0..SHORT_STRING).step_by(8)) {
+            if let Some(end) = quote_or_backslash(*word).map(|place| start + place) {
+                let (plain, [b'"', ..]) = text.split_at(end) else { return None };
+                self.at += end + 2;
+                return Some(plain);
+            }
+        }
+        None
     }
 
     /// Reads up to a closing quote or a rare escape.
@@ -117,23 +139,25 @@ impl<'a> Reader<'a> {
 /// The length of the text before the next quote or backslash.
 #[inline]
 fn plain_length(text: &[u8]) -> usize {
+    let near = text.first_chunk().and_then(|word| quote_or_backslash(*word));
+    near.or_else(|| memchr::memchr2(b'"', b'\\', text)).unwrap_or(text.len())
+}
+
+#[inline]
+fn quote_or_backslash(word: [u8; 8]) -> Option<usize> {
     const ONES: u64 = u64::from_le_bytes([1; 8]);
-    // Keys and roles end within one word, sooner than a vector search has started.
-    let word = text.first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
-    let [quotes, backslashes] = [b'"', b'\\'].map(|byte| {
-        let zeroed = word ^ (ONES * u64::from(byte));
+    let places = |byte: u8| {
+        let zeroed = u64::from_le_bytes(word) ^ (ONES * u64::from(byte));
         zeroed.wrapping_sub(ONES) & !zeroed & (ONES << 7)
-    });
-    match quotes | backslashes {
-        0 => memchr::memchr2(b'"', b'\\', text).unwrap_or(text.len()),
-        found => found.trailing_zeros() as usize / 8,
-    }
+    };
+    let found = places(b'"') | places(b'\\');
+    (found != 0).then(|| found.trailing_zeros() as usize / 8)
 }
 
 /// The length of the blocks at the start of `text` in which nothing needs a closer look: no closing
 /// quote, and only the commonest escapes. It never ends inside an escape.
 fn plain_blocks(text: &[u8]) -> usize {
-    const BLOCK: usize = 32;
+    const BLOCK: usize = 64;
     let is_plain = |block: &[u8; BLOCK + 1]| {
         let odd = (0..BLOCK).fold(false, |odd, at| {
             let (escaped, next) = (block[at] == b'\\', block[at + 1]);
@@ -142,8 +166,11 @@ fn plain_blocks(text: &[u8]) -> usize {
         });
         !odd
     };
+    if text.first() == Some(&b'"') {
+        return 0;
+    }
     let mut length = 0;
-    while !text.starts_with(b"\"") && text[length..].first_chunk().is_some_and(is_plain) {
+    while text[length..].first_chunk().is_some_and(is_plain) {
         length += BLOCK;
     }
     // Blocks overlap by a byte, which has been checked and may be the second of an escape.

@@ -154,7 +154,9 @@ impl PrefixIndex {
         let capacity = self.capacity.bytes();
         let mut replaced = Vec::with_capacity(predicted_hit.held.blocks);
         let mut stamp_before = PINNED;
-        for (at, &hash) in hashes.iter().enumerate() {
+        // All at once, so that the waits for memory overlap.
+        let olds: Vec<_> = hashes.iter().map(|hash| self.blocks.get(hash).copied()).collect();
+        for (at, (&hash, old)) in hashes.iter().zip(&olds).enumerate() {
             // A prompt that ends here is likely to be continued. One that goes on may be left anywhere.
             let (start, end, last) = (covered(at), covered(at + 1), at + 1 == prompt.blocks().len());
             let rest = (prompt.bytes() - end).min(u64::from(u32::MAX / 4)) as u32;
@@ -172,7 +174,7 @@ impl PrefixIndex {
                 is_alone: true,
             };
 
-            if let Some(old) = self.blocks.get(&hash) {
+            if let Some(old) = old {
                 let depth = self.recency.depth(old.stamp);
                 let grows = old.last && (!last || beyond > old.beyond);
                 block.pins = old.pins.saturating_add(1);
