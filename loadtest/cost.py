@@ -47,7 +47,9 @@ CASES = {
     "latency": Case(latency("1 KB"), added_latency, clients=1),
     "latency-48k": Case(latency("48 KB"), added_latency, clients=1, prompt_bytes=LONG),
     "latency-400k": Case(latency("400 KB"), added_latency, clients=1, prompt_bytes=AGENT, prompts="agent"),
-    "everything": Case(cpu("request, everything on"), per_request, tenants=10, everything=True, only_hopwise=True),
+    "everything": Case(
+        cpu("request, everything on"), per_request, tenants=10, everything=True, only_hopwise=True
+    ),
     "clients-10x": Case(cpu("request, 320 clients"), per_request, clients=320, only_hopwise=True),
     "streams-10x": Case(cpu("relayed event, 2,000 streams"), per_event, clients=2000, only_hopwise=True),
     "replicas-10x": Case(cpu("request, 40 replicas"), per_request, replicas=40, only_hopwise=True),
@@ -57,7 +59,9 @@ CASES = {
     "stall": Case(STALLS, stall, only_hopwise=True),
     "locks": Case(locks("request, 1 KB"), per_request, only_hopwise=True),
     "locks-48k": Case(locks("request, 48 KB"), per_request, prompt_bytes=LONG, only_hopwise=True),
-    "locks-400k": Case(locks("request, 400 KB"), per_request, prompt_bytes=AGENT, prompts="agent", only_hopwise=True),
+    "locks-400k": Case(
+        locks("request, 400 KB"), per_request, prompt_bytes=AGENT, prompts="agent", only_hopwise=True
+    ),
     "locks-event": Case(locks("event"), per_event, clients=200, only_hopwise=True),
     "one-thread": Case(throughput("one thread"), per_request, threads=1, only_hopwise=True),
     "two-threads": Case(throughput("two threads"), per_request, threads=2, only_hopwise=True),
@@ -79,7 +83,9 @@ CASES |= {
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=USUAL_CASES, help="default: all but threads-N")
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES, default=USUAL_CASES, help="default: all but threads-N"
+    )
     parser.add_argument("--gateways", nargs="+", choices=gateways.USUAL, default=list(gateways.USUAL))
     parser.add_argument("--hopwise", type=Path, help="the binary; default: a release build of this checkout")
     parser.add_argument(

@@ -64,7 +64,11 @@ class Trial:
         flags = [*ROOMY, "--context-tokens", 1_000_000, *sim_flags]
         # A simulator has one thread, so several cores need several simulators.
         groups = [1] * case.replicas if case.threads else [case.replicas]
-        replicas = [port for size in groups for port in fleet.start(self.stage, self.hopwise, size, flags, self.other_cpu)]
+        replicas = [
+            port
+            for size in groups
+            for port in fleet.start(self.stage, self.hopwise, size, flags, self.other_cpu)
+        ]
         # Limits that are checked on every request and never reached.
         limits = "requests_per_minute = 100000000\ntokens_per_minute = 4000000000\nmax_concurrent = 10000"
         if case.everything:
@@ -78,7 +82,9 @@ class Trial:
             replicas,
             cpu=None if case.threads else GATEWAY_CPU,
             threads=case.threads or 1,
-            config=config + "".join(tenants) + ("[cache]\n" if case.prompts == "same" or case.everything else ""),
+            config=config
+            + "".join(tenants)
+            + ("[cache]\n" if case.prompts == "same" or case.everything else ""),
             server='state_dir = "state"' if case.everything else "",
             admin_port=self.admin_port,
             key="sk-load-test-1" if tenants else None,
@@ -94,7 +100,14 @@ class Trial:
         script = ["-s", Path(__file__).with_name("requests.lua"), f"http://127.0.0.1:{port}", "--"]
         arguments = [fleet.MODEL, case.prompt_bytes, case.tenants, case.prompts]
         threads = max(1, len(CPUS) // 4) if case.threads else 1
-        command = [tools.program("wrk"), f"-t{threads}", f"-c{case.clients}", f"-d{seconds}s", "--timeout", "30s"]
+        command = [
+            tools.program("wrk"),
+            f"-t{threads}",
+            f"-c{case.clients}",
+            f"-d{seconds}s",
+            "--timeout",
+            "30s",
+        ]
         output = self.stage.start([*command, *script, *arguments], self.other_cpu).wait()
         result: Figures = json.loads(output.splitlines()[-1])
         if result["failed"] or not result["requests"]:
@@ -105,7 +118,9 @@ class Trial:
         """The holds of the pool's lock so far, their seconds, and the long ones. A peer has none."""
         if self.gateway != "hopwise":
             return [0, 0, 0]
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.admin_port, timeout=10)) as admin:
+        with contextlib.closing(
+            http.client.HTTPConnection("127.0.0.1", self.admin_port, timeout=10)
+        ) as admin:
             admin.request("GET", "/metrics")
             lines = admin.getresponse().read().decode().splitlines()
         names = [f"hopwise_pool_lock_{name}_total" for name in ("holds", "seconds", "long_holds")]
