@@ -141,13 +141,10 @@ impl JobGuard {
     }
 
     /// Reports a stream's events so far. The time since the last report teaches nothing if `was_held_up`.
-    pub fn progress(&self, now: Instant, events: u32, was_held_up: bool) {
-        self.pool.scheduler(self.role).report(Progress {
-            job: self.job,
-            at: clock(now),
-            events,
-            was_held_up,
-        });
+    /// Says whether the report was taken.
+    pub fn progress(&self, now: Instant, events: u32, was_held_up: bool) -> bool {
+        let progress = Progress { job: self.job, at: clock(now), events, was_held_up };
+        self.pool.scheduler(self.role).report(progress)
     }
 
     /// Whether its replica's word that the request is bad should be checked with another.

@@ -136,12 +136,13 @@ impl SchedulerDriver {
         result
     }
 
-    /// Takes no lock.
-    pub(super) fn report(&self, progress: Progress) {
-        let _ = self.progress.try_send(progress);
+    /// Takes no lock. Says whether there was room for the report.
+    pub(super) fn report(&self, progress: Progress) -> bool {
+        let is_sent = self.progress.try_send(progress).is_ok();
         if !self.has_progress.load(Relaxed) && !self.has_progress.swap(true, Relaxed) {
             self.progressed.notify_one();
         }
+        is_sent
     }
 
     /// Sees that streams' reports are taken in when nothing else happens.
@@ -346,7 +347,8 @@ mod tests {
             state.scheduler.expect_replicas(at, Some(at + Duration::from_secs(60)));
             let job = state.scheduler.submit(at, Job { arrived: at, ..Job::default() }).unwrap();
             for events in 0..2 * MAX_PROGRESS as u32 {
-                driver.report(Progress { job, at, events, was_held_up: false });
+                let is_sent = driver.report(Progress { job, at, events, was_held_up: false });
+                assert_eq!(is_sent, events < MAX_PROGRESS as u32);
             }
         });
         tokio::time::sleep(2 * PROGRESS_DELAY).await;

@@ -23,8 +23,16 @@ pub(super) struct Residents {
     count: f64,
     pub bytes: f64,
     pub refill: f64,
-    /// Changes since those sums were taken.
-    changes: usize,
+    survey: Survey,
+}
+
+/// Those sums over the first so many `sessions`, until all have been looked at.
+#[derive(Debug, Default)]
+struct Survey {
+    sessions: usize,
+    count: f64,
+    bytes: f64,
+    refill: f64,
 }
 
 /// A prompt's claim on cache space.
@@ -62,7 +70,7 @@ struct Resident<'a> {
 pub(super) struct SpaceShares(FxHashMap<u64, f64>);
 
 const MAX_RESIDENTS: usize = 512;
-/// Many small sessions are summed up less often, so that a request pays for looking at no more than this many.
+/// Many small sessions are summed up in parts, so that a request looks at no more than this many.
 const SURVEYED: usize = 32;
 
 impl Residents {
@@ -98,37 +106,40 @@ impl Worker {
         for &id in restored {
             self.residents.add(id);
         }
-        self.residents.changes = MAX_RESIDENTS;
-        self.survey(sessions);
+        self.residents.survey = Survey::default();
+        for _ in 0..self.residents.sessions.len().div_ceil(SURVEYED) {
+            self.survey(sessions);
+        }
     }
 
-    /// Drops the sessions that have left or been evicted, and sums up the rest. Returns the evicted ones.
+    /// Drops those of the next few sessions that have left or been evicted, and sums up the rest. Returns the evicted ones.
     fn survey(&mut self, sessions: &Sessions) -> Vec<SessionId> {
-        let mut evicted = Vec::new();
-        self.residents.changes += 1;
-        if self.residents.changes * SURVEYED < self.residents.sessions.len() {
-            return evicted;
-        }
-        let mut residents = Residents::default();
+        let (residents, mut evicted) = (&mut self.residents, Vec::new());
+        let survey = &mut residents.survey;
         let horizon = self.index.capacity().horizon().min(f64::MAX);
-        self.residents.sessions.retain(|&id| {
+        let part = survey.sessions..residents.sessions.len().min(survey.sessions + SURVEYED);
+        let gone = residents.sessions.extract_if(part, |&mut id| {
             let Some(session) = sessions.get(id).filter(|session| session.home == Some(self.id)) else {
-                return false;
+                return true;
             };
             let depth = self.index.depth(session.tail) - TOLERATED_LOSS * session.own_bytes();
             if session.turns == 0 && depth > horizon {
                 evicted.push(id);
-                return false;
+                return true;
             }
+            survey.sessions += 1;
             if sessions.is_live(session) {
-                residents.count += 1.0;
-                residents.bytes += session.own_bytes();
-                residents.refill += self.curve.latency + self.curve.work(session.span());
+                survey.count += 1.0;
+                survey.bytes += session.own_bytes();
+                survey.refill += self.curve.latency + self.curve.work(session.span());
             }
-            true
+            false
         });
-        residents.sessions = std::mem::take(&mut self.residents.sessions);
-        self.residents = residents;
+        gone.for_each(drop);
+        if survey.sessions == residents.sessions.len() {
+            let Survey { count, bytes, refill, .. } = std::mem::take(survey);
+            *residents = Residents { count, bytes, refill, ..std::mem::take(residents) };
+        }
         evicted
     }
 }
@@ -325,7 +336,7 @@ impl Scheduler {
             .filter(|session| session.idle(now) >= lately)
             .map(Session::own_bytes)
             .sum();
-        held + self.sessions.own_bytes(|session| session.idle(now) < lately)
+        held + self.active_bytes.own_bytes(&self.sessions, |session| session.idle(now) < lately)
     }
 }
 

@@ -15,7 +15,7 @@ use super::queue::fair::Queue;
 use super::queue::hold::Held;
 use super::queue::reserve::Reserve;
 use super::queue::shares::{Claimant, FlowId, Shares};
-use super::session::Sessions;
+use super::session::{RollingSum, Sessions};
 use super::wanted::Wanted;
 use super::worker::{Worker, WorkerId};
 use super::{Decision, EngineLoad, Job, JobId, Limits, Mechanism, ReplicaFacts, ReplicaId, Shunned};
@@ -38,6 +38,8 @@ pub struct Scheduler {
     pub(super) timers: BTreeSet<(Duration, JobId)>,
     pub(super) running: FxHashMap<JobId, Running>,
     pub(super) sessions: Sessions,
+    /// Of those that have been active lately.
+    pub(super) active_bytes: RollingSum,
     /// A few for each job, until they are polled.
     pub(super) decisions: VecDeque<Decision>,
     /// When the queue next needs a pass; zero after a change that may let a waiter go.

@@ -3,6 +3,7 @@
 //! A session is filed under a late block of its latest prompt. A prompt that has that block is its next turn.
 
 mod saved;
+mod sum;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,7 @@ use super::tuning::*;
 use super::worker::WorkerId;
 use super::{Job, Prompt};
 pub(super) use saved::{SavedReturns, SavedSession};
+pub(super) use sum::RollingSum;
 
 #[derive(Debug, Default)]
 pub(super) struct Sessions {
@@ -81,8 +83,6 @@ pub(super) struct Owner {
 /// About 2 MiB.
 const MAX_SESSIONS: usize = 8192;
 pub(super) const SHARDS: usize = 64;
-/// A sum over more sessions than this is estimated from this many, to within about 5%.
-const SAMPLE: usize = 1024;
 /// Under 1 MiB.
 const MAX_TENANTS: usize = 1024;
 /// A turn is taken not to make its context more than eight times as long.
@@ -134,14 +134,9 @@ impl Sessions {
         self.by_id.get_mut(&id)
     }
 
+    #[cfg(test)]
     pub fn iter(&self) -> impl Iterator<Item = &Session> {
         self.by_id.iter().map(|(_, session)| session)
-    }
-
-    /// The own bytes of the sessions that `count`.
-    pub fn own_bytes(&self, counts: impl Fn(&Session) -> bool) -> f64 {
-        let sample = self.iter().take(SAMPLE).filter(|session| counts(session));
-        sample.map(Session::own_bytes).sum::<f64>() * (self.by_id.len() as f64 / SAMPLE as f64).max(1.0)
     }
 
     /// Begins a session that has no home yet, unless the prompt is too short to be known again.

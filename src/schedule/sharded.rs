@@ -41,7 +41,7 @@ impl<K: Hash + Eq, V, const SHARDS: usize> Sharded<K, V, SHARDS> {
         old
     }
 
-    /// Shard by shard, so that the first entries are a fair sample of all.
+    #[cfg(test)]
     pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
         self.shards.iter().flatten()
     }

@@ -291,11 +291,9 @@ impl UpstreamStream {
         if now - self.reported >= PROGRESS_INTERVAL && matches!(self.form, Form::Events) {
             self.reported = now;
             self.attempt.bill.grow(self.watcher.events);
-            self.attempt.assignment.job.progress(
-                now,
-                self.watcher.events,
-                std::mem::take(&mut self.was_held_up),
-            );
+            if self.attempt.assignment.job.progress(now, self.watcher.events, self.was_held_up) {
+                self.was_held_up = false;
+            }
         }
     }
 

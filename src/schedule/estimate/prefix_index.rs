@@ -263,7 +263,8 @@ impl PrefixIndex {
     }
 
     /// The last block with a stamp from `oldest` on, and how many lead up to it. A block is never
-    /// older than one that follows it, so they can be bisected.
+    /// older than one that follows it, so they can be bisected. Sweeps leave gaps in the oldest prompts, which
+    /// then match for less than they might.
     fn deepest(&self, prompt: &Prompt, guess: usize, oldest: u64) -> Option<(usize, &Block)> {
         let hashes = prompt.blocks();
         let (mut low, mut high, mut deepest) = (0, hashes.len(), None);

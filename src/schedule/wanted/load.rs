@@ -72,6 +72,8 @@ impl Scheduler {
         sample.waiting = waiters.filter(|waiter| waiter.job.arrived.as_secs_f64() < long_ago).count() as f64;
         sample.running = self.running.len() as f64;
         sample.cache = self.caches_needed(now);
+        // Snapshots may be too rare to keep this sum fresh.
+        self.working_set(now);
         sample
     }
 
@@ -85,9 +87,9 @@ impl Scheduler {
         }
         let held = self.waiters.values().filter(|waiter| waiter.is_held());
         let held: f64 = held.map(|waiter| waiter.job.prompt.bytes() as f64).sum();
-        let live = self
-            .sessions
-            .own_bytes(|session| session.idle(now) < SESSION_PAUSE && self.sessions.is_live(session));
+        let live = self.wanted.live_bytes.own_bytes(&self.sessions, |session| {
+            session.idle(now) < SESSION_PAUSE && self.sessions.is_live(session)
+        });
         // A hold shows that the caches are full, whatever the sessions add up to.
         let full = if held > 0.0 { available().count() as f64 + held / size } else { 0.0 };
         full.max(live / size / CACHE_FILL)

@@ -12,6 +12,7 @@ use std::time::Duration;
 use self::forecast::Forecast;
 use self::load::Sample;
 use super::estimate::averages::charge;
+use super::session::RollingSum;
 use super::tuning::*;
 use super::{Job, Refusal, RefusalKind, Scheduler};
 
@@ -23,6 +24,8 @@ pub(super) struct Wanted {
     /// The latest [`LOAD_SAMPLES`].
     samples: VecDeque<Sample>,
     forecast: Forecast,
+    /// Of the sessions that keep coming back.
+    live_bytes: RollingSum,
     /// When a request last arrived, waited or ran.
     active_at: Option<f64>,
 }
