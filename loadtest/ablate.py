@@ -6,13 +6,12 @@ import json
 import os
 import re
 import statistics
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from rig import results, tools
-from rig.stage import RigError, run_main
+from rig.stage import run_main
 
 # TRACE and SESSIONS stand for the recorded traffic. A case that needs a file is left out without it.
 CASES = {
@@ -81,7 +80,7 @@ def main() -> int:
 
 
 def mechanisms(hopwise: Path) -> list[str]:
-    text = replay(hopwise, ["--help"])
+    text = tools.replay(hopwise, ["--help"])
     listed = text.split("--without", 1)[1].split("\n      --", 1)[0]
     return re.findall(r"^\s+- ([a-z-]+):", listed, re.MULTILINE)
 
@@ -91,7 +90,7 @@ def measure(hopwise: Path, cases: dict[str, list[str]], seeds: int, flags: list[
     runs = [(case, seed) for case in cases for seed in range(1, seeds + 1)]
     commands = [[*cases[case], *flags, "--policy", "hopwise", "--json", "--seed", str(seed)] for case, seed in runs]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        rows = [json.loads(line) for line in pool.map(lambda command: replay(hopwise, command), commands)]
+        rows = [json.loads(line) for line in pool.map(lambda command: tools.replay(hopwise, command), commands)]
     values: dict[Figure, list[float]] = {}
     for (case, _), row in zip(runs, rows, strict=True):
         points = {"turns": row["agents"]["on_time_per_minute"]} if row["agents"] else {}
@@ -100,13 +99,6 @@ def measure(hopwise: Path, cases: dict[str, list[str]], seeds: int, flags: list[
         for name, value in points.items():
             values.setdefault(Figure(case, name), []).append(value)
     return {figure: statistics.mean(each) for figure, each in values.items()}
-
-
-def replay(hopwise: Path, flags: list[str]) -> str:
-    done = subprocess.run([hopwise, "replay", *flags], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RigError(f"hopwise replay {' '.join(flags)} failed: {done.stderr.strip()}")
-    return done.stdout
 
 
 if __name__ == "__main__":

@@ -4,13 +4,12 @@
 import argparse
 import json
 import os
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from rig import results, tools
-from rig.stage import RigError, run_main
+from rig.stage import run_main
 
 AGENTS = [
     "--profile moe --users 96",
@@ -49,11 +48,8 @@ class Tables:
     def replay(self, flags: str, policies: str) -> list[Any]:
         """One result for each policy."""
         words = [str(self.files.get(word, word)) for word in flags.split()]
-        command = [str(self.hopwise), "replay", *words, "--policy", policies, "--json"]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise RigError(f"hopwise replay {flags} failed: {done.stderr.strip()}")
-        return [json.loads(line) for line in done.stdout.splitlines()]
+        printed = tools.replay(self.hopwise, [*words, "--policy", policies, "--json"])
+        return [json.loads(line) for line in printed.splitlines()]
 
     def agents(self, flags: str) -> list[str]:
         scores = [

@@ -37,6 +37,14 @@ def hopwise(given: Path | None) -> Path:
     return ROOT / "target/release/hopwise"
 
 
+def replay(hopwise: Path, flags: list[str]) -> str:
+    """What `hopwise replay` prints with these flags."""
+    done = subprocess.run([hopwise, "replay", *flags], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RigError(f"hopwise replay {' '.join(flags)} failed: {done.stderr.strip()}")
+    return done.stdout
+
+
 def count(text: str) -> int:
     """For argparse: a whole number from 1 up."""
     if int(text) < 1:
