@@ -50,6 +50,7 @@ CASES = {
     "everything": Case(
         cpu("request, everything on"), per_request, tenants=10, everything=True, only_hopwise=True
     ),
+    "prompt-10x": Case(cpu("request, 480 KB prompt"), per_request, prompt_bytes=10 * LONG, only_hopwise=True),
     "clients-10x": Case(cpu("request, 320 clients"), per_request, clients=320, only_hopwise=True),
     "streams-10x": Case(cpu("relayed event, 2,000 streams"), per_event, clients=2000, only_hopwise=True),
     "replicas-10x": Case(cpu("request, 40 replicas"), per_request, replicas=40, only_hopwise=True),
